@@ -1,0 +1,167 @@
+"""The one interface through which every stage reads demonstrations."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robostage.core.errors import DatasetError, abridge, choices_hint
+
+type FrameIndices = Sequence[int] | np.ndarray
+
+
+@dataclass(frozen=True)
+class ColumnSpec:
+    """One step of a low-dimensional column. A scalar column has the shape ()."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Episode(ABC):
+    """A handle on one episode. Making one reads nothing; a damaged episode raises `DatasetError` when it is read.
+
+    A handle may keep what it has read, so drop it when done. Separate handles can be used from separate threads.
+    """
+
+    def __init__(self, source: "EpisodeSource", index: int, *, split: str | None = None) -> None:
+        self.source = source
+        self.index = index  # the dataset's own number for the episode, whatever was selected
+        self.split = split  # the dataset's own split, where it has splits
+
+    def __str__(self) -> str:
+        return f"episode {self.index} of {self.source.path}"
+
+    @property
+    @abstractmethod
+    def length(self) -> int:
+        """The number of steps."""
+
+    @property
+    def weight(self) -> int:
+        """A number in proportion to the episode's frames, known without reading it, for sharing out work."""
+        return self.length
+
+    @property
+    def task(self) -> str:
+        """The instruction, or "" where the dataset has none."""
+        return ""
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """Whatever else the dataset records about the episode as a whole."""
+        return {}
+
+    def column(self, name: str) -> np.ndarray:
+        """A low-dimensional column as (length, *shape), in its stored type. Decodes no pixels."""
+        self.source.require_columns([name])
+        values = self._column(name)
+        if len(values) != self.length:
+            raise DatasetError(
+                f"In {self}, column {name!r} has {len(values)} rows for {self.length} steps.",
+                "Export or download that episode again.",
+            )
+        return values
+
+    def frames(self, camera: str, indices: FrameIndices | None = None) -> np.ndarray:
+        """Upright RGB frames as uint8 (N, height, width, 3): those at `indices`, or all."""
+        wanted = self._wanted(camera, indices)
+        if not len(wanted):
+            return np.empty((0, *self.source.cameras[camera], 3), np.uint8)
+        order, places = np.unique(wanted, return_inverse=True)
+        frames = self._stack(camera, list(self._frames(camera, order)))
+        return frames if np.array_equal(order, wanted) else frames[places]
+
+    def iter_frames(self, camera: str, indices: FrameIndices | None = None) -> Iterator[np.ndarray]:
+        """The same frames one at a time, for episodes too long to hold. `indices` must increase."""
+        wanted = self._wanted(camera, indices)
+        if np.any(np.diff(wanted) <= 0):
+            raise ValueError("iter_frames needs increasing indices")
+        return self._frames(camera, wanted) if len(wanted) else iter(())
+
+    def camera_fingerprint(self, camera: str) -> str:
+        """A digest of the camera's stored content. It reads the bytes, and changes whenever the pictures do."""
+        self.source.require_cameras([camera])
+        return self._camera_fingerprint(camera)
+
+    def missing_files(self, cameras: Iterable[str]) -> list[Path]:
+        """The files that reading the columns and `cameras` would need and not find."""
+        return []
+
+    def _wanted(self, camera: str, indices: FrameIndices | None) -> np.ndarray:
+        self.source.require_cameras([camera])
+        wanted = np.arange(self.length) if indices is None else np.asarray(indices, dtype=np.int64)
+        if len(wanted) and not (wanted.min() >= 0 and wanted.max() < self.length):
+            raise IndexError(f"frames {wanted.min()}..{wanted.max()} are outside the {self.length} steps of {self}")
+        return wanted
+
+    def _stack(self, camera: str, frames: list[np.ndarray]) -> np.ndarray:
+        sizes = sorted({frame.shape[:2] for frame in frames})
+        if len(sizes) > 1:
+            raise DatasetError(
+                f"In {self}, camera {camera!r} has frames of several sizes: {sizes}.", "Export that episode again."
+            )
+        return np.stack(frames)
+
+    @abstractmethod
+    def _column(self, name: str) -> np.ndarray: ...
+
+    @abstractmethod
+    def _frames(self, camera: str, indices: np.ndarray) -> Iterator[np.ndarray]:
+        """Decode `indices`, which are in range, increasing and not empty."""
+
+    @abstractmethod
+    def _camera_fingerprint(self, camera: str) -> str: ...
+
+
+class EpisodeSource(ABC):
+    """A dataset: a sequence of episodes with the same columns and cameras.
+
+    It can be pickled or forked into worker processes. Position `i` holds episode `indices[i]`; the two differ only
+    when some episodes were selected, or the dataset's own numbering has gaps.
+    """
+
+    format: str
+    path: Path
+    indices: Sequence[int]
+    columns: Mapping[str, ColumnSpec]
+    cameras: Mapping[str, tuple[int, int]]  # name to (height, width)
+    fps: float | None = None
+    random_access = True  # whether one frame can be had without reading its whole episode
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> Episode:
+        return self._episode(self.indices[position])
+
+    def __iter__(self) -> Iterator[Episode]:
+        return (self._episode(index) for index in self.indices)
+
+    def require_columns(self, names: Iterable[str]) -> None:
+        self._require("column", names, self.columns)
+
+    def require_cameras(self, names: Iterable[str]) -> None:
+        self._require("camera", names, self.cameras)
+
+    def require_files(self, cameras: Iterable[str] | None = None) -> None:
+        """Raise, naming every missing file, unless all episodes have their columns and `cameras` (default: all)."""
+        wanted = list(self.cameras if cameras is None else cameras)
+        self.require_cameras(wanted)
+        missing = list(dict.fromkeys(file for episode in self for file in episode.missing_files(wanted)))
+        if missing:
+            raise DatasetError(
+                f"{self.path} lacks {len(missing)} of the files that it needs:{abridge(missing, 20)}",
+                "Finish the download, or select only the episodes and cameras that are there.",
+            )
+
+    def _require(self, kind: str, names: Iterable[str], known: Mapping[str, Any]) -> None:
+        for name in names:
+            if name not in known:
+                raise DatasetError(f"{self.path} has no {kind} {name!r}.", choices_hint(name, known))
+
+    @abstractmethod
+    def _episode(self, index: int) -> Episode: ...

@@ -1,0 +1,154 @@
+"""Output that is whole or absent: written under a temporary name, then renamed."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from robostage.core.errors import DatasetError, RobostageError
+
+_PARTIAL_PREFIX = ".partial-"
+
+
+def _partial_name(path: Path) -> Path:
+    # The suffix stays last, since libraries choose a format by it.
+    return path.with_name(f"{_PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}{path.suffix}")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_file(path: str | Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` if the block succeeds.
+
+    With `durable`, the bytes reach the disk before the name does, so a power cut cannot leave an empty file.
+    """
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = _partial_name(path)
+    try:
+        yield partial
+        if durable:
+            _flush(partial)
+        partial.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(partial)) and error.errno:
+            error.filename = str(path)
+        raise
+    finally:
+        _remove(partial)
+
+
+@contextmanager
+def atomic_folder(path: str | Path) -> Iterator[Path]:
+    """Yield a temporary folder that becomes `path` if the block succeeds. `path` must be absent or empty."""
+    path = Path(path).resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise RobostageError(f"{path} already exists and is not empty.", "Choose another path, or remove it first.")
+    partial = _partial_name(path)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for file in partial.rglob("*"):
+            if file.is_file():
+                _flush(file)
+        if path.exists():
+            # It may be a mount point or someone's working folder, which a rename would fail on or orphan.
+            for child in list(partial.iterdir()):
+                shutil.move(child, path / child.name)
+        else:
+            partial.replace(path)
+    finally:
+        _remove(partial)
+
+
+def remove_partials(folder: str | Path) -> None:
+    """Delete what killed writers left under `folder`. Call it only while holding the folder's lock."""
+    for leftover in list(Path(folder).rglob(f"{_PARTIAL_PREFIX}*")):
+        _remove(leftover)
+
+
+def write_text(path: str | Path, text: str, *, durable: bool = True) -> None:
+    with atomic_file(path, durable=durable) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: str | Path, value: Any, *, indent: int | None = 2, durable: bool = True) -> None:
+    """Write ASCII-only JSON, which readers that open files in the locale's encoding also get right."""
+    write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n", durable=durable)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+    except FileNotFoundError as error:
+        raise DatasetError(f"{path} is missing.", "Check the path, or restore the file.") from error
+    refuse_lfs_pointer(path)
+    try:
+        return raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        raise DatasetError(f"{path} is not UTF-8 text (byte {error.start}).", "Save it as UTF-8.") from error
+
+
+def _parse_json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise DatasetError(f"{where} is not valid JSON: {error}.", "Repair or restore the file.") from error
+
+
+def read_json(path: str | Path) -> Any:
+    return _parse_json(_read_text(Path(path)), str(path))
+
+
+def read_json_lines(path: str | Path) -> list[Any]:
+    # Not splitlines(): that also cuts at separators that JSON allows inside a string.
+    lines = _read_text(Path(path)).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return [_parse_json(line, f"{path}, line {number},") for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """Raise if `path` is the stub that a clone without Git LFS leaves in place of a large file."""
+    with path.open("rb") as file:
+        if file.read(32).startswith(b"version https://git-lfs"):
+            raise DatasetError(
+                f"{path} is a Git LFS pointer, not the file itself.",
+                "Run `git lfs pull` in its repository, or download it with `hf download`.",
+            )
+
+
+@contextmanager
+def exclusive(lock_path: str | Path, what: str) -> Iterator[None]:
+    """Hold a lock for the block, or refuse at once. The system frees it when its holder dies."""
+    import filelock
+
+    Path(lock_path).parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(lock_path, timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise RobostageError(
+            f"Another process is already working on {what} (it holds {lock_path}).",
+            "Wait for it to finish, stop it, or choose another output.",
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()

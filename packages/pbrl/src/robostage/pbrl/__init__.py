@@ -1,0 +1,1 @@
+"""Build preference pairs from rewards or from video."""

@@ -1,0 +1,1 @@
+"""Turn demonstrations into a Ctrl-World dataset."""

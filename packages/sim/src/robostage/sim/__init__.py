@@ -1,0 +1,1 @@
+"""Record scripted demonstrations in the simulator."""

@@ -1,0 +1,1 @@
+"""Train, evaluate and serve PI0.5 at a commanded speed."""
