@@ -1,0 +1,72 @@
+"""The `anchored` scheme: steps that start at any frame and cover about `speed` source steps each.
+
+Each source step is given a duration in retimed steps: 1/speed, or longer where the limit or the dwell asks for it.
+The running sum of these durations is a clock, and retimed steps are evenly spaced on it from one cut to the next.
+"""
+
+import math
+from bisect import bisect_right
+from itertools import pairwise
+
+import numpy as np
+
+from robostage.train.retime.settings import RetimeSettings
+
+_ROUNDING = 1e-9
+
+
+class AnchoredSchedule:
+    """Where the steps of one episode fall at one speed.
+
+    `effort` is each source step's largest motion as a share of the action limit, and `switches` are the steps whose
+    gripper command differs from the one before.
+    """
+
+    def __init__(self, effort: np.ndarray, switches: np.ndarray, speed: float, settings: RetimeSettings) -> None:
+        length = len(effort)
+        dwelling = np.zeros(length, dtype=bool)
+        if speed > 1:
+            for switch in switches:
+                dwelling[switch : switch + settings.gripper_dwell] = True
+        shortest = np.maximum(effort, dwelling)
+        durations = np.maximum(shortest, 1 / _free_speed(speed, length, int(dwelling.sum()), settings.catch_up))
+
+        # Cutting where a dwell ends keeps its steps whole, and leaves the rounding to the free motion around it.
+        dwell_ends = np.flatnonzero(dwelling[:-1] & ~dwelling[1:]) + 1
+        self._cuts: list[int] = sorted({0, *switches.tolist(), *dwell_ends.tolist(), length})
+        self._clock = np.concatenate([[0.0], np.cumsum(durations)])
+        self._frames = np.arange(length + 1, dtype=np.float64)
+        # From each frame to the next cut: the share of its time that the least compressible step needs.
+        self._tightness = shortest / durations
+        for first, end in pairwise(self._cuts):
+            self._tightness[first:end] = np.maximum.accumulate(self._tightness[first:end][::-1])[::-1]
+
+    def times(self, start: int, most_steps: int | None) -> np.ndarray:
+        """The source times that bound the steps from frame `start` on: to the end, or `most_steps` of them."""
+        wanted = math.inf if most_steps is None else most_steps + 1
+        origin = self._clock.item(start)
+        ticks: list[float] = []
+        first = start
+        for end in self._cuts[bisect_right(self._cuts, start) :]:
+            begins, ends = self._clock.item(first), self._clock.item(end)
+            # Counting from the origin, and not from the last cut, lets one cut's rounding be repaid at the next.
+            on_time = math.floor(ends - origin + 0.5 + _ROUNDING) - len(ticks)
+            fewest = math.ceil((ends - begins) * self._tightness.item(first) - _ROUNDING)
+            count = max(on_time, fewest, 1)
+            tick = (ends - begins) / count
+            ticks += [begins + tick * step for step in range(int(min(count, wanted - len(ticks))))]
+            if len(ticks) == wanted:
+                break
+            first = end
+        else:
+            ticks.append(self._clock.item(-1))
+        return np.interp(ticks, self._clock, self._frames)
+
+
+def _free_speed(speed: float, length: int, dwelling: int, catch_up: float) -> float:
+    """The speed outside the dwells at which the whole episode takes length / speed, if `catch_up` allows it."""
+    fastest = speed * (1 + catch_up)
+    free, time_left = length - dwelling, length / speed - dwelling
+    if not dwelling:
+        return speed
+    return fastest if time_left * fastest <= free else free / time_left
