@@ -1,0 +1,126 @@
+"""A scripted operator for our tasks, who can be clumsy on purpose.
+
+Within a stage its action is a smooth function of the hand's and the objects' poses, which cameras show, so a policy
+can learn it. It passes through no hidden waypoints, and it slows before each gripper switch as a person does.
+"""
+
+from enum import Enum, auto
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from robostage.sim.scene import CUBE_HALF, TABLE_HEIGHT
+from robostage.sim.tabletop import LIFT_HEIGHT
+
+_PEAK = 0.9
+_PEAK_TURN = 0.2
+_GAIN = 9.0  # action units a metre
+_TURN_GAIN = 0.8  # action units a radian
+_ACCELERATION = 0.15  # action units a step
+_FINGER_STEPS = 8  # how long the fingers take to close or open
+_NOISE_MEMORY = 0.8
+_CARRY_HEIGHT = 0.12
+_RESTING = TABLE_HEIGHT + CUBE_HALF
+_DOWN = Rotation.from_rotvec([np.pi, 0, 0])
+
+
+class _Stage(Enum):
+    REACH = auto()
+    GRIP = auto()
+    CARRY = auto()
+    RELEASE = auto()
+    RETREAT = auto()
+    DONE = auto()
+
+
+class Expert:
+    """Call `act` until `done`. `mistake` is None, `miss`, `stall` or `drop`; `pace` scales the top speed."""
+
+    def __init__(
+        self, rng: np.random.Generator, *, noise: float = 0.0, pace: float = 1.0, mistake: str | None = None
+    ) -> None:
+        self._rng, self._noise, self._pace, self._mistake = rng, noise, pace, mistake
+        self._stage, self._steps_in_stage = _Stage.REACH, 0
+        self._motion, self._tremor = np.zeros(6), np.zeros(6)
+        self._yaw = 0.0
+        self._dropped = self._closed = False
+        self._stalled_steps = 0
+        self._tolerance = 0.006 + 0.025 * noise  # metres; a shaking hand would hover for ever
+        self._when = rng.uniform()  # how far into its possible span the mistake comes
+        self._stall_length = int(rng.integers(35, 60))
+        # Along x the open fingers pass the cube without touching it.
+        self._aim = np.array([rng.choice([-1, 1]) * rng.uniform(0.055, 0.08) if mistake == "miss" else 0, 0, 0])
+
+    @property
+    def done(self) -> bool:
+        return self._stage is _Stage.DONE or self._stalled_steps >= self._stall_length
+
+    def act(self, state: np.ndarray, object_poses: np.ndarray, progress: float) -> np.ndarray:
+        """The next action, from the environment's `state()`, `object_poses()` and `reward()`."""
+        hand, cube, tray = state[:3], object_poses[:7], object_poses[7:10] if len(object_poses) > 7 else None
+        if self._stalled_steps or (self._mistake == "stall" and progress > 0.2 + 0.5 * self._when):
+            self._stalled_steps += 1
+            offset = np.zeros(3)
+        else:
+            self._steps_in_stage += 1
+            offset = self._offset(hand, cube, tray)
+            self._dropped |= self._mistake == "drop" and self._is_time_to_drop(cube, tray)
+
+        turn = (Rotation.from_rotvec([0, 0, self._yaw]) * _DOWN * Rotation.from_rotvec(state[3:6]).inv()).as_rotvec()
+        wanted = np.concatenate([_limit(_GAIN * offset, _PEAK * self._pace), _limit(_TURN_GAIN * turn, _PEAK_TURN)])
+        self._motion += _limit(wanted - self._motion, _ACCELERATION)
+        shake = self._noise * np.sqrt(1 - _NOISE_MEMORY**2) * self._rng.standard_normal(6)
+        self._tremor = _NOISE_MEMORY * self._tremor + shake * (1, 1, 1, 0.1, 0.1, 0.1)
+        # The hand is steadier when it moves slowly, or it could never grip.
+        steadiness = 0.25 + 0.75 * np.abs(self._motion[:3]).max() / _PEAK
+        gripper = 1 if self._closed and not self._dropped else -1
+        return np.append((self._motion + steadiness * self._tremor).clip(-1, 1), gripper).astype(np.float32)
+
+    def _offset(self, hand: np.ndarray, cube: np.ndarray, tray: np.ndarray | None) -> np.ndarray:
+        """The way to where the hand should go now. Moves on a stage once it is there."""
+        if self._stage is _Stage.REACH:
+            self._yaw = (2 * np.arctan2(cube[6], cube[3]) + np.pi / 4) % (np.pi / 2) - np.pi / 4
+            offset = cube[:3] + self._aim - hand
+            self._advance_if(np.linalg.norm(offset) < self._tolerance, _Stage.GRIP)
+            return _from_above(offset, 0.1)
+        if self._stage is _Stage.GRIP:
+            self._advance_if(self._steps_in_stage >= _FINGER_STEPS - 1, _Stage.CARRY)
+            return np.zeros(3)
+        if self._stage is _Stage.CARRY and tray is None:
+            rise = _RESTING + LIFT_HEIGHT + 0.06 - hand[2]
+            self._advance_if(rise < 0.012, _Stage.DONE)
+            return np.array([0, 0, rise])
+        if self._stage is _Stage.CARRY and tray is not None:
+            self._yaw = 0.0
+            offset = np.array([tray[0], tray[1], _RESTING + 0.012]) - hand
+            self._advance_if(np.linalg.norm(offset) < self._tolerance + 0.002, _Stage.RELEASE)
+            # Sideways motion starts as the cube clears the table, and lasts while it comes down into the tray.
+            clearance = max((hand[2] - _RESTING - 0.01) / 0.08, 1 - np.linalg.norm(offset[:2]) / 0.05, 0)
+            offset = _from_above(offset, _CARRY_HEIGHT)
+            return np.append(_limit(offset[:2], min(clearance, 1) * _PEAK / _GAIN), offset[2])
+        if self._stage is _Stage.RELEASE:
+            self._advance_if(self._steps_in_stage >= _FINGER_STEPS - 1, _Stage.RETREAT)
+            return np.zeros(3)
+        rise = _RESTING + 0.12 - hand[2]
+        self._advance_if(rise < 0.04, _Stage.DONE)
+        return np.array([0, 0, rise])
+
+    def _advance_if(self, arrived: bool | np.bool_, stage: _Stage) -> None:
+        if arrived:
+            self._stage, self._steps_in_stage = stage, 0
+            self._closed ^= stage in (_Stage.GRIP, _Stage.RELEASE)
+
+    def _is_time_to_drop(self, cube: np.ndarray, tray: np.ndarray | None) -> bool:
+        # Early enough that the cube, which leaves the fingers a few steps later, falls short of the goal.
+        return bool(cube[2] - _RESTING > 0.02 + self._when * (0.06 if tray is None else 0.05))
+
+
+def _limit(vector: np.ndarray, peak: float) -> np.ndarray:
+    """`vector`, shortened until no component exceeds `peak`."""
+    return vector * min(1.0, peak / max(float(np.abs(vector).max()), 1e-12))
+
+
+def _from_above(offset: np.ndarray, height: float) -> np.ndarray:
+    """Aim above a target while still to one side of it, so that the hand comes down a funnel."""
+    aside = max(float(np.linalg.norm(offset[:2])) - 0.004, 0)
+    return offset + np.array([0, 0, height * np.tanh(aside / 0.03)])

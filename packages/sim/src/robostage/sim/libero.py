@@ -1,0 +1,136 @@
+"""LIBERO's tasks: its scenes, goals and look, driven by the same controller as ours."""
+
+import contextlib
+import importlib
+import io
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robostage.core.errors import DatasetError, SettingsError
+from robostage.sim.env import Env
+from robostage.sim.runtime import import_robosuite
+from robostage.sim.starts import Start
+from robostage.sim.tasks import Task, libero_folder
+
+_SETTLE_STEPS = 10
+_PLACEMENT_ATTEMPTS = 100
+_ASSETS_REMEDY = (
+    "Download all of them with `hf download lerobot/libero-assets --repo-type dataset --local-dir FOLDER`, "
+    "and name that folder as LIBERO's assets."
+)
+
+
+def _import_libero() -> Any:
+    """Without a config file LIBERO asks a question on import and writes to the home folder. It needs none here."""
+    import_robosuite()
+    if "libero.libero" in sys.modules:
+        return sys.modules["libero.libero"]
+    saved = os.environ.get("LIBERO_CONFIG_PATH")
+    if (Path(saved or "~/.libero").expanduser() / "config.yaml").is_file():
+        return importlib.import_module("libero.libero")
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.yaml").write_text("{}")
+        os.environ["LIBERO_CONFIG_PATH"] = folder
+        try:
+            return importlib.import_module("libero.libero")
+        finally:
+            del os.environ["LIBERO_CONFIG_PATH"]
+            if saved is not None:
+                os.environ["LIBERO_CONFIG_PATH"] = saved
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, number: int) -> Iterator[None]:
+    """LIBERO places things with NumPy's global generator, which belongs to the caller."""
+    saved = np.random.get_state()
+    np.random.seed(np.random.SeedSequence([seed, number]).generate_state(4))
+    try:
+        yield
+    finally:
+        np.random.set_state(saved)
+
+
+def load_problem(task: Task, assets: str | Path | None) -> Any:
+    """LIBERO's own robosuite environment for `task`, without cameras."""
+    if assets is not None and not (Path(assets).expanduser() / "scenes").is_dir():
+        raise DatasetError(f"{assets} is not LIBERO's assets folder: it has no folder `scenes`.", _ASSETS_REMEDY)
+    libero = _import_libero()
+    # LIBERO has no setting for this. Left empty, it looks in its own folder and then downloads them.
+    libero._assets_path_cache = None if assets is None else str(Path(assets).expanduser().resolve())
+    with contextlib.redirect_stdout(sys.stderr):
+        libero._assets_path_cache = folder = libero.get_assets_path()
+    if not Path(folder).is_dir():
+        raise DatasetError("LIBERO's assets are not installed and could not be downloaded.", _ASSETS_REMEDY)
+    bddl = libero_folder() / "bddl_files" / task.suite / f"{task.file_stem}.bddl"
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), _seeded(0, 0):
+            wrapper = importlib.import_module("libero.libero.envs.env_wrapper").ControlEnv
+            return wrapper(str(bddl), use_camera_obs=False, has_offscreen_renderer=False, hard_reset=False).env
+    except (FileNotFoundError, ValueError) as error:  # MuJoCo reports a missing mesh as a ValueError
+        raise DatasetError(f"The assets in {folder} do not cover {task.name}: {error}.", _ASSETS_REMEDY) from error
+
+
+def _stored_states(task: Task) -> np.ndarray:
+    import torch
+
+    arrays = [(np._core.multiarray._reconstruct, "numpy.core.multiarray._reconstruct")]  # type: ignore[attr-defined]
+    path = libero_folder() / "init_files" / task.suite / f"{task.file_stem}.pruned_init"
+    with torch.serialization.safe_globals([*arrays, np.ndarray, np.dtype, np.dtypes.Float64DType]):
+        return np.asarray(torch.load(path, weights_only=True))
+
+
+class LiberoEnv(Env):
+    _plain_look = False
+
+    def __init__(self, task: Task, controller: str, image_size: int, assets: str | Path | None) -> None:
+        self._problem = problem = load_problem(task, assets)
+        self._place(0, 0)
+        self._states: np.ndarray | None = None
+        self.scene = "libero_" + {"table": "kitchen"}.get(problem._arena_type, problem._arena_type)
+        super().__init__(
+            task,
+            controller,
+            image_size,
+            problem.sim.model._model,
+            problem.sim.data._data,
+            objects=[thing.root_body for thing in problem.objects],
+            fixtures=[thing.root_body for thing in problem.fixtures],
+        )
+
+    def start(self, number: int, seed: int = 7) -> Start:
+        if self._states is None:
+            self._states = _stored_states(self.task)
+        if not 0 <= number < len(self._states) or seed < 0:
+            raise SettingsError(
+                f"{self.task.name} has no start {number} with seed {seed}.",
+                f"LIBERO stores {len(self._states)} starts a task, and a seed may not be negative.",
+            )
+        # The stored states leave out the fixtures, which LIBERO moves a little at every reset.
+        self._running = False
+        self._place(seed, number)
+        return Start(tuple(self._states[number].tolist()), self._fixture_poses(), 0.0, _SETTLE_STEPS)
+
+    def success(self) -> bool:
+        return bool(self._problem._check_success())
+
+    def _place(self, seed: int, number: int) -> None:
+        no_room = importlib.import_module("robosuite.utils.errors").RandomizationError
+        with _seeded(seed, number):
+            for _ in range(_PLACEMENT_ATTEMPTS - 1):
+                with contextlib.suppress(no_room):
+                    self._problem.reset()
+                    return
+            self._problem.reset()
+
+    def _rest_posture(self, joints: np.ndarray) -> np.ndarray:
+        # LIBERO makes its controller at the home pose, and only then loads a state.
+        return self._problem.robots[0].init_qpos
+
+    def _after_motion(self) -> None:
+        self._problem._post_process()  # lights the stove's burner, for one

@@ -1,0 +1,93 @@
+"""The tasks and their names. Nothing here loads the simulator."""
+
+import functools
+import importlib.util
+import re
+import runpy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from robostage.core.errors import MissingDependencyError, SettingsError, choices_hint
+
+CONTROL_HZ = 20
+CAMERAS = ("agent", "wrist")
+MISTAKES = ("drop", "stall", "miss")
+IMAGE_SIZES = range(16, 2049)
+ACTION_LIMITS = {"stock": 1.0, "widened": 5.0}
+OWN_SUITE = "robostage"
+LIBERO_STEP_CAPS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
+_LIBERO_STARTS = 50
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str  # `lift`, or a LIBERO suite and the task's number in it: `libero_10:2`
+    text: str
+    suite: str
+    max_steps: int  # the step cap of an evaluation at 1x
+    default_controller: str
+    num_starts: int | None = None  # None where starts are drawn at random
+    file_stem: str = ""  # what LIBERO calls the task's files
+
+
+OWN_TASKS = {
+    "lift": Task("lift", "pick up the red cube", OWN_SUITE, 180, "widened"),
+    "pick_place": Task("pick_place", "put the red cube in the blue tray", OWN_SUITE, 280, "widened"),
+}
+
+
+def libero_folder() -> Path:
+    """Where the installed LIBERO keeps its task files. Importing it to ask would prompt and load torch."""
+    spec = importlib.util.find_spec("libero")
+    if spec is None or not spec.submodule_search_locations:
+        raise MissingDependencyError(
+            "LIBERO's tasks need the package 'hf-libero', which is not installed.",
+            "From a checkout of robostage, run `make setup` or `uv pip install './packages/sim[libero]'`.",
+        )
+    return Path(next(iter(spec.submodule_search_locations))) / "libero"
+
+
+@functools.cache
+def libero_suite(suite: str) -> tuple[Task, ...]:
+    stems = runpy.run_path(str(libero_folder() / "benchmark" / "libero_suite_task_map.py"))["libero_task_map"][suite]
+    return tuple(
+        Task(f"{suite}:{number}", _instruction(stem), suite, LIBERO_STEP_CAPS[suite], "stock", _LIBERO_STARTS, stem)
+        for number, stem in enumerate(stems)
+    )
+
+
+def _instruction(stem: str) -> str:
+    # The datasets and the benchmark take the text from the file's name; the text inside the file often differs.
+    return re.sub(r"^[A-Z_]+SCENE\d+_", "", stem).replace("_", " ")
+
+
+def get_task(name: str) -> Task:
+    if name in OWN_TASKS:
+        return OWN_TASKS[name]
+    suite, _, number = name.partition(":")
+    if suite not in LIBERO_STEP_CAPS:
+        raise SettingsError(f"There is no task {name!r}.", choices_hint(name, [*OWN_TASKS, *LIBERO_STEP_CAPS]))
+    tasks = libero_suite(suite)
+    if not number.isdecimal() or int(number) >= len(tasks):
+        raise SettingsError(
+            f"{name!r} is not one task of {suite}.", f"Name one from {tasks[0].name} to {tasks[-1].name}."
+        )
+    return tasks[int(number)]
+
+
+def expand_tasks(names: Iterable[str]) -> tuple[Task, ...]:
+    """The tasks that `names` stand for, each once. A suite's name stands for all of its tasks."""
+    tasks: list[Task] = []
+    for name in names:
+        if name in LIBERO_STEP_CAPS:
+            tasks += libero_suite(name)
+        else:
+            tasks += OWN_TASKS.values() if name == OWN_SUITE else [get_task(name)]
+    return tuple(dict.fromkeys(tasks))
+
+
+def action_limit(controller: str) -> float:
+    if controller not in ACTION_LIMITS:
+        raise SettingsError(f"There is no controller {controller!r}.", choices_hint(controller, ACTION_LIMITS))
+    return ACTION_LIMITS[controller]
