@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from robostage.core.errors import DatasetError, abridge, choices_hint
+from robostage.core.fingerprints import fingerprint
 
 type FrameIndices = Sequence[int] | np.ndarray
 
@@ -87,9 +88,17 @@ class Episode(ABC):
         self.source.require_cameras([camera])
         return self._camera_fingerprint(camera)
 
+    def extra_frame(self, camera: str) -> np.ndarray | None:
+        """The picture after the last action, where a video holds one. `frames` leaves it out."""
+        return None
+
     def missing_files(self, cameras: Iterable[str]) -> list[Path]:
         """The files that reading the columns and `cameras` would need and not find."""
         return []
+
+    def _listed_task(self) -> str:
+        """The instruction if it is known without reading the episode."""
+        return self.task
 
     def _wanted(self, camera: str, indices: FrameIndices | None) -> np.ndarray:
         self.source.require_cameras([camera])
@@ -140,6 +149,11 @@ class EpisodeSource(ABC):
 
     def __iter__(self) -> Iterator[Episode]:
         return (self._episode(index) for index in self.indices)
+
+    def fingerprint(self) -> str:
+        """A cheap digest of which episodes these are. It ignores where they lie, and reads no values or pixels."""
+        episodes = [(episode.index, episode.weight, episode._listed_task()) for episode in self]
+        return fingerprint([self.format, dict(self.columns), dict(self.cameras), episodes])
 
     def require_columns(self, names: Iterable[str]) -> None:
         self._require("column", names, self.columns)

@@ -152,3 +152,9 @@ def exclusive(lock_path: str | Path, what: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def version_of(path: Path) -> tuple[int, int, int]:
+    """A value that changes when the file is rewritten or replaced, for the keys of in-memory caches."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns

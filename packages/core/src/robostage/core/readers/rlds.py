@@ -1,0 +1,217 @@
+"""RLDS datasets: TFRecord shards with one episode in each record."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robostage.core.episodes import Episode, EpisodeSource
+from robostage.core.errors import DatasetError
+from robostage.core.files import read_json
+from robostage.core.fingerprints import bytes_fingerprint
+from robostage.core.readers import rlds_features
+from robostage.core.readers.rlds_features import Schema, decode_picture, step_count, values_of
+from robostage.core.readers.tfrecord import Record, scan_shard
+
+_SHARD = re.compile(r"(?P<stem>[^.].*)-(?P<split>[^-]+)\.tfrecord-(?P<number>\d+)-of-(?P<count>\d+)")
+_VERSION = re.compile(r"\d+(\.\d+)+")
+_INSTRUCTIONS = (
+    "steps/language_instruction",
+    "steps/observation/natural_language_instruction",
+    "steps/observation/language_instruction",
+)
+
+
+def _version_folder(folder: Path) -> Path | None:
+    """`folder` if it holds shards, else its newest version that does."""
+    try:
+        versions = [child for child in folder.iterdir() if _VERSION.fullmatch(child.name) and child.is_dir()]
+    except PermissionError:  # such as lost+found
+        return None
+    versions.sort(key=lambda child: [int(part) for part in child.name.split(".")], reverse=True)
+    return next((each for each in (folder, *versions) if any(_SHARD.fullmatch(f.name) for f in each.iterdir())), None)
+
+
+def find_rlds(root: str | Path) -> dict[str, Path]:
+    """Each dataset's name and the folder of its shards. `root` is such a folder, its parent, or holds several."""
+    root = Path(root).absolute()
+    if not root.is_dir():
+        return {}
+    if found := _version_folder(root):
+        return {(root.resolve().parent if _VERSION.fullmatch(root.name) else root).name: found}
+    children = sorted(child for child in root.iterdir() if child.is_dir() and not child.name.startswith("."))
+    return {child.name: found for child in children if (found := _version_folder(child))}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    split: str
+    shard: Path
+    record: Record | DatasetError  # the fault, for an episode that was lost with its shard
+
+
+def _list_shards(folder: Path) -> list[tuple[str, int, Path]]:
+    """Every shard that the names say there should be, as (split, number, path), with the training split first."""
+    sets = defaultdict(set)
+    for file in folder.iterdir():
+        if match := _SHARD.fullmatch(file.name):
+            sets[match["split"]].add((match["stem"], match["count"], len(match["number"])))
+    shards = []
+    for split in sorted(sets, key=lambda split: (split != "train", split)):
+        if len(sets[split]) > 1:
+            raise DatasetError(
+                f"{folder} mixes {len(sets[split])} sets of {split} shards.", "Keep one set in each folder."
+            )
+        ((stem, count, digits),) = sets[split]
+        for number in range(int(count)):
+            shards.append((split, number, folder / f"{stem}-{split}.tfrecord-{number:0{digits}d}-of-{count}"))
+    return shards
+
+
+def _shard_lengths(folder: Path) -> dict[tuple[str, int], int]:
+    try:
+        splits = read_json(folder / "dataset_info.json")["splits"]
+        return {(split["name"], n): int(size) for split in splits for n, size in enumerate(split["shardLengths"])}
+    except (DatasetError, KeyError, TypeError, ValueError):
+        return {}  # only needed to number the episodes past a lost shard
+
+
+def _parse(record: Record) -> Mapping[str, Any]:
+    example = rlds_features.tensorflow().train.Example
+    from google.protobuf.message import DecodeError
+
+    try:
+        return example.FromString(record.read()).features.feature
+    except DecodeError as error:
+        raise DatasetError(
+            f"The record at byte {record.offset} of {record.shard} is not a tf.train.Example.", "Give an RLDS dataset."
+        ) from error
+
+
+class RldsSource(EpisodeSource):
+    format = "rlds"
+    random_access = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.count_is_exact = True  # False when the last shard is damaged and nothing says how many episodes it held
+        self.entries = list(self._list_episodes())
+        self.indices = range(len(self.entries))
+        self.schema = rlds_features.declared_schema(path / "features.json") or self._infer_schema()
+        self.columns, self.cameras = self.schema.columns, self.schema.cameras
+
+    def _list_episodes(self) -> Iterator[_Entry]:
+        shards, lengths = _list_shards(self.path), _shard_lengths(self.path)
+        for split, number, shard in shards:
+            records, fault = scan_shard(shard)
+            expected = lengths.get((split, number))
+            if fault is None and len(records) < (expected or 0):
+                problem = f"The shard {shard} is truncated: it holds {len(records)} of its {expected} episodes."
+                fault = DatasetError(problem, "Download that shard again.")
+            elif fault is None and expected is None and not records and len(shards) > 1:
+                fault = DatasetError(f"The shard {shard} is empty.", "Download that shard again.")
+            yield from (_Entry(split, shard, record) for record in records)
+            if fault is None:
+                continue
+            if expected is None:
+                if shard != shards[-1][2]:
+                    raise DatasetError(
+                        f"{fault.problem} Without shardLengths in dataset_info.json, later episodes have no numbers.",
+                        fault.remedy,
+                    )
+                self.count_is_exact, expected = False, len(records) + 1
+            yield from [_Entry(split, shard, fault)] * (expected - len(records))
+
+    def _infer_schema(self) -> Schema:
+        faults = []
+        for episode in map(self._episode, self.indices):
+            try:
+                return rlds_features.inferred_schema(episode.features, str(episode))
+            except DatasetError as error:
+                faults.append(error)
+        if faults:
+            raise faults[0]
+        return Schema()
+
+    def _episode(self, index: int) -> "RldsEpisode":
+        return RldsEpisode(self, index)
+
+
+class RldsEpisode(Episode):
+    source: RldsSource
+
+    def __init__(self, source: RldsSource, index: int) -> None:
+        self._entry = source.entries[index]
+        super().__init__(source, index, split=self._entry.split)
+
+    def __str__(self) -> str:
+        return f"episode {self.index} in {self._entry.shard}"
+
+    @cached_property
+    def features(self) -> Mapping[str, Any]:
+        record = self._entry.record
+        if isinstance(record, DatasetError):
+            raise DatasetError(record.problem, record.remedy)
+        return _parse(record)
+
+    @property
+    def length(self) -> int:
+        return step_count(self.features, str(self))
+
+    @property
+    def weight(self) -> int:
+        """The record's bytes, nearly all of which are pictures."""
+        return self._entry.record.size if isinstance(self._entry.record, Record) else 0
+
+    @property
+    def task(self) -> str:
+        texts = next((self._values(key) for key in _INSTRUCTIONS if key in self.features), [])
+        try:
+            return texts[0].decode() if texts else ""
+        except UnicodeDecodeError as error:
+            raise DatasetError(f"The instruction of {self} is not UTF-8.", "Export it again.") from error
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        found = {}
+        for key in sorted(key for key in self.features if key.startswith("episode_metadata/")):
+            values = [each.decode(errors="replace") if isinstance(each, bytes) else each for each in self._values(key)]
+            found[key.removeprefix("episode_metadata/")] = values[0] if len(values) == 1 else values
+        return found
+
+    def missing_files(self, cameras: Iterable[str]) -> list[Path]:
+        return [] if self._entry.shard.is_file() else [self._entry.shard]
+
+    def _listed_task(self) -> str:
+        return ""
+
+    def _values(self, key: str) -> Any:
+        return values_of(self.features[key]) if key in self.features else []
+
+    def _per_step(self, name: str, width: int) -> Any:
+        key = self.source.schema.keys[name]
+        values = self._values(key)
+        if len(values) != self.length * width:
+            raise DatasetError(
+                f"In {self}, lengths are unequal: {key} has {len(values) / width:g} rows for {self.length} steps.",
+                "Export that episode again.",
+            )
+        return values
+
+    def _column(self, name: str) -> np.ndarray:
+        spec = self.source.columns[name]
+        return np.array(self._per_step(name, math.prod(spec.shape)), spec.dtype).reshape(self.length, *spec.shape)
+
+    def _frames(self, camera: str, indices: np.ndarray) -> Iterator[np.ndarray]:
+        pictures = self._per_step(camera, 1)
+        for index in indices:
+            yield decode_picture(pictures[int(index)], f"Frame {index} of camera {camera!r} of {self}")
+
+    def _camera_fingerprint(self, camera: str) -> str:
+        return bytes_fingerprint(*self._per_step(camera, 1))

@@ -1,0 +1,93 @@
+"""What a dataset holds, and what it lacks."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from robostage.core.episodes import Episode, EpisodeSource
+from robostage.core.errors import DatasetError, abridge
+from robostage.core.fingerprints import to_jsonable
+from robostage.core.progress import Progress
+
+_FORMAT_VERSION = 1
+
+
+@dataclass
+class Summary:
+    source: EpisodeSource
+    cameras: Sequence[str]
+    lengths: list[int] = field(default_factory=list)
+    tasks: Counter[str] = field(default_factory=Counter)
+    splits: Counter[str] = field(default_factory=Counter)
+    missing_files: list[Path] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        return to_jsonable(
+            {
+                "version": _FORMAT_VERSION,
+                "path": self.source.path,
+                "format": self.source.format,
+                "episodes": len(self.source),
+                "frames": sum(self.lengths),
+                "fps": self.source.fps,
+                "splits": dict(self.splits),
+                "cameras": {name: self.source.cameras[name] for name in self.cameras},
+                "columns": dict(self.source.columns),
+                "tasks": dict(self.tasks),
+                "missing_files": self.missing_files,
+                "faults": self.faults,
+            }
+        )
+
+    def as_text(self) -> str:
+        source = self.source
+        splits = ", ".join(f"{count} {split}" for split, count in self.splits.items())
+        spread = f" ({min(self.lengths)} to {max(self.lengths)} an episode)" if self.lengths else ""
+        width = max(map(len, [*self.cameras, *source.columns]), default=0)
+        lines = [
+            f"path      {source.path}",
+            f"format    {source.format}",
+            f"episodes  {len(source)}" + (f" ({splits})" if splits else ""),
+            f"frames    {sum(self.lengths)}{spread}" + (f", at {source.fps:g} a second" if source.fps else ""),
+            f"cameras   {len(self.cameras)}",
+            *(f"  {name:{width}}  {source.cameras[name][1]}x{source.cameras[name][0]}" for name in self.cameras),
+            f"columns   {len(source.columns)}",
+            *(
+                f"  {name:{width}}  {spec.dtype} {list(spec.shape) or 'scalar'}"
+                for name, spec in source.columns.items()
+            ),
+            f"tasks     {len(self.tasks)}" + abridge([f"{n:4d} x {task!r}" for task, n in self.tasks.most_common()], 8),
+        ]
+        return "\n".join(lines).rstrip()
+
+
+def _read_everything(episode: Episode, cameras: Sequence[str]) -> None:
+    for name in episode.source.columns:
+        episode.column(name)
+    for camera in cameras:
+        deque(episode.iter_frames(camera), maxlen=0)
+
+
+def summarise(source: EpisodeSource, cameras: Sequence[str] | None = None, *, read_everything: bool = False) -> Summary:
+    summary = Summary(source, list(cameras or source.cameras))
+    source.require_cameras(summary.cameras)
+    slow = read_everything or not source.random_access
+    with Progress("Reading", len(source), "episodes", enabled=slow) as progress:
+        for episode in source:
+            missing = episode.missing_files(summary.cameras)
+            summary.missing_files += missing
+            summary.splits.update([episode.split] if episode.split else [])
+            try:
+                summary.lengths.append(episode.length)
+                summary.tasks.update([episode.task] if episode.task else [])
+                if read_everything and not missing:
+                    _read_everything(episode, summary.cameras)
+            except DatasetError as error:
+                summary.faults.append(str(error))
+            progress.advance()
+    summary.missing_files = list(dict.fromkeys(summary.missing_files))
+    summary.faults = list(dict.fromkeys(summary.faults))
+    return summary
