@@ -1,0 +1,175 @@
+"""The sizes and options of a PI0.5 model. Importing this does not import torch."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self, get_args
+
+from robostage.core.errors import SettingsError, choices_hint
+
+type SpeedIntegration = Literal["none", "text", "soft_prompt", "modulation"]
+type Prediction = Literal["velocity", "sample"]
+
+SPEED_INTEGRATIONS: tuple[str, ...] = get_args(SpeedIntegration.__value__)
+PALIGEMMA_VOCAB_SIZE = 257_152
+
+# A number token's id is `vocab_size + slot * NUMBER_LEVELS + level`, and it stands for the value
+# `(level - NUMBER_LEVELS / 2) / LEVELS_PER_UNIT`. One level is as wide as one of the state's 256 bins.
+NUMBER_LEVELS = 1024
+LEVELS_PER_UNIT = 128
+
+
+def _require(holds: bool, problem: str, remedy: str = "") -> None:
+    if not holds:
+        raise SettingsError(problem, remedy)
+
+
+def _require_at_least(minimum: int, settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        _require(
+            isinstance(value, int) and value >= minimum,
+            f"The model's {name} is {value!r}.",
+            f"Give a whole number of {minimum} or more.",
+        )
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    """The image encoder. The defaults are SigLIP So400m/14's."""
+
+    image_size: int = 224
+    patch_size: int = 14
+    width: int = 1152
+    depth: int = 27
+    heads: int = 16
+    mlp_width: int = 4304
+    stem_widths: tuple[int, ...] = ()
+    """Channels of stride-2 convolutions before the patch embedding. Without pretraining they learn sooner."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stem_widths", tuple(self.stem_widths))
+        _require_at_least(1, self, "image_size", "patch_size", "width", "heads", "mlp_width")
+        _require_at_least(0, self, "depth")
+        _require(
+            self.image_size % self.patch_size == 0,
+            f"The image size {self.image_size} is not a multiple of the patch size {self.patch_size}.",
+        )
+        _require(
+            self.patch_size % 2 ** len(self.stem_widths) == 0,
+            f"A patch of {self.patch_size} pixels cannot be halved by {len(self.stem_widths)} stem convolutions.",
+        )
+        _require(self.width % self.heads == 0, f"The vision width {self.width} does not split into {self.heads} heads.")
+
+    @property
+    def tokens_per_image(self) -> int:
+        return (self.image_size // self.patch_size) ** 2
+
+
+@dataclass(frozen=True)
+class Pi05Config:
+    """The defaults are the published model: SigLIP, Gemma 2B over the prefix, and a 300M action expert."""
+
+    action_horizon: int = 10
+    action_dim: int = 32
+    """Actions are padded with zeros to this width."""
+    max_tokens: int = 200
+    state_input: bool = False
+    """Whether the prompt spells out the state."""
+    speed_integration: SpeedIntegration = "none"
+    soft_prompt_p: int = 8
+    soft_prompt_speeds: tuple[float, ...] = ()
+    track_head_dim: int = 0
+    """Numbers in one step of the point tracks, or 0 for no track head."""
+    sampling_steps: int = 10
+
+    vision: VisionConfig = VisionConfig()
+    depth: int = 18
+    heads: int = 8
+    kv_heads: int = 1
+    head_dim: int = 256
+    prefix_width: int = 2048
+    prefix_mlp_width: int = 16_384
+    expert_width: int = 1024
+    expert_mlp_width: int = 4096
+    vocab_size: int = PALIGEMMA_VOCAB_SIZE
+    number_slots: int = 0
+    """Above 0, the model uses the tiny tokenizer, whose number tokens carry the speed and each state value."""
+    prediction: Prediction = "velocity"
+    """What the output layers give: the flow's velocity, as published, or the clean sample that it leads to."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "soft_prompt_speeds", tuple(sorted({float(s) for s in self.soft_prompt_speeds})))
+        _require_at_least(1, self, "action_horizon", "action_dim", "max_tokens", "sampling_steps", "vocab_size")
+        _require_at_least(1, self, "depth", "heads", "kv_heads", "head_dim")
+        _require_at_least(1, self, "prefix_width", "prefix_mlp_width", "expert_width", "expert_mlp_width")
+        _require_at_least(0, self, "track_head_dim", "number_slots")
+        for name, known in (("speed_integration", SPEED_INTEGRATIONS), ("prediction", get_args(Prediction.__value__))):
+            value = getattr(self, name)
+            _require(value in known, f"Unknown {name} {value!r}.", choices_hint(str(value), known))
+        _require(self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} key heads evenly.")
+        _require(self.head_dim % 2 == self.expert_width % 2 == 0, "The head size and the expert's width must be even.")
+        if self.speed_integration == "soft_prompt":
+            _require_at_least(1, self, "soft_prompt_p")
+            _require(
+                bool(self.soft_prompt_speeds),
+                "A soft prompt needs the speeds that get tokens of their own.",
+                "List them with --model.soft-prompt-speeds.",
+            )
+            for speed in self.soft_prompt_speeds:
+                self.check_speed(speed)
+
+    @classmethod
+    def tiny(cls, **changes: Any) -> Self:
+        """A stand-in that learns from scratch on a CPU."""
+        tiny = cls(
+            state_input=True,
+            vision=VisionConfig(
+                image_size=64, patch_size=16, width=96, depth=1, heads=3, mlp_width=192, stem_widths=(16, 32, 64)
+            ),
+            depth=3,
+            heads=4,
+            head_dim=32,
+            prefix_width=96,
+            prefix_mlp_width=192,
+            expert_width=128,
+            expert_mlp_width=256,
+            vocab_size=2048,
+            number_slots=129,
+            prediction="sample",
+        )
+        return dataclasses.replace(tiny, **changes)
+
+    @property
+    def image_size(self) -> int:
+        return self.vision.image_size
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether this is the stand-in, which has its own tokenizer and no published weights."""
+        return self.number_slots > 0
+
+    def check_speed(self, speed: float) -> None:
+        """Raise unless the model can be given `speed`."""
+        _require(math.isfinite(speed) and speed > 0, f"The speed {speed:g} cannot work.", "Give a number above 0.")
+        if self.speed_integration == "soft_prompt":
+            slowest, fastest = self.soft_prompt_speeds[0], self.soft_prompt_speeds[-1]
+            _require(
+                slowest * (1 - 1e-6) <= speed <= fastest * (1 + 1e-6),
+                f"The speed {speed:g} is outside the soft prompt's range, {slowest:g} to {fastest:g}.",
+                "Choose a speed in that range, or train with wider --model.soft-prompt-speeds.",
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`, also after a trip through JSON."""
+        try:
+            return cls(**{**values, "vision": VisionConfig(**values.get("vision", {}))})
+        except TypeError as error:
+            raise SettingsError(
+                f"These model settings cannot be read: {error}.", "If a newer robostage wrote them, upgrade this one."
+            ) from error

@@ -1,0 +1,106 @@
+"""Images, text, the speed and the flow time, each turned into vectors."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from robostage.train.model.config import LEVELS_PER_UNIT, NUMBER_LEVELS, Pi05Config
+from robostage.train.model.layers import NORM_EPSILON, VisionLayer
+
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 4e-3, 4.0
+
+
+class VisionEncoder(nn.Module):
+    """SigLIP, then a projection to the prefix's width."""
+
+    def __init__(self, config: Pi05Config) -> None:
+        super().__init__()
+        vision = config.vision
+        channels = (3, *vision.stem_widths)
+        self.stem = nn.ModuleList(nn.Conv2d(a, b, 3, stride=2, padding=1) for a, b in itertools.pairwise(channels))
+        patch_size = vision.patch_size // 2 ** len(self.stem)
+        self.patches = nn.Conv2d(channels[-1], vision.width, patch_size, stride=patch_size)
+        self.positions = nn.Parameter(torch.zeros(vision.tokens_per_image, vision.width))
+        self.layers = nn.ModuleList(VisionLayer(vision) for _ in range(vision.depth))
+        self.norm = nn.LayerNorm(vision.width, eps=NORM_EPSILON)
+        self.projection = nn.Linear(vision.width, config.prefix_width)
+
+    def forward(self, images_BHW3: Tensor) -> Tensor:
+        if images_BHW3.dtype == torch.uint8:
+            images_BHW3 = images_BHW3.float() / 127.5 - 1
+        x = images_BHW3.to(self.positions.dtype).permute(0, 3, 1, 2)
+        for convolution in self.stem:
+            x = functional.relu(convolution(x))
+        x = self.patches(x).flatten(2).transpose(1, 2) + self.positions
+        for layer in self.layers:
+            x = layer(x)
+        return self.projection(self.norm(x))
+
+
+class TokenEmbedding(nn.Module):
+    """A table of words. A number token is instead a point on its slot's own line, so unseen values make sense."""
+
+    def __init__(self, config: Pi05Config) -> None:
+        super().__init__()
+        self.words = nn.Embedding(config.vocab_size, config.prefix_width)
+        self.numbers = nn.Embedding(config.number_slots, 2 * config.prefix_width) if config.number_slots else None
+
+    def forward(self, tokens_BL: Tensor) -> Tensor:
+        scale = math.sqrt(self.words.embedding_dim)
+        if self.numbers is None:
+            return self.words(tokens_BL) * scale
+        code = tokens_BL - self.words.num_embeddings
+        is_number = code >= 0
+        origin, direction = self.numbers(code.clamp(min=0) // NUMBER_LEVELS).chunk(2, dim=-1)
+        value = (code % NUMBER_LEVELS - NUMBER_LEVELS // 2) / LEVELS_PER_UNIT
+        numbers = origin + value[..., None].to(origin.dtype) * direction
+        return torch.where(is_number[..., None], numbers, self.words(tokens_BL.masked_fill(is_number, 0))) * scale
+
+
+class SoftPrompt(nn.Module):
+    """Learned prefix tokens for each listed speed, blended linearly for a speed between two of them."""
+
+    def __init__(self, config: Pi05Config) -> None:
+        super().__init__()
+        self.speeds = config.soft_prompt_speeds
+        self.tokens = nn.Parameter(torch.zeros(len(self.speeds), config.soft_prompt_p, config.prefix_width))
+
+    def forward(self, speed_B: Tensor) -> Tensor:
+        place = torch.zeros_like(speed_B)
+        for slower, faster in itertools.pairwise(self.speeds):
+            place = place + ((speed_B - slower) / (faster - slower)).clamp(0, 1)
+        shares = (1 - (place[:, None] - torch.arange(len(self.speeds), device=place.device)).abs()).clamp(min=0)
+        blended = (shares[:, :, None, None] * self.tokens).sum(dim=1)
+        return (blended * math.sqrt(self.tokens.shape[-1])).to(self.tokens.dtype)
+
+
+class SpeedModulation(nn.Module):
+    """What the speed adds to the expert's time embedding."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(1, width)
+        self.output = nn.Linear(width, width)
+
+    def forward(self, speed: Tensor) -> Tensor:
+        # The logarithm puts half speed and double speed equally far from 1.
+        return self.output(functional.silu(self.hidden(speed.log2()[..., None].to(self.hidden.weight.dtype))))
+
+
+class TimeEmbedding(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(width, width)
+        self.output = nn.Linear(width, width)
+
+    def forward(self, time: Tensor) -> Tensor:
+        # Angles reach 1,571 radians, where float32 is off by 1e-4. Apple's GPUs have nothing better.
+        precise = torch.float32 if time.is_mps else torch.float64
+        fractions = torch.linspace(0, 1, self.hidden.in_features // 2, dtype=precise, device=time.device)
+        periods = _SHORTEST_PERIOD * (_LONGEST_PERIOD / _SHORTEST_PERIOD) ** fractions
+        angles = time[..., None].to(precise) * (2 * math.pi / periods)
+        waves = torch.cat([angles.sin(), angles.cos()], dim=-1).to(self.hidden.weight.dtype)
+        return functional.silu(self.output(functional.silu(self.hidden(waves))))

@@ -1,0 +1,142 @@
+"""Batches that go into the model and come out of it.
+
+Shapes: B samples, V speeds of one sample, T steps of a chunk, L text tokens. The V axis is there only when several
+speeds share one prefix pass, which `modulation` allows; it is then on `speed`, the targets and the noise alike.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from robostage.train.model.config import Pi05Config
+
+# Text is padded to a multiple of this, so that a compiled model meets few shapes.
+TOKEN_BUCKET = 8
+
+_TIME_ALPHA, _EARLIEST_TIME = 1.5, 0.001
+
+
+@dataclass(frozen=True)
+class _Batch:
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """A copy with `function` applied to every tensor."""
+
+        def apply(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: function(tensor) for name, tensor in value.items()}
+            return None if value is None else function(value)
+
+        return type(self)(**{part.name: apply(getattr(self, part.name)) for part in dataclasses.fields(self)})
+
+    def to(self, device: torch.device | str) -> Self:
+        return self.map(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu))
+
+    def pin_memory(self) -> Self:
+        return self.map(Tensor.pin_memory)
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return self.map(lambda tensor: tensor[rows])
+
+
+@dataclass(frozen=True)
+class Observation(_Batch):
+    """What the policy is told. The model moves it to its own device; one left on the CPU spares a GPU a wait."""
+
+    images: dict[str, Tensor]
+    """By camera, in the prefix's order: (B, size, size, 3), as uint8 or as floats in -1..1."""
+    tokens: Tensor
+    """(B, L) int64, padded on the right."""
+    token_mask: Tensor
+    """(B, L) bool, false for padding."""
+    speed: Tensor
+    """(B,) or (B, V) float32. Only `soft_prompt` and `modulation` read it."""
+    image_masks: dict[str, Tensor] = field(default_factory=dict)
+    """By camera: (B,) bool, false where the view is absent. A camera that is not listed is always there."""
+    state: Tensor | None = None
+    """(B, width), normalised, for inspection. The model reads the state from the tokens."""
+
+    def trimmed(self) -> "Observation":
+        """Without the cameras that no sample has, and without whole buckets of padding."""
+        used = self.token_mask.any(dim=0).nonzero()
+        length = _bucketed(int(used[-1]) + 1 if len(used) else 1)
+        images = {
+            camera: image
+            for camera, image in self.images.items()
+            if camera not in self.image_masks or self.image_masks[camera].any()
+        }
+        return dataclasses.replace(
+            self,
+            images=images,
+            image_masks={name: mask for name, mask in self.image_masks.items() if name in images and not mask.all()},
+            tokens=self.tokens[:, :length],
+            token_mask=self.token_mask[:, :length],
+        )
+
+
+@dataclass(frozen=True)
+class Targets(_Batch):
+    """Normalised float32 chunks. Masked entries are out of the loss, but the model sees them, so keep them finite."""
+
+    actions: Tensor
+    """(B, [V,] T, action_dim)."""
+    action_mask: Tensor
+    """(B, [V,] T) bool, false past the episode's end."""
+    tracks: Tensor | None = None
+    """(B, [V,] T, track_head_dim)."""
+    track_mask: Tensor | None = None
+    """Bool, shaped as `tracks`: false for padded steps and lost points."""
+
+
+@dataclass(frozen=True)
+class FlowNoise(_Batch):
+    """The random part of one training step, in float32. Sampling starts from one too, and ignores its time."""
+
+    time: Tensor
+    """(B, [V]): 1 is pure noise and 0 is the data."""
+    actions: Tensor
+    tracks: Tensor | None = None
+
+    @classmethod
+    def draw(cls, config: Pi05Config, shape: Sequence[int], generator: torch.Generator | None = None) -> Self:
+        """Noise for `shape`, which is (B,) or (B, V). It is drawn on the CPU, so a seed means the same everywhere."""
+        # A power of a uniform number follows Beta(alpha, 1), and unlike torch's Beta it takes a generator.
+        time = torch.rand(tuple(shape), generator=generator) ** (1 / _TIME_ALPHA)
+        chunk = (*shape, config.action_horizon)
+        return cls(
+            time=_EARLIEST_TIME + (1 - _EARLIEST_TIME) * time,
+            actions=torch.randn(*chunk, config.action_dim, generator=generator),
+            tracks=torch.randn(*chunk, config.track_head_dim, generator=generator) if config.track_head_dim else None,
+        )
+
+
+class Losses(NamedTuple):
+    """Each chunk's mean squared error over its valid entries, as (B, [V]) float32.
+
+    Chunks count equally, so the mean over a batch does not depend on how the batch is split between processes.
+    """
+
+    actions: Tensor
+    tracks: Tensor | None
+
+
+class Chunks(NamedTuple):
+    """Sampled chunks, still normalised and padded: (B, [V,] T, width) float32."""
+
+    actions: Tensor
+    tracks: Tensor | None
+
+
+def pad_tokens(prompts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+    """`Observation.tokens` and `Observation.token_mask` for encoded prompts of any lengths."""
+    lengths = [len(prompt) for prompt in prompts]
+    width = _bucketed(max(lengths))
+    tokens = torch.tensor([[*prompt, *[0] * (width - len(prompt))] for prompt in prompts], dtype=torch.int64)
+    return tokens, torch.arange(width) < torch.tensor(lengths)[:, None]
+
+
+def _bucketed(length: int) -> int:
+    return -(-length // TOKEN_BUCKET) * TOKEN_BUCKET
