@@ -1,0 +1,52 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PACKAGES = Path(__file__).parents[1] / "packages"
+MAY_IMPORT = {"core": set(), "sim": {"core"}, "preprocess": {"core"}, "train": {"core", "sim"}, "pbrl": {"core"}}
+
+
+def imported_modules(package):
+    for file in (PACKAGES / package / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def loaded_by(code):
+    script = f"{code}\nimport sys\nprint(*{{name.partition('.')[0] for name in sys.modules}})"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    return set(printed.splitlines()[-1].split())
+
+
+@pytest.mark.parametrize("package", sorted(folder.name for folder in PACKAGES.iterdir() if folder.is_dir()))
+def test_imports_point_one_way(package):
+    used = {name.split(".")[1] for name in imported_modules(package) if name.startswith("robostage.")}
+    assert package in used
+    assert used - {package} <= MAY_IMPORT[package]
+
+
+def test_help_loads_no_heavy_library():
+    loaded = loaded_by(
+        "import click\n"
+        "from robostage.core.main import main\n"
+        "def show(command):\n"
+        "    context = click.Context(command)\n"
+        "    assert command.get_help(context)\n"
+        "    for name in command.list_commands(context) if isinstance(command, click.Group) else ():\n"
+        "        show(command.get_command(context, name))\n"
+        "show(main)"
+    )
+    assert "robostage" in loaded
+    assert not loaded & {"torch", "tensorflow", "mujoco", "matplotlib", "scipy", "pyarrow", "cv2", "zarr", "av"}
+
+
+def test_models_import_without_lerobot_tensorflow_or_the_simulator():
+    loaded = loaded_by("from robostage.train.model import Pi05\nfrom robostage.pbrl import PbrlLowdimDataset")
+    assert "torch" in loaded
+    assert not loaded & {"lerobot", "tensorflow", "mujoco", "robosuite"}

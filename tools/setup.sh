@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Installs the whole workspace into .venv, at the pinned versions. Finds or fetches uv and Python 3.12 or 3.13.
+#   PYTHON         an interpreter to use
+#   TORCH_BACKEND  cpu, cu126, cu128, auto...: another build of torch than the default one
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+fail() { echo "Error: $*" >&2; exit 1; }
+
+find_uv() {
+  command -v uv && return
+  if [ ! -x .tools/bin/uv ]; then
+    echo "Installing uv into .tools" >&2
+    python3 -m pip install --quiet --target .tools 'uv>=0.9' >&2 ||
+      curl -fsSL https://astral.sh/uv/install.sh | UV_UNMANAGED_INSTALL=.tools/bin sh >&2 ||
+      fail "uv is missing, and neither pip nor curl could fetch it. Install it (https://docs.astral.sh/uv), then retry."
+  fi
+  echo .tools/bin/uv
+}
+
+supported() { "$1" -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 12), (3, 13)))' 2>/dev/null; }
+
+find_python() {
+  local candidate
+  if [ -n "${PYTHON:-}" ]; then
+    supported "$PYTHON" || fail "PYTHON=$PYTHON is not Python 3.12 or 3.13. Name one that is, or leave it unset."
+    echo "$PYTHON" && return
+  fi
+  # uv does not see pyenv's versions behind an inactive shim.
+  for candidate in python3.12 python3.13 python3 "${PYENV_ROOT:-${HOME:-}/.pyenv}"/versions/3.1[23]*/bin/python; do
+    if supported "$candidate"; then "$candidate" -c 'import sys; print(sys.executable)' && return; fi
+  done
+  echo 3.12 # uv then downloads it
+}
+
+uv=$(find_uv)
+if [ -n "${PYTHON:-}" ] || ! supported .venv/bin/python; then
+  python=$(find_python)
+  "$uv" venv --quiet --clear --python "$python" .venv ||
+    fail "Python 3.12 or 3.13 was not found, and uv could not download it. Install one, then run: make setup PYTHON=/path/to/python"
+fi
+
+pins=requirements/pins.txt
+backend=()
+if [ -n "${TORCH_BACKEND:-}" ]; then
+  # Each build of torch brings its own CUDA libraries.
+  pins=.venv/pins.txt
+  grep -Ev '^(cuda-|nvidia-)' requirements/pins.txt >"$pins"
+  backend=(--torch-backend "$TORCH_BACKEND" --reinstall-package torch --reinstall-package torchvision)
+fi
+
+echo "Installing into .venv. The first time takes a few minutes and about 8 GB." >&2
+"$uv" pip install --quiet --python .venv/bin/python ${backend[@]+"${backend[@]}"} \
+  -r requirements/dev.in --constraint "$pins" --override requirements/overrides.txt
+touch .venv/installed
