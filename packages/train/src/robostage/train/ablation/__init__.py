@@ -1,0 +1,1 @@
+"""The sweep over speed sets: `settings.AblationSettings` and `sweep.run_ablation`."""

@@ -1,0 +1,176 @@
+"""Each experiment as the commands that carry it out."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from robostage.core.devices import usable_cores
+from robostage.core.errors import SettingsError
+from robostage.train.ablation.settings import AblationSettings
+from robostage.train.checkpoint import run_folder
+from robostage.train.commands._data_options import data_arguments
+from robostage.train.commands.run import parse_arguments
+from robostage.train.configs import TrainConfig, get_config
+from robostage.train.experiments import Experiment
+from robostage.train.training.options import RunOptions
+
+if TYPE_CHECKING:
+    from robostage.train.data import Demonstrations
+
+_NOT_OF_STATISTICS = ("shared_prefix", "held_out_share", "augment", "cache_mb")
+_WANDB_KEYS = ("WANDB_API_KEY", "WANDB_API_KEY_FILE")
+_WANDB_SERVICE_WAIT = "300"
+_MOST_THREADS_BESIDE_A_GPU = 8
+
+
+@dataclass(frozen=True)
+class Job:
+    """`config` and `options` are what the trainer will make of `arguments`, extra arguments included."""
+
+    experiment: Experiment
+    arguments: tuple[str, ...]
+    config: TrainConfig
+    options: RunOptions
+
+    @property
+    def run_dir(self) -> Path:
+        return run_folder(self.options.project_root, self.config.name, self.options.exp_name)
+
+    def log_dir(self, settings: AblationSettings) -> Path:
+        return settings.log_dir / "torchrun" / self.options.exp_name
+
+    def demonstrations(self, opened: "Demonstrations") -> "Demonstrations":
+        """This job's view of the dataset, which is read once for all jobs."""
+        own = {name: getattr(self.config.data, name) for name in ("asset_id", "online_sliding_speeds", "norm_speeds")}
+        return opened.with_config(replace(opened.config, **own))
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int
+    processes: int
+
+
+def make_job(settings: AblationSettings, experiment: Experiment) -> Job:
+    data = {**settings.data, "asset_id": experiment.asset_id, "online_sliding_speeds": experiment.speeds}
+    if experiment.norm_speeds:
+        data["norm_speeds"] = experiment.norm_speeds
+    if settings.data_root:
+        data["repo_id"] = str(settings.data_root)
+    values = {
+        "--exp-name": experiment.exp_name,
+        "--project-root": settings.project_root,
+        "--pytorch-weight-path": settings.pi05_base,
+        "--tokenizer": settings.tokenizer,
+        "--device": settings.device,
+        "--seed": settings.seed,
+        "--batch-size": settings.batch_size,
+        "--num-workers": settings.num_workers,
+        "--num-train-steps": settings.num_train_steps,
+        "--log-interval": settings.log_interval,
+        "--save-interval": settings.save_interval,
+        "--model.pytorch-compile-mode": settings.compile_mode,
+        "--data.speed-integration": "text",
+        "--eval-speed-set": ",".join(f"{speed:g}" for speed in experiment.speeds),
+    }
+    arguments = (
+        settings.train_config,
+        *(f"{flag}={value}" for flag, value in values.items() if value is not None),
+        *data_arguments(data),
+        *(["--overwrite"] if settings.train_mode == "overwrite" else []),
+        *([] if settings.wandb else ["--no-wandb-enabled"]),
+        *(word for extra in settings.extra_train_args for word in _words(extra)),
+    )
+    return Job(experiment, arguments, *parse_arguments(arguments))
+
+
+def _words(extra: str) -> list[str]:
+    """A flag quoted together with its value, as in "--seed 1", is split. Anything else is one word."""
+    try:
+        return shlex.split(extra) if re.match(r"--[\w.-]+\s", extra) else [extra]
+    except ValueError as error:
+        raise SettingsError(
+            f"--extra-train-arg {extra!r} cannot be split: {error}.", "Write it as --flag=value."
+        ) from error
+
+
+def find_machine(settings: AblationSettings, job: Job) -> Machine:
+    """How many processes to start. A dry run may be for another machine, so it takes the flags at their word."""
+    if job.options.device == "cpu" or settings.stage == "norm":
+        return Machine(0, settings.num_gpus or 1)
+    asked = settings.num_gpus or len(settings.cuda_devices or ())
+    if asked and settings.dry_run:
+        return Machine(asked, asked)
+    gpus = _visible_gpus(settings)
+    if asked > gpus and (gpus or settings.cuda_devices):
+        raise SettingsError(
+            f"{asked} GPUs were asked for, and {gpus} are visible.",
+            "Check --num-gpus and --cuda-devices; `robostage doctor` lists the GPUs.",
+        )
+    return Machine(gpus, asked or gpus or 1)
+
+
+def _visible_gpus(settings: AblationSettings) -> int:
+    if not settings.cuda_devices:
+        import torch
+
+        return torch.cuda.device_count()
+    # CUDA reads the variable once a process, so another process has to look.
+    probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(settings.cuda_devices)}
+    return int(subprocess.run(probe, env=environment, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
+
+
+def statistics_command(settings: AblationSettings, job: Job) -> list[str]:
+    preset = asdict(get_config(job.config.name).data)
+    changes = {
+        name: "none" if value in (None, ()) else value
+        for name, value in asdict(job.config.data).items()
+        if value != preset[name] and name not in _NOT_OF_STATISTICS
+    }
+    return [
+        *(sys.executable, "-m", "robostage.core", "train", "norm-stats"),
+        *(f"--config-name={job.config.name}", f"--project-root={job.options.project_root}"),
+        *data_arguments(changes),
+        *(["--force"] if settings.force_norm else []),
+    ]
+
+
+def train_command(settings: AblationSettings, job: Job, machine: Machine) -> list[str]:
+    return [
+        *(sys.executable, "-m", "robostage.train.training.torchrun"),
+        # Port 0 is any free port, so that sweeps can share a machine.
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        f"--rdzv-id={job.experiment.name}",
+        f"--nproc-per-node={machine.processes}",
+        f"--log-dir={job.log_dir(settings)}",
+        "--tee=3",
+        *("-m", "--", "robostage.core", "train", "run", *job.arguments),
+    ]
+
+
+def environment_changes(settings: AblationSettings, machine: Machine) -> dict[str, str | None]:
+    """The trainer's variables where they differ from this process's. None drops one."""
+    changes: dict[str, str | None] = {} if settings.keep_wandb_env else dict.fromkeys(_WANDB_KEYS)
+    inherited = os.environ.get("WANDB__SERVICE_WAIT") or _WANDB_SERVICE_WAIT
+    changes["WANDB__SERVICE_WAIT"] = str(settings.wandb_service_wait or inherited)
+    if settings.cuda_devices:
+        changes["CUDA_VISIBLE_DEVICES"] = ",".join(settings.cuda_devices)
+    defaults = {}
+    if machine.processes > 1:
+        threads = max(usable_cores() // machine.processes, 1)  # torchrun would make it 1
+        defaults["OMP_NUM_THREADS"] = str(min(threads, _MOST_THREADS_BESIDE_A_GPU) if machine.gpus else threads)
+    if machine.gpus:
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    return changes | {name: value for name, value in defaults.items() if name not in os.environ}
+
+
+def shell_line(command: list[str], changes: dict[str, str | None]) -> str:
+    dropped = [word for name, value in changes.items() if value is None for word in ("-u", name)]
+    assigned = [f"{name}={value}" for name, value in changes.items() if value is not None]
+    return shlex.join(["env", *dropped, *assigned, *command] if changes else command)

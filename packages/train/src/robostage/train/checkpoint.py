@@ -1,0 +1,171 @@
+"""A run's folder and its checkpoints, for reading. Importing this does not import torch.
+
+checkpoints/<config>/<run name>/
+    metrics.jsonl
+    <step>/
+        checkpoint.json              the config, the step, and what the run must match to be resumed
+        model.safetensors            the weights to use: the moving average, if the run keeps one
+        norm_stats.json
+        tokenizer/                   absent for the tiny model, whose tokenizer has no file
+        training_state.safetensors   the optimiser and the live weights; in the newest step only
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from robostage.core.errors import RobostageError
+from robostage.core.files import read_json, write_json
+from robostage.train.configs import TrainConfig
+
+if TYPE_CHECKING:
+    import torch
+
+    from robostage.train.data import Statistics
+    from robostage.train.model import Pi05
+    from robostage.train.tokenizer import Tokenizer
+
+__all__ = ["Checkpoint", "CheckpointError", "read_metrics", "run_folder", "saved_steps"]
+
+FORMAT_VERSION = 1
+DESCRIPTION_FILE = "checkpoint.json"
+WEIGHTS_FILE = "model.safetensors"
+STATE_FILE = "training_state.safetensors"
+STATISTICS_FILE = "norm_stats.json"
+TOKENIZER_FOLDER = "tokenizer"
+METRICS_FILE = "metrics.jsonl"
+
+
+class CheckpointError(RobostageError):
+    """A checkpoint is missing, damaged, or from a newer robostage."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One saved step. It needs nothing outside its folder, so it can be copied anywhere."""
+
+    path: Path
+    step: int
+    config: TrainConfig
+    identity: Mapping[str, Any]
+    """The settings, and digests of the data and the base weights, that a resumed run must match."""
+
+    @classmethod
+    def open(cls, path: str | Path) -> Self:
+        """Read a step's folder, or the newest step of a run's folder."""
+        path = Path(path).expanduser().absolute()
+        if steps := saved_steps(path):
+            path /= str(steps[-1])
+        file = path / DESCRIPTION_FILE
+        if not file.is_file():
+            raise CheckpointError(
+                f"{path} holds no checkpoint." if path.exists() else f"The checkpoint {path} does not exist.",
+                "Give checkpoints/<config>/<run name>, or one of the steps in it; `robostage train run` writes them.",
+            )
+        description = read_json(file)
+        try:
+            require_known_version(file, description["format_version"], FORMAT_VERSION)
+            return cls(path, description["step"], TrainConfig.from_dict(description["config"]), description["identity"])
+        except (KeyError, TypeError) as error:
+            raise CheckpointError(f"{file} is damaged: {error!r}.", "Restore it, or use another step.") from error
+
+    @property
+    def weights_path(self) -> Path:
+        return self.path / WEIGHTS_FILE
+
+    @property
+    def norm_stats_path(self) -> Path:
+        return self.path / STATISTICS_FILE
+
+    @property
+    def tokenizer_path(self) -> Path:
+        return self.path / TOKENIZER_FOLDER
+
+    @property
+    def controller(self) -> str:
+        """The range of actions that the policy was trained for: "stock" or "widened"."""
+        return self.config.controller
+
+    @property
+    def eval_speeds(self) -> tuple[float, ...]:
+        return self.config.eval_speeds
+
+    @property
+    def stand_in(self) -> bool:
+        """Whether this is the tiny model and not PI0.5."""
+        return self.config.model.is_tiny
+
+    def statistics(self) -> "Statistics":
+        from robostage.train.data import Statistics
+
+        return Statistics.load(self.norm_stats_path)
+
+    def tokenizer(self) -> "Tokenizer":
+        from robostage.train.tokenizer import load_tokenizer
+
+        return load_tokenizer(self.config.model, self.tokenizer_path)
+
+    def load_model(self, device: "torch.device | str" = "cpu", dtype: "torch.dtype | None" = None) -> "Pi05":
+        """The model with the weights to use, in float32 unless told otherwise."""
+        import torch
+
+        from robostage.train.model import build_model, check_base_weights
+
+        if fresh := check_base_weights(self.config.model, self.weights_path).fresh:
+            raise CheckpointError(f"{self.weights_path} lacks {', '.join(fresh)}.", "Restore it, or use another step.")
+        return build_model(self.config.model, self.weights_path, device=device, dtype=dtype or torch.float32).eval()
+
+
+def write_description(
+    folder: Path,
+    step: int,
+    *,
+    config: TrainConfig,
+    identity: Mapping[str, Any],
+    statistics: "Statistics",
+    tokenizer: "Tokenizer",
+) -> None:
+    """Write all of a checkpoint but its tensors."""
+    statistics.save(folder / STATISTICS_FILE)
+    tokenizer.save(folder / TOKENIZER_FOLDER)
+    description = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "stand_in": config.model.is_tiny,
+        "controller": config.controller,
+        "weights": "live" if config.ema_decay is None else "ema",
+        "config": config.to_dict(),
+        "identity": identity,
+    }
+    write_json(folder / DESCRIPTION_FILE, description)
+
+
+def require_known_version(file: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise CheckpointError(
+            f"{file} has format version {version}, and this robostage reads up to {newest}.", "Upgrade robostage."
+        )
+
+
+def run_folder(project_root: str | Path, config_name: str, exp_name: str) -> Path:
+    return Path(project_root) / "checkpoints" / config_name / exp_name
+
+
+def saved_steps(run_dir: str | Path) -> list[int]:
+    """The steps that a run has on disk, oldest first."""
+    names = (file.parent.name for file in Path(run_dir).glob(f"*/{DESCRIPTION_FILE}"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def read_metrics(run_dir: str | Path) -> list[dict[str, float]]:
+    """The run's metrics in order, less any line that a kill cut short. It is safe while the run goes on."""
+    path = Path(run_dir) / METRICS_FILE
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            lines.append(json.loads(text))
+        except ValueError:
+            continue
+    return lines

@@ -1,0 +1,123 @@
+"""Every check that can be made before the model is built, so that a mistake costs seconds."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from robostage.core.devices import choose_device
+from robostage.core.errors import SettingsError
+from robostage.core.fingerprints import bytes_fingerprint, to_jsonable
+from robostage.train.checkpoint import TOKENIZER_FOLDER, Checkpoint, run_folder, saved_steps
+from robostage.train.configs import TrainConfig
+from robostage.train.data import Demonstrations, Loader, Statistics, Transforms
+from robostage.train.model import BaseWeights, check_base_weights
+from robostage.train.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
+from robostage.train.training.options import RunOptions
+
+_SAMPLED_PLACES, _SAMPLED_BYTES = 64, 4096
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a run starts from, all checked. `config` has the dataset's own columns and conventions filled in."""
+
+    config: TrainConfig
+    demos: Demonstrations
+    statistics: Statistics
+    tokenizer: Tokenizer
+    loader: Loader
+    base: BaseWeights | None
+
+    def identity(self) -> dict[str, Any]:
+        """What makes this the same run as one that saved a checkpoint."""
+        digests = {
+            "dataset": self.demos.fingerprint(),
+            "statistics": self.statistics.fingerprint(),
+            "tokenizer": self.tokenizer.fingerprint(),
+            "base_weights": self.base and _sampled_fingerprint(self.base.file),
+        }
+        return to_jsonable(self.config.learning_settings() | digests)
+
+    def notes(self) -> list[str]:
+        """What the user should know of this run before it starts."""
+        config, base, split = self.config, self.base, self.loader.split
+        notes = [
+            f"Data: {self.demos.describe()}",
+            f"Episodes held out: {len(split.held_out)}. Speed integration: {config.model.speed_integration}.",
+            *(f"Warning: {warning}" for warning in self.loader.warnings),
+        ]
+        if config.model.is_tiny:
+            notes.append(f"Stand-in: {config.name} is a tiny model for CPUs and tests. It is not PI0.5.")
+        if len(config.data.speeds) > 1 and config.model.speed_integration == "none":
+            notes.append("Warning: the samples have several speeds, and no --data.speed-integration tells the model.")
+        if len(config.model.soft_prompt_speeds) > 1 and len(config.data.speeds) == 1:
+            notes.append("Warning: the soft prompt has several speeds, and --data.online-sliding-speeds does not.")
+        if base is not None:
+            notes.append(f"Base weights: {base.file} ({base.layout} layout)")
+            for names, fate in ((base.fresh, "Not in that file, so fresh"), (base.dropped, "In that file, but unused")):
+                if names:
+                    notes.append(f"{fate}: {', '.join(sorted({name.split('.')[0] for name in names}))}")
+        return notes
+
+
+def training_device(config: TrainConfig, options: RunOptions) -> str:
+    """Either "cpu" or "cuda"."""
+    device = choose_device(options.device).type
+    if device == "cpu" and options.device == "auto" and not config.model.is_tiny:
+        raise SettingsError(
+            f"{config.name} is the full-size PI0.5, and torch {torch.__version__} finds no GPU here.",
+            "`robostage doctor` says why. Use pi05_tiny on a CPU, or insist with --device cpu.",
+        )
+    return device
+
+
+def check_batch(config: TrainConfig, processes: int) -> None:
+    if config.batch_size % processes:
+        fitting = processes * max(config.batch_size // processes, 1)
+        raise SettingsError(
+            f"--batch-size is {config.batch_size}, which {processes} processes cannot share evenly.",
+            f"Use a multiple of {processes}, such as {fitting}.",
+        )
+
+
+def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations, statistics: Statistics) -> Inputs:
+    config = replace(config, data=demos.config)
+    run_dir = run_folder(options.project_root, config.name, options.exp_name)
+    resumable = not options.overwrite and bool(saved_steps(run_dir))
+    base = _base_weights(config, options, run_dir, resumable)
+    nearby = [Checkpoint.open(run_dir).tokenizer_path] if resumable else []
+    nearby += [base.file.parent / TOKENIZER_FOLDER, base.file.parent] if base else []
+    found = next((folder for folder in nearby if (folder / TOKENIZER_FILE).is_file()), None)
+    tokenizer = load_tokenizer(config.model, options.tokenizer or found)
+    transforms = Transforms(config.data, config.model, statistics, tokenizer)
+    loader = Loader(demos, transforms, batch_size=config.batch_size, seed=config.seed, eval_speeds=config.eval_speeds)
+    return Inputs(config, demos, statistics, tokenizer, loader, base)
+
+
+def _base_weights(config: TrainConfig, options: RunOptions, run_dir: Path, resumable: bool) -> BaseWeights | None:
+    path = options.pytorch_weight_path
+    if path is None:
+        if resumable or config.model.is_tiny:
+            return None
+        raise SettingsError(
+            f"{config.name} starts from PI0.5's weights, and none were given.",
+            "Name their folder with --pytorch-weight-path (for ablate, --pi05-base; for Make, PI05_BASE).",
+        )
+    if path.resolve().is_relative_to(run_dir.resolve()):
+        raise SettingsError(
+            f"The base weights {path} are inside this run's own folder, where old checkpoints are deleted.",
+            "Choose another --exp-name, or drop --pytorch-weight-path to resume.",
+        )
+    return check_base_weights(config.model, Checkpoint.open(path).weights_path if saved_steps(path) else path)
+
+
+def _sampled_fingerprint(path: Path) -> str:
+    """A digest from places all over a file that is too large to read at every start."""
+    size, parts = path.stat().st_size, []
+    with path.open("rb") as file:
+        for place in range(_SAMPLED_PLACES):
+            file.seek(size * place // _SAMPLED_PLACES)
+            parts.append(file.read(_SAMPLED_BYTES))
+    return bytes_fingerprint(str(size).encode(), *parts)

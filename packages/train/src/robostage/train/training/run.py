@@ -1,0 +1,134 @@
+"""One launch of a training run, from its checks to its last checkpoint."""
+
+import functools
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import torch
+
+from robostage.core.errors import RobostageError
+from robostage.core.files import exclusive
+from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps, write_description
+from robostage.train.configs import TrainConfig
+from robostage.train.data import Demonstrations, ensure_statistics, statistics_path
+from robostage.train.training import run_folder as folders
+from robostage.train.training.learner import Learner, load_model
+from robostage.train.training.loop import Loop
+from robostage.train.training.memory import Devices, MemoryPlan, SampleShape, plan_memory
+from robostage.train.training.metrics import Metrics
+from robostage.train.training.options import RunOptions
+from robostage.train.training.preflight import Inputs, check_batch, check_inputs, training_device
+from robostage.train.training.result import RunResult
+from robostage.train.training.saver import Saver, require_space, space_for_run
+from robostage.train.training.world import World, joined_world, local_processes
+
+_LONGER_PROMPT_TOKENS = 16
+
+
+def train(config: TrainConfig, options: RunOptions) -> RunResult:
+    """Train `config` to its last step, from the run's newest checkpoint if it has one.
+
+    Under torchrun, every process calls this. A signal to stop saves, and is returned as the result's `stop_signal`.
+    """
+    run_dir = run_folder(options.project_root, config.name, options.exp_name)
+    with joined_world(training_device(config, options)) as world, ExitStack() as held:
+        inputs = _open_inputs(config, options, world)
+        config, identity = inputs.config, inputs.identity()
+        world.say("\n".join(inputs.notes()))
+        plan = _plan(inputs, options, world)
+        world.say(plan.describe())
+
+        launch = {"launch_ids": world.launch_ids(), "is_restart": world.is_restart()}
+
+        def take_folder() -> tuple[str, Checkpoint | None]:
+            held.enter_context(exclusive(run_dir / folders.LOCK_FILE, f"the run {run_dir}"))
+            run_id = folders.claim(run_dir, overwrite=options.overwrite, **launch)
+            return run_id, folders.checkpoint_to_resume(run_dir, identity)
+
+        run_id, resumed = world.on_lead(take_folder)
+        start = resumed.step if resumed else 0
+        describe = functools.partial(
+            write_description,
+            config=config,
+            identity=resumed.identity if resumed else identity,
+            statistics=inputs.statistics,
+            tokenizer=inputs.tokenizer,
+        )
+        saver = held.enter_context(Saver(run_dir, options.keep_checkpoints, describe))
+        world.on_lead(lambda: _check_disk(saver, run_dir, config, options, plan, start))
+        stop_signal = 0
+        if start >= config.num_train_steps:
+            world.say(f"This run already has {start} steps. Raise --num-train-steps to train it further.")
+        else:
+            learner = _learner(inputs, options, world, plan, resumed)
+            metrics = held.enter_context(Metrics(run_dir, start)) if world.is_lead else None
+            if metrics is not None and options.wandb_enabled:
+                metrics.start_wandb(
+                    project=options.project_name, name=options.exp_name, run_id=run_id, config=config.to_dict()
+                )
+            workers = options.loader_workers(on_gpu=world.device.type == "cuda", processes=local_processes())
+            stream = inputs.loader.batches(
+                start, config.num_train_steps, rank=world.rank, world=world.size, workers=workers
+            )
+            with stream as batches:
+                stop_signal = Loop(config, world, learner, inputs.loader, metrics, saver).run(start, batches)
+        result = world.on_lead(lambda: RunResult.read(run_dir, stop_signal))
+        world.say(result.describe())
+        return result
+
+
+def _open_inputs(config: TrainConfig, options: RunOptions, world: World) -> Inputs:
+    world.agree(lambda: check_batch(config, world.size))
+    demos = world.agree(lambda: Demonstrations.open(config.data))
+    path = statistics_path(options.project_root, config.name, demos.config)
+    statistics = world.on_lead(lambda: ensure_statistics(demos, path))
+    return world.agree(lambda: check_inputs(config, options, demos, statistics))
+
+
+def _plan(inputs: Inputs, options: RunOptions, world: World) -> MemoryPlan:
+    config, device = inputs.config, world.device
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = psutil.virtual_memory().total // local_processes()
+    devices = Devices(device.type, min(world.gather(memory)), world.size, local_processes())
+
+    def plan() -> MemoryPlan:
+        first = inputs.loader.batch(0, rank=0, world=config.batch_size).observation
+        tokens = min(first.tokens.shape[1] + _LONGER_PROMPT_TOKENS, config.model.max_tokens)
+        return plan_memory(config, options, devices, SampleShape(len(first.images), tokens, first.speed.numel()))
+
+    return world.on_lead(plan)
+
+
+def _check_disk(
+    saver: Saver, run_dir: Path, config: TrainConfig, options: RunOptions, plan: MemoryPlan, start: int
+) -> None:
+    saver.prune()  # a kill may have come between a save and its pruning
+    interval = config.save_interval
+    to_save = -(-config.num_train_steps // interval) - start // interval if start < config.num_train_steps else 0
+    counts = {"saved": len(saved_steps(run_dir)), "to_save": to_save, "keep": options.keep_checkpoints}
+    require_space(run_dir, space_for_run(plan.weights_file_bytes, plan.state_file_bytes, **counts))
+
+
+def _learner(
+    inputs: Inputs, options: RunOptions, world: World, plan: MemoryPlan, resumed: Checkpoint | None
+) -> Learner:
+    config, weights = inputs.config, inputs.base.file if inputs.base else None
+    if resumed is not None:
+        world.say(f"Resuming from step {resumed.step} of {resumed.path.parent}.")
+        world.agree(lambda: _require_visible(resumed))
+        weights = resumed.weights_path
+    elif weights is None and config.trainable != "all":
+        world.say("Warning: with no --pytorch-weight-path, the frozen part of the model stays random.")
+    model = world.agree(lambda: load_model(config, weights, world.device))
+    learner = Learner(model, config, plan, world, options.compile_mode)
+    if resumed is not None:
+        world.agree(lambda: learner.restore(resumed))
+    return learner
+
+
+def _require_visible(checkpoint: Checkpoint) -> None:
+    if not checkpoint.path.is_dir():
+        raise RobostageError(f"This node cannot see {checkpoint.path}.", "Keep the project on a disk that all share.")

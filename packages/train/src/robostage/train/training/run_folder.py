@@ -1,0 +1,81 @@
+"""Taking hold of a run's folder: one launch at a time, cleared once if asked, and resumed only as the same run."""
+
+import shutil
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from robostage.core.errors import RobostageError, SettingsError, abridge
+from robostage.core.files import read_json, remove_partials, write_json
+from robostage.core.fingerprints import differences
+from robostage.core.progress import say
+from robostage.train.checkpoint import METRICS_FILE, Checkpoint, require_known_version, saved_steps
+
+LOCK_FILE = ".lock"
+_RECORD_FILE = "run.json"
+_RECORD_VERSION = 1
+
+
+def step_folders(run_dir: Path) -> list[Path]:
+    """Every folder that is named like a step, ours or not, oldest first."""
+    folders = [child for child in run_dir.glob("*") if child.name.isdecimal() and child.is_dir()]
+    return sorted(folders, key=lambda folder: int(folder.name))
+
+
+def discard(folder: Path) -> None:
+    """Delete a step's folder so that a kill half way leaves nothing that looks like a checkpoint."""
+    if folder.is_symlink():
+        folder.unlink()
+    else:
+        shutil.rmtree(folder.rename(folder.with_name(f".partial-{folder.name}")))
+
+
+def claim(run_dir: Path, *, overwrite: bool, launch_ids: Sequence[str], is_restart: bool) -> str:
+    """Make the locked folder ready, and return the run's id, which lasts until the run is overwritten."""
+    remove_partials(run_dir)
+    path = run_dir / _RECORD_FILE
+    record = read_json(path) if path.exists() else {}
+    require_known_version(path, record.get("format_version", _RECORD_VERSION), _RECORD_VERSION)
+    # torchrun counts restarts per node, and not those that follow a change of members, so launches have names too.
+    launches = set(record.get("launches", ()))
+    if overwrite and (is_restart or launches & set(launch_ids)):
+        say("This is a restart, so --overwrite clears nothing and the run resumes.")
+    elif overwrite:
+        folders = step_folders(run_dir)
+        if folders:
+            say(f"--overwrite: deleting the checkpoints in {run_dir}.")
+        for folder in folders:
+            discard(folder)
+        (run_dir / METRICS_FILE).unlink(missing_ok=True)
+        record, launches = {}, set()
+    run_id = record.get("id") or uuid.uuid4().hex[:12]
+    if overwrite:
+        launches |= set(launch_ids)
+    write_json(path, {"format_version": _RECORD_VERSION, "id": run_id, "launches": sorted(launches)})
+    return run_id
+
+
+def checkpoint_to_resume(run_dir: Path, identity: Mapping[str, Any]) -> Checkpoint | None:
+    """The newest checkpoint, if there is one. It must be of the run that `identity` describes."""
+    steps = saved_steps(run_dir)
+    foreign = [folder.name for folder in step_folders(run_dir) if int(folder.name) not in steps]
+    if foreign:
+        raise RobostageError(
+            f"{run_dir} holds steps that robostage did not write, or that are damaged: {', '.join(foreign)}.",
+            "Move them away, choose another --exp-name, or delete them with --overwrite.",
+        )
+    if not steps:
+        return None
+    checkpoint = Checkpoint.open(run_dir)
+    saved = dict(checkpoint.identity)
+    if identity["base_weights"] is None:
+        saved["base_weights"] = None  # a run that has begun has no more need of them
+    changes = differences(saved, identity)
+    if changes:
+        raise SettingsError(
+            f"{checkpoint.path} was trained with other settings or data, so it cannot be resumed:{abridge(changes)}",
+            "Undo the change, choose another --exp-name or --project-root, or start again with --overwrite "
+            "(for ablate, --train-mode overwrite).",
+        )
+    return checkpoint

@@ -1,0 +1,115 @@
+#!/usr/bin/env bash
+set -euo pipefail
+umask 007
+
+usage() {
+    cat <<'TEXT'
+Usage: run_train_multinode.sh NAME CONFIG EXP [trainer flags...]
+
+Run the same command on every node. NAME names the job, CONFIG is a training config and EXP names the run.
+Trainer flags win over the defaults. A restart, or the same command again, resumes the run.
+
+  DATA_ROOT      the dataset (required)
+  PI05_BASE      the base weights
+  WORKER_NUM     nodes (1)
+  NGPU           processes on each node (8)
+  MASTER_ADDR    the first node (required with several nodes)
+  PORT           its rendezvous port (1106)
+  NODE_ADDR      the address at which the others reach this node (its host name)
+  LOG_RANK       the local ranks shown on the console, with commas (0)
+  SPEEDS         speeds for training and held-out loss (0.75 1 1.25 1.5)
+  ASSET_ID       the statistics (online_sliding_speed_embed_0p75_1p0_1p25_1p5_pi05)
+  PROJECT_ROOT   holds assets/, checkpoints/ and logs/, on a disk that all nodes share (.)
+  MAX_RESTARTS   (3)
+  LAUNCHER       torchrun, or dlrover (torchrun)
+  PYTHON         the interpreter that has robostage-train (the checkout's .venv, else python3)
+  ENV_FILE       the site's settings (scripts/multinode.env, if it exists; see multinode.env.example)
+  DRY_RUN=1      print the command and stop
+TEXT
+}
+
+fail() {
+    echo "Error: $*" >&2
+    exit 2
+}
+
+if [[ ${1:-} == -h || ${1:-} == --help ]]; then
+    usage
+    exit 0
+fi
+if (($# < 3)) || [[ $1 == -* || $2 == -* || $3 == -* ]]; then
+    usage >&2
+    exit 2
+fi
+name=$1 config=$2 exp=$3
+shift 3
+[[ $name =~ ^[[:alnum:]_][[:alnum:]_.+=@-]*$ ]] || fail "NAME is '$name'. Use letters, digits, dots, dashes and underscores."
+
+scripts=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+env_file=${ENV_FILE:-$scripts/multinode.env}
+if [[ -f $env_file ]]; then
+    set -a
+    # shellcheck source=/dev/null
+    source "$env_file"
+    set +a
+elif [[ -n ${ENV_FILE:-} ]]; then
+    fail "ENV_FILE is $ENV_FILE, which does not exist. Copy $scripts/multinode.env.example there."
+fi
+
+: "${WORKER_NUM:=1}" "${NGPU:=8}" "${PORT:=1106}" "${LOG_RANK:=0}" "${MAX_RESTARTS:=3}" "${PROJECT_ROOT:=.}"
+: "${SPEEDS:=0.75 1 1.25 1.5}" "${ASSET_ID:=online_sliding_speed_embed_0p75_1p0_1p25_1p5_pi05}"
+for variable in WORKER_NUM NGPU PORT; do
+    [[ ${!variable} =~ ^[1-9][0-9]*$ ]] || fail "$variable is '${!variable}'. It must be a whole number above 0."
+done
+[[ -n ${DATA_ROOT:-} || " $* " == *" --data.repo"[-_]id[\ =]* ]] || fail "DATA_ROOT is not set. Set it to the dataset's folder."
+if ((WORKER_NUM == 1)); then
+    : "${MASTER_ADDR:=127.0.0.1}"
+fi
+[[ -n ${MASTER_ADDR:-} ]] || fail "MASTER_ADDR is not set. Set it to the first node's name, the same on all $WORKER_NUM nodes."
+if [[ $MASTER_ADDR == 127.0.0.1 || $MASTER_ADDR == localhost ]]; then
+    : "${NODE_ADDR:=127.0.0.1}"
+fi
+if [[ -z ${PYTHON:-} ]]; then
+    PYTHON=$scripts/../.venv/bin/python
+    [[ -x $PYTHON ]] || PYTHON=python3
+fi
+
+export PYTORCH_CUDA_ALLOC_CONF=${PYTORCH_CUDA_ALLOC_CONF:-expandable_segments:True}
+export TOKENIZERS_PARALLELISM=${TOKENIZERS_PARALLELISM:-false}
+# With the rendezvous' own store, restarted workers find the addresses of the dead ones there.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=${TORCH_DISABLE_SHARE_RDZV_TCP_STORE:-1}
+launch=$(date +%Y%m%d-%H%M%S)-$$
+export ROBOSTAGE_LAUNCH_ID=${ROBOSTAGE_LAUNCH_ID:-$HOSTNAME-$launch}
+logs=$PROJECT_ROOT/logs/$name/$HOSTNAME-$launch
+
+rendezvous_seconds=10800
+case ${LAUNCHER:-torchrun} in
+torchrun)
+    launcher=("$PYTHON" -m robostage.train.training.torchrun --rdzv-backend=c10d "--rdzv-id=$name")
+    launcher+=("--rdzv-endpoint=$MASTER_ADDR:$PORT" ${NODE_ADDR:+"--local-addr=$NODE_ADDR"})
+    ;;
+dlrover | dlrover-run)
+    [[ -n ${DRY_RUN:-} ]] || command -v dlrover-run >/dev/null || fail "dlrover-run is not on PATH. Install DLRover, or unset LAUNCHER."
+    launcher=(dlrover-run --network-check "--master-addr=$MASTER_ADDR" "--master-port=$PORT")
+    ;;
+*) fail "LAUNCHER is '$LAUNCHER'. Choose from: torchrun, dlrover." ;;
+esac
+
+command=(
+    "${launcher[@]}" "--nnodes=$WORKER_NUM" "--nproc-per-node=$NGPU" "--max-restarts=$MAX_RESTARTS"
+    "--rdzv-conf=join_timeout=$rendezvous_seconds,read_timeout=$rendezvous_seconds"
+    "--log-dir=$logs" --tee=3 "--local-ranks-filter=$LOG_RANK"
+    -m -- robostage.core train run "$config" "--exp-name=$exp" "--project-root=$PROJECT_ROOT"
+    ${DATA_ROOT:+"--data.repo-id=$DATA_ROOT"} ${PI05_BASE:+"--pytorch-weight-path=$PI05_BASE"}
+    "--data.assets.asset-id=$ASSET_ID" --data.online-sliding-chunks "--data.online-sliding-speeds=$SPEEDS"
+    "--eval-speed-set=$SPEEDS" --batch-size=512 --num-workers=8 --num-train-steps=30000 --save-interval=5000
+    "$@"
+)
+if [[ -n ${DRY_RUN:-} ]]; then
+    printf '%q ' "${command[@]}"
+    echo
+    exit 0
+fi
+mkdir -p "$logs"
+echo "This node's logs: $logs" >&2
+exec "${command[@]}"
