@@ -1,0 +1,161 @@
+"""Ctrl-World's dataset format: where each file lies, and what its loader takes for granted."""
+
+import io
+import pickle
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from robostage.core.errors import DatasetError
+from robostage.core.files import atomic_file, read_json, refuse_lfs_pointer
+
+SPLITS = ("train", "val")
+VIEWS = (0, 1, 2)
+CAMERA_VIEWS = (0, 2, 1)  # the views that the first, second and third camera fill
+LATENT_SHAPE = (4, 24, 40)
+FUTURE_FRAMES = 4
+JOINT_ROWS_PER_FRAME = 3  # fixed in the loader's code, whatever its `down_sample`
+MIN_VAL_SAMPLES = 20
+
+POSE = "observation.state.cartesian_position"
+GRIPPER = "observation.state.gripper_position"
+JOINT_POSITION = "observation.state.joint_position"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One episode's place in a Ctrl-World dataset."""
+
+    root: Path
+    split: str
+    id: str
+
+    @property
+    def annotation(self) -> Path:
+        return self.root / "annotation" / self.split / f"{self.id}.json"
+
+    @property
+    def latent_folder(self) -> Path:
+        return (self.root / self.latent_name(0)).parent
+
+    def latent_name(self, view: int) -> str:
+        return f"latent_videos/{self.split}/{self.id}/{view}.pt"
+
+    def video_name(self, view: int) -> str:
+        return f"videos/{self.split}/{self.id}/{view}.mp4"
+
+    def read_annotation(self) -> dict[str, Any]:
+        annotation = read_json(self.annotation)
+        if not isinstance(annotation, dict):
+            raise DatasetError(f"{self.annotation} does not hold a JSON object.", "Repair or restore the file.")
+        return annotation
+
+
+def annotated_entries(root: Path) -> list[Entry]:
+    return [
+        Entry(root, split, file.stem)
+        for split in SPLITS
+        for file in sorted((root / "annotation" / split).glob("[!.]*.json"))
+    ]
+
+
+def started_entries(root: Path) -> list[Entry]:
+    """The episodes that have an annotation or a folder of latents."""
+    encoded = [Entry(root, split, path.name) for split in SPLITS for path in root.glob(f"latent_videos/{split}/[!.]*")]
+    return list(dict.fromkeys(annotated_entries(root) + encoded))
+
+
+def meta_folder(root: Path, meta_dir: Path | None) -> Path:
+    return (meta_dir or root / "meta_info") / root.name
+
+
+def sample_count(frames: int) -> int:
+    """How many of an episode's frames start a sample."""
+    return max(1, frames - FUTURE_FRAMES)
+
+
+def spread_rows(values: np.ndarray, rows_per_frame: int) -> np.ndarray:
+    """K(N - 1) + 1 rows with frame k at row Kk. The loader never reads the rows between, which repeat it."""
+    return np.repeat(values, rows_per_frame, axis=0)[: rows_per_frame * (len(values) - 1) + 1]
+
+
+def make_annotation(
+    entry: Entry, text: str, states: np.ndarray, joints: np.ndarray | None, down_sample: int, *, videos: bool
+) -> dict[str, Any]:
+    poses = spread_rows(states, down_sample)
+    angles = np.zeros((len(states), 7)) if joints is None else joints
+    annotation = {
+        "texts": [text],
+        "episode_id": entry.id,
+        "video_length": len(states),
+        "latent_videos": [{"latent_video_path": entry.latent_name(view)} for view in VIEWS],
+        "videos": [{"video_path": entry.video_name(view)} for view in VIEWS] if videos else [],
+        "states": states.tolist(),
+        POSE: poses[:, :6].tolist(),
+        GRIPPER: poses[:, 6].tolist(),
+        JOINT_POSITION: spread_rows(angles, JOINT_ROWS_PER_FRAME).tolist(),
+    }
+    if joints is not None:
+        annotation["joints"] = np.column_stack([joints, states[:, 6]]).tolist()
+    return annotation
+
+
+def blank_latents(frames: int) -> torch.Tensor:
+    """A view with no camera. It is saved as one frame, and loads as `frames`."""
+    return torch.zeros(1, *LATENT_SHAPE).expand(frames, -1, -1, -1)
+
+
+def write_latents(path: Path, latents: torch.Tensor) -> None:
+    # Through memory, since torch's own writer turns a full disk into an error that does not say so.
+    buffer = io.BytesIO()
+    torch.save(latents, buffer)
+    with atomic_file(path) as partial:
+        partial.write_bytes(buffer.getbuffer())
+
+
+def read_latents(path: Path, frames: int | None = None) -> torch.Tensor:
+    """The file's latents, if they are whole, finite, of the loader's shape and (if given) `frames` long."""
+    if not path.is_file():
+        raise DatasetError(f"{path} is missing.")
+    refuse_lfs_pointer(path)
+    buffer = io.BytesIO(path.read_bytes())
+    try:
+        _check_archive(buffer)
+        buffer.seek(0)
+        latents = torch.load(buffer, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise DatasetError(f"{path} does not hold a plain tensor.") from error
+    except Exception as error:  # torch reports damage through half a dozen types
+        raise DatasetError(f"{path} is cut short or damaged.") from error
+    if not isinstance(latents, torch.Tensor) or not latents.is_floating_point():
+        raise DatasetError(f"{path} does not hold a floating-point tensor.")
+    if latents.shape[1:] != LATENT_SHAPE or not len(latents) or frames not in (None, len(latents)):
+        wanted = ", ".join(map(str, (frames or "N", *LATENT_SHAPE)))
+        raise DatasetError(f"{path} has the shape {tuple(latents.shape)}, not ({wanted}).")
+    if not np.isfinite(latents.detach().float().numpy()).all():
+        raise DatasetError(f"{path} holds NaN or infinite values.")
+    return latents.detach()
+
+
+def _check_archive(buffer: io.BytesIO) -> None:
+    """Test the checksums that torch writes and never reads."""
+    if zipfile.is_zipfile(buffer):
+        with zipfile.ZipFile(buffer) as archive:
+            if any(member.CRC for member in archive.infolist()) and archive.testzip() is not None:
+                raise zipfile.BadZipFile("wrong checksum")
+
+
+def config_lines(root: Path, meta_dir: Path, cfg: str, down_sample: int) -> list[str]:
+    """The assignments that point Ctrl-World's config.py at the dataset."""
+    values = {
+        "dataset_root_path": str(root.parent),
+        "dataset_names": root.name,
+        "dataset_cfgs": cfg,
+        "dataset_meta_info_path": str(meta_dir),
+        "down_sample": down_sample,
+    }
+    return [f"{key} = {value!r}" for key, value in values.items()]

@@ -1,0 +1,177 @@
+"""How one dataset's cameras and columns become Ctrl-World's views and states."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from robostage.core.episodes import Episode, EpisodeSource
+from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.roles import choose_cameras, choose_column, find_column
+from robostage.preprocess.geometry import HEIGHT, WIDTH, fit_frame
+from robostage.preprocess.layout import CAMERA_VIEWS
+from robostage.preprocess.settings import DROID_FPS, Fit, PreprocessSettings, Rotation
+from robostage.preprocess.states import PANDA_GRIPPER_RANGE, STATE_WIDTH, droid_states, pose_width, seven_states
+
+_JOINTS = 7
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings as they apply to one dataset, with every default filled in."""
+
+    cameras: tuple[str, ...]
+    state_column: tuple[str, ...]
+    state_dims: tuple[int, ...] | None
+    rotation: Rotation
+    gripper_range: tuple[float, ...] | None  # set only for DROID's convention
+    joints_column: str | None
+    instruction: str
+    frame_stride: int
+    fit: Fit
+
+    @property
+    def views(self) -> dict[int, str]:
+        return dict(zip(CAMERA_VIEWS, self.cameras, strict=False))
+
+    def raw_state(self, episode: Episode) -> np.ndarray:
+        if not episode.length:
+            raise DatasetError(f"There are no steps in {episode}.", "Export that episode again.")
+        raw = np.concatenate([_numbers(episode, name) for name in self.state_column], axis=1)
+        return raw if self.state_dims is None else raw[:, list(self.state_dims)]
+
+    def states(self, episode: Episode) -> np.ndarray:
+        """(N, 7), for the frames that are kept."""
+        raw = _finite(self.raw_state(episode), episode, " + ".join(self.state_column))
+        states = seven_states(raw, self.rotation)[:: self.frame_stride]
+        return states if self.gripper_range is None else droid_states(states, self.rotation, self.gripper_range)
+
+    def joints(self, episode: Episode) -> np.ndarray | None:
+        if self.joints_column is None:
+            return None
+        return _finite(_numbers(episode, self.joints_column), episode, self.joints_column)[:: self.frame_stride]
+
+    def frames(self, episode: Episode, view: int, chunk: int) -> Iterator[np.ndarray]:
+        """The view's kept frames as uint8 (n, 192, 320, 3), at most `chunk` at a time."""
+        kept = range(0, episode.length, self.frame_stride)
+        frames = episode.iter_frames(self.views[view], kept)
+        for start in range(0, len(kept), chunk):
+            fitted = np.empty((min(chunk, len(kept) - start), HEIGHT, WIDTH, 3), np.uint8)
+            for place in fitted:
+                fit_frame(next(frames), self.fit, out=place)
+            yield fitted
+        # A reader may find only at its end that a video is longer than its episode.
+        next(frames, None)
+
+
+def choose_recipe(source: EpisodeSource, settings: PreprocessSettings, fps: float | None) -> Recipe:
+    cameras = choose_cameras(source, settings.cameras, "--cameras")
+    columns = settings.state_column or (choose_column(source, "state", None, "--state-column"),)
+    source.require_columns(columns)
+    rotation = settings.rotation or "axis-angle"
+    width = state_width(source, columns, settings.state_dims)
+    fingers = width - pose_width(rotation)
+    state = f"The state of {source.path} ({' + '.join(columns)}) has {width} numbers"
+    if fingers > 2 or (fingers < 1 and (rotation == "quaternion" or settings.preset)):
+        raise SettingsError(
+            f"{state}; with {rotation} rotations, {pose_width(rotation) + 1} or {pose_width(rotation) + 2} are needed: "
+            "position, orientation, then the gripper or its two fingers.",
+            "Choose them with --state-column, --state-dims and --rotation. "
+            f"Its columns are: {', '.join(f'{name} ({_width(source, name)})' for name in source.columns)}.",
+        )
+    if settings.preset and fingers == 1 and not (settings.rotation and settings.gripper_range):
+        raise SettingsError(
+            f"{state}, and --preset droid cannot tell what they mean.",
+            "Give --rotation and --gripper-range OPEN CLOSED.",
+        )
+    return Recipe(
+        cameras=cameras,
+        state_column=tuple(columns),
+        state_dims=settings.state_dims,
+        rotation=rotation,
+        gripper_range=(settings.gripper_range or PANDA_GRIPPER_RANGE) if settings.preset else None,
+        joints_column=_choose_joints(source, settings.joints_column),
+        instruction=settings.instruction,
+        frame_stride=settings.frame_stride or (_droid_stride(source, fps) if settings.preset else 1),
+        fit=settings.fit,
+    )
+
+
+def describe_recipe(recipe: Recipe, source: EpisodeSource) -> str:
+    """What will be read, and as what, for the user to check."""
+    width = state_width(source, recipe.state_column, recipe.state_dims)
+    if width < STATE_WIDTH:
+        meaning = f"{width} numbers, filled to 7 with zeros"
+    elif width == pose_width(recipe.rotation) + 2:
+        meaning = f"position, {recipe.rotation}, two fingers"
+    elif recipe.gripper_range or recipe.rotation == "quaternion":
+        meaning = f"position, {recipe.rotation}, gripper"
+    else:
+        meaning = "as it is"
+    views = ", ".join(f"view {view} {camera}" for view, camera in sorted(recipe.views.items()))
+    stride = f"; one frame in {recipe.frame_stride}" if recipe.frame_stride > 1 else ""
+    return f"{views}; state {' + '.join(recipe.state_column)} ({meaning}); joints {recipe.joints_column}{stride}"
+
+
+def state_width(source: EpisodeSource, columns: tuple[str, ...], dims: tuple[int, ...] | None) -> int:
+    width = sum(_width(source, name) for name in columns)
+    if dims is not None and not (dims and all(0 <= dim < width for dim in dims)):
+        raise SettingsError(
+            f"--state-dims is {list(dims)}, but the state of {source.path} has {width} numbers.",
+            f"Choose from 0 to {width - 1}.",
+        )
+    return width if dims is None else len(dims)
+
+
+def _width(source: EpisodeSource, column: str) -> int:
+    return math.prod(source.columns[column].shape)
+
+
+def _choose_joints(source: EpisodeSource, chosen: str | None) -> str | None:
+    if chosen is None:
+        usual = find_column(source, "joints")
+        return usual if usual and _width(source, usual) == _JOINTS else None
+    source.require_columns([chosen])
+    if _width(source, chosen) != _JOINTS:
+        raise SettingsError(
+            f"Column {chosen!r} of {source.path} has {_width(source, chosen)} numbers; Ctrl-World's arm has 7 joints.",
+            "Drop --joints-column: training does not read the joints' values.",
+        )
+    return chosen
+
+
+def _droid_stride(source: EpisodeSource, fps: float | None) -> int:
+    if fps is None:
+        raise SettingsError(
+            f"--preset droid keeps {DROID_FPS} frames a second, and {source.path} does not record its rate.",
+            "Give it with --fps.",
+        )
+    stride = max(1, round(fps / DROID_FPS))
+    if not math.isclose(fps / stride, DROID_FPS, rel_tol=0.01):
+        raise SettingsError(
+            f"No stride turns the {fps:g} Hz of {source.path} into the {DROID_FPS} Hz of --preset droid.",
+            f"Add --frame-stride {stride} to accept {fps / stride:.3g} Hz.",
+        )
+    return stride
+
+
+def _numbers(episode: Episode, column: str) -> np.ndarray:
+    values = episode.column(column)
+    if values.dtype.kind not in "biuf" or values.size != episode.length * _width(episode.source, column):
+        raise DatasetError(
+            f"In {episode}, column {column!r} is {values.dtype} {values.shape}, "
+            f"not {_width(episode.source, column)} numbers a step.",
+            "Name another column, or export that episode again.",
+        )
+    return values.reshape(episode.length, -1).astype(np.float64)
+
+
+def _finite(values: np.ndarray, episode: Episode, column: str) -> np.ndarray:
+    steps = np.flatnonzero(~np.isfinite(values).all(axis=1))
+    if len(steps):
+        raise DatasetError(
+            f"In {episode}, column {column!r} is NaN or infinite at step {steps[0]} ({len(steps)} in all).",
+            "Repair that episode in the source.",
+        )
+    return values

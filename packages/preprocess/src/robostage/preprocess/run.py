@@ -1,0 +1,228 @@
+"""A whole run: plan, check, convert, and list what is finished."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from robostage.core.errors import DatasetError, RobostageError, abridge
+from robostage.core.files import exclusive, remove_partials
+from robostage.core.progress import Progress, say
+from robostage.preprocess import preflight
+from robostage.preprocess.conversion import Conversion, Tally
+from robostage.preprocess.encoder import Encoder, Tuning
+from robostage.preprocess.layout import (
+    MIN_VAL_SAMPLES,
+    VIEWS,
+    annotated_entries,
+    config_lines,
+    meta_folder,
+    read_latents,
+    started_entries,
+)
+from robostage.preprocess.manifest import Manifest, manifest_path, next_manifest, read_manifest, write_manifest
+from robostage.preprocess.meta import write_meta
+from robostage.preprocess.processes import Processes
+from robostage.preprocess.recipe import describe_recipe
+from robostage.preprocess.settings import LIBERO_SUITES, PreprocessSettings
+from robostage.preprocess.suites import Job, find_suites, open_suites, plan_jobs, share_jobs, split_id
+from robostage.preprocess.vae import STAND_IN_NOTICE, Vae, load_vae
+
+_SECONDS_TO_SEE_A_FILE = 90  # network file systems may cache a folder's listing for a minute
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a run did, over all of its processes, and what the dataset now holds."""
+
+    output_dir: Path
+    written: int  # episodes that this run made or completed
+    kept: int  # episodes that it found finished
+    frames: int  # pictures that it encoded
+    episodes: dict[str, int]  # in the meta files, by split
+    samples: dict[str, int]
+    config: tuple[str, ...]  # lines for Ctrl-World's config.py
+    notes: tuple[str, ...]
+    failures: tuple[str, ...]
+
+    def __str__(self) -> str:
+        splits = " and ".join(f"{self.episodes[s]} {s} episodes ({self.samples[s]} samples)" for s in self.episodes)
+        lines = [
+            f"Wrote {self.written} episodes ({self.frames} frames encoded); {self.kept} were finished already.",
+            f"{self.output_dir} lists {splits}.",
+            *(f"Note: {note}" for note in self.notes),
+            "In Ctrl-World's config.py, set:",
+            *(f"    {line}" for line in self.config),
+        ]
+        return "\n".join(lines)
+
+
+class IncompleteError(DatasetError):
+    """Some episodes failed. The rest are in the dataset, which `summary` describes."""
+
+    summary: Summary
+
+
+def preprocess(settings: PreprocessSettings) -> Summary:
+    """Make or complete a Ctrl-World dataset. Under a launcher, call it in every process."""
+    return preprocess_with(settings, load_vae)
+
+
+def preprocess_with(settings: PreprocessSettings, load: Callable[[str | None], Vae]) -> Summary:
+    """`preprocess`, with a VAE that a benchmark or a test supplies."""
+    processes = Processes(settings.device)
+    jobs, failures = processes.each(lambda: _plan(settings, speak=processes.is_main))
+    vae = processes.each(lambda: load(settings.svd_path))
+    with contextlib.ExitStack() as locks:
+        manifest, finished = processes.on_main(lambda: _claim_output(settings, jobs, vae, processes, locks))
+        processes.each(lambda: _await_manifest(settings.output_dir))
+        mine = share_jobs(jobs, finished, processes.rank, processes.count)
+        tallies = processes.gather(_convert(settings, mine, vae, manifest, processes))
+        summary = processes.on_main(lambda: _finish(settings, jobs, manifest, tallies, failures))
+    if summary.failures:
+        error = IncompleteError(
+            f"The dataset is incomplete. Failures ({len(summary.failures)}):{abridge(summary.failures, 20)}",
+            f"{manifest_path(settings.output_dir)} has the whole list. Finished episodes are kept: remove the causes, "
+            "and the same command does the rest.",
+        )
+        error.summary = summary
+        raise error
+    return summary
+
+
+def _plan(settings: PreprocessSettings, *, speak: bool) -> tuple[list[Job], list[str]]:
+    paths = find_suites(settings.rlds_dir, settings.suites)
+    suites, failures = open_suites(paths, settings)
+    jobs = [job for suite in suites for job in plan_jobs(suite, settings)]
+    if speak:
+        for suite in suites:
+            say(f"{suite.name}: {len(suite.source)} episodes; {describe_recipe(suite.recipe, suite.source)}")
+        absent = [name for name in LIBERO_SUITES if name not in paths]
+        is_root = all(path.parent.parent == settings.rlds_dir for path in paths.values())
+        if is_root and not settings.suites and 0 < len(absent) < len(LIBERO_SUITES):
+            say(f"Note: {settings.rlds_dir} lacks {', '.join(absent)}; converting the suites that it has.")
+    return jobs, failures
+
+
+def _claim_output(
+    settings: PreprocessSettings, jobs: Sequence[Job], vae: Vae, processes: Processes, locks: contextlib.ExitStack
+) -> tuple[Manifest, set[str]]:
+    """Lock the output, check that this run may add to it, and record the run. Gives the ids that seem finished."""
+    root = settings.output_dir
+    by_suite: dict[str, list[Job]] = {}
+    for job in jobs:
+        by_suite.setdefault(job.suite.name, []).append(job)
+    for group in by_suite.values():
+        preflight.check_first_episode(group, settings)
+
+    locks.enter_context(exclusive(root / ".lock", str(root)))
+    saved, annotated, started = read_manifest(root), annotated_entries(root), started_entries(root)
+    recorded = {name for name, record in (saved["suites"] if saved else {}).items() if not record["adopted"]}
+    # Our own latents count only with their annotation; the older script's count without.
+    in_use = {_suite_name(entry.id) for entry in annotated}
+    in_use |= {_suite_name(entry.id) for entry in started} - recorded
+    manifest = next_manifest(settings, [group[0].suite for group in by_suite.values()], vae, in_use)
+    preflight.check_splits(jobs, [entry for entry in started if _suite_name(entry.id) in in_use])
+    for name, group in by_suite.items():
+        if manifest["suites"][name]["adopted"] and not (saved and name in saved["suites"]):
+            preflight.check_old_latents(group, Encoder(vae, processes.device, 1), vae.scaling_factor)
+            say(f"{name} was begun by the older script: keeping its good latents, and completing the rest.")
+        preflight.check_same_source(group, settings)
+
+    for folder in ("annotation", "latent_videos", "videos"):
+        remove_partials(root / folder)
+    meta = _meta_folder(root, manifest)
+    meta.mkdir(parents=True, exist_ok=True)
+    remove_partials(meta)
+    for leftover in root.glob(".partial-*.json"):
+        leftover.unlink()
+    write_manifest(root, manifest)
+    say(f"Encoding with {STAND_IN_NOTICE}." if vae.stand_in else f"Encoding with the VAE of {vae.name}.")
+    if processes.device.type == "cpu" and not vae.stand_in:
+        say("Note: this runs on the CPU, where the full-size VAE takes seconds a frame.")
+    return manifest, {job.entry.id for job in jobs if (job.entry.root / job.entry.latent_name(2)).exists()}
+
+
+def _await_manifest(root: Path) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_SEE_A_FILE
+    while not manifest_path(root).exists():
+        if time.monotonic() > deadline:
+            raise RobostageError(
+                f"A process on another node cannot see {manifest_path(root)}.",
+                "Put --output-dir on a file system that all nodes share.",
+            )
+        time.sleep(1)
+
+
+def _convert(
+    settings: PreprocessSettings, jobs: Sequence[Job], vae: Vae, manifest: Manifest, processes: Processes
+) -> Tally:
+    on_cuda = processes.device.type == "cuda"
+    tuning = Tuning(half=on_cuda and settings.precision == "auto", compile=on_cuda and settings.compile)
+    encoder = Encoder(vae, processes.device, settings.vae_batch_size, tuning)
+    adopted = {name for name, record in manifest["suites"].items() if record["adopted"]}
+    conversion = Conversion(settings, encoder, vae.scaling_factor, adopted)
+    who = f"Process 0 of {processes.count}" if processes.count > 1 else "Converting"
+    try:
+        with Progress(f"{who} on {processes.device}", len(jobs), "episodes", enabled=processes.is_main) as progress:
+            conversion.run(jobs, progress, settings.workers or processes.readers)
+    except (RobostageError, OSError) as error:
+        cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
+        stopped = f"process {processes.rank}" if processes.count > 1 else "the run"
+        conversion.tally.failures.insert(0, f"{stopped} stopped early: {cause}")
+    return conversion.tally
+
+
+def _finish(
+    settings: PreprocessSettings, jobs: Sequence[Job], manifest: Manifest, tallies: Sequence[Tally], refused: list[str]
+) -> Summary:
+    root, meta = settings.output_dir, _meta_folder(settings.output_dir, manifest)
+    good = {episode_id for tally in tallies for episode_id in tally.written + tally.kept}
+    planned = {job.entry.id for job in jobs}
+    failures = [failure for tally in tallies for failure in tally.failures]
+    failures = refused + sorted(failures, key=lambda failure: (failure.partition(": ")[0] in planned, failure))
+    damaged = {job.entry.id for job in jobs if job.entry.id not in good and not _has_whole_latents(job)}
+    listing = write_meta(root, meta, settings.seed, damaged)
+    samples = {split: sum(counts.values()) for split, counts in listing.samples.items()}
+    if unseen := sorted(good.difference(*listing.samples.values())):
+        failures.append(f"{len(unseen)} episodes, such as {unseen[0]}, were written but cannot yet be seen in {root}.")
+    write_manifest(root, {**manifest, "finished": True, "failures": failures})
+
+    notes = [f"this dataset was made with {STAND_IN_NOTICE}."] if manifest["stand_in"] else []
+    if strays := sorted(set(listing.left_out) - planned):
+        notes.append(
+            f"{len(strays)} other episodes there, such as {strays[0]}, are unfinished or from the older script, and "
+            "are not listed. Run again with their suite."
+        )
+    if not samples["train"]:
+        notes.append("there is no train episode, so there is no stat.json, and Ctrl-World cannot load the dataset yet.")
+    if samples["val"] < MIN_VAL_SAMPLES:
+        notes.append(f"Ctrl-World's validation needs {MIN_VAL_SAMPLES} val samples, and there are {samples['val']}.")
+    return Summary(
+        output_dir=root,
+        written=sum(len(tally.written) for tally in tallies),
+        kept=sum(len(tally.kept) for tally in tallies),
+        frames=sum(tally.frames for tally in tallies),
+        episodes={split: len(counts) for split, counts in listing.samples.items()},
+        samples=samples,
+        config=tuple(config_lines(root, meta.parent, root.name, settings.rows_per_frame)),
+        notes=tuple(notes),
+        failures=tuple(failures),
+    )
+
+
+def _has_whole_latents(job: Job) -> bool:
+    """Whether what an earlier run left of an episode that failed in this one is still fit to list."""
+    try:
+        return len({len(read_latents(job.entry.root / job.entry.latent_name(view))) for view in VIEWS}) == 1
+    except DatasetError:
+        return False
+
+
+def _suite_name(episode_id: str) -> str:
+    return (split_id(episode_id) or ("", 0))[0]
+
+
+def _meta_folder(root: Path, manifest: Manifest) -> Path:
+    return meta_folder(root, Path(manifest["meta_dir"]) if manifest["meta_dir"] else None)
