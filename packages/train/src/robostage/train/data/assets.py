@@ -1,0 +1,144 @@
+"""Statistics on disk: computed once, and never used for data that they were not made from.
+
+`norm_stats.json` has openpi's layout and no room for more, so `provenance.json` beside it says where it came from.
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robostage.core.errors import DatasetError
+from robostage.core.files import read_json, write_json
+from robostage.core.fingerprints import differences, fingerprint
+from robostage.core.progress import say
+from robostage.train.data import points
+from robostage.train.data.config import DataConfig
+from robostage.train.data.demonstrations import Demonstrations
+from robostage.train.data.statistics import ColumnStatistics, Statistics
+from robostage.train.retime import Retimer
+
+_PROVENANCE_FILE = "provenance.json"
+_PROVENANCE_VERSION = 1
+_DEFAULT_ASSET = "default"
+
+
+def statistics_path(project_root: str | Path, config_name: str, config: DataConfig) -> Path:
+    return Path(project_root) / "assets" / config_name / (config.asset_id or _DEFAULT_ASSET) / "norm_stats.json"
+
+
+def compute_statistics(demos: Demonstrations) -> Statistics:
+    """Exact statistics over every episode, held-out ones included. Decodes no image."""
+    key = fingerprint(_origin(demos))
+    if key not in demos.memo:
+        states = np.concatenate([episode.states for episode in demos.episodes])
+        tracks = None
+        if demos.config.include_track_targets:
+            moves = [points.sample_displacements(demos.handle(e.number), e.states) for e in demos.episodes]
+            tracks = ColumnStatistics.of(np.concatenate(moves))
+        demos.memo[key] = Statistics(ColumnStatistics.of(states), _action_statistics(demos), tracks)
+    return demos.memo[key]
+
+
+def ensure_statistics(demos: Demonstrations, path: str | Path, force: bool = False) -> Statistics:
+    """The statistics at `path`, written first if they are absent, were made from other data, or `force` is set."""
+    path = Path(path)
+    if path.exists() and not force:
+        saved = Statistics.load(path)
+        changes = _changes(demos, saved, path)
+        if not changes:
+            return _fitted(demos, saved, path)
+        say(f"{path} was made from other data or settings ({'; '.join(changes)}), so it is made again.")
+    statistics = compute_statistics(demos)
+    # The record goes first and keeps its older entries, so whichever file a crash leaves is still accounted for.
+    made_from = {**_read_provenance(path, tolerant=force), statistics.fingerprint(): _origin(demos)}
+    write_json(path.with_name(_PROVENANCE_FILE), {"version": _PROVENANCE_VERSION, "made_from": made_from})
+    statistics.save(path)
+    say(f"Wrote the statistics of {demos.frame_count} frames to {path}")
+    return statistics
+
+
+def require_statistics(demos: Demonstrations, path: str | Path) -> Statistics:
+    """The statistics at `path`, or an error if they are absent or were made from other data."""
+    path = Path(path)
+    remedy = "Make them with `robostage train norm-stats`, or with `robostage train ablate --stage norm`."
+    if not path.exists():
+        raise DatasetError(f"There are no statistics at {path}.", remedy)
+    saved = Statistics.load(path)
+    if changes := _changes(demos, saved, path):
+        raise DatasetError(f"{path} was made from other data or settings ({'; '.join(changes)}).", remedy)
+    return _fitted(demos, saved, path)
+
+
+def _action_statistics(demos: Demonstrations) -> ColumnStatistics:
+    speeds = demos.config.statistics_speeds
+    if not speeds:
+        return ColumnStatistics.of(np.concatenate([episode.actions for episode in demos.episodes]))
+    settings, pieces = demos.config.retime_settings(), []
+    for episode in demos.episodes:
+        retimer = Retimer(episode.actions, settings)
+        for speed in sorted(speeds):
+            retimed = retimer.episode(speed, episode.number)
+            # A sample draws its frame and its speed evenly, so each frame counts once at each speed.
+            steps = np.searchsorted(retimed.times, np.arange(len(episode.actions)) + 0.5, side="right") - 1
+            pieces.append(retimed.actions[steps])
+    return ColumnStatistics.of(np.concatenate(pieces))
+
+
+def _origin(demos: Demonstrations) -> dict[str, Any]:
+    """All that the statistics depend on."""
+    config = demos.config
+    speeds = sorted(config.statistics_speeds)
+    origin: dict[str, Any] = {
+        "episodes": len(demos.episodes),
+        "frames": demos.frame_count,
+        "states_and_actions": demos.columns_fingerprint(),
+        "retiming": {"speeds": speeds, **dataclasses.asdict(config.retime_settings())} if speeds else None,
+    }
+    if config.include_track_targets:
+        origin["tracks"] = demos.source.fingerprint()
+    return origin
+
+
+def _read_provenance(path: Path, tolerant: bool = False) -> dict[str, Any]:
+    record_path = path.with_name(_PROVENANCE_FILE)
+    if not record_path.exists():
+        return {}
+    try:
+        record = read_json(record_path)
+    except DatasetError:
+        record = None
+    version = record.get("version") if isinstance(record, dict) else None
+    if version == _PROVENANCE_VERSION and isinstance(record.get("made_from"), dict):
+        return record["made_from"]
+    if tolerant:
+        return {}
+    newer = isinstance(version, int) and version > _PROVENANCE_VERSION
+    raise DatasetError(
+        f"{record_path} {'was written by a newer robostage' if newer else 'is damaged'}.",
+        "Make the statistics again with `robostage train norm-stats --force`.",
+    )
+
+
+def _changes(demos: Demonstrations, saved: Statistics, path: Path) -> list[str]:
+    origin = _read_provenance(path).get(saved.fingerprint())
+    if origin is None:
+        say(f"Using {path} as it is: another tool wrote or changed it, so the data behind it is unknown.")
+        return []
+    return differences(origin, _origin(demos))
+
+
+def _fitted(demos: Demonstrations, saved: Statistics, path: Path) -> Statistics:
+    """`saved` at the data's own widths, or an error if it cannot describe this data."""
+    state, actions = saved.state.trimmed(demos.state_dim), saved.actions.trimmed(demos.action_dim)
+    widths = [("state", state.width, demos.state_dim), ("actions", actions.width, demos.action_dim)]
+    if demos.config.include_track_targets:
+        widths.append(("track_targets", saved.track_targets.width if saved.track_targets else 0, demos.state_dim))
+    for name, found, wanted in widths:
+        if found != wanted:
+            raise DatasetError(
+                f"{path} has {found} columns for `{name}`, and {demos.source.path} has {wanted}.",
+                "Choose another --data.assets.asset-id, or replace them with `robostage train norm-stats --force`.",
+            )
+    return Statistics(state, actions, saved.track_targets)

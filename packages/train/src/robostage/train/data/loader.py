@@ -1,0 +1,158 @@
+"""Batches as a pure function of the seed and the step, so that resuming is exact and any split between ranks agrees."""
+
+import functools
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from robostage.core.errors import SettingsError
+from robostage.core.pipeline import prefetch
+from robostage.train.data import preflight
+from robostage.train.data.demonstrations import Demonstration, Demonstrations
+from robostage.train.data.samples import Sample, SampleMaker
+from robostage.train.data.split import split_episodes
+from robostage.train.data.transforms import Transforms
+from robostage.train.model.inputs import Observation, Targets
+
+_ORDER_STREAM, _TRAINING_STREAM, _HELD_OUT_STREAM = 1, 2, 3
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`observation` and `targets` go to the model. `samples` are the same rows before normalisation."""
+
+    observation: Observation
+    targets: Targets
+    samples: tuple[Sample, ...]
+
+
+class _Frames:
+    """The frames of some episodes, numbered in a row."""
+
+    def __init__(self, demos: Demonstrations, numbers: Sequence[int]) -> None:
+        wanted = set(numbers)
+        self._episodes = [episode for episode in demos.episodes if episode.number in wanted]
+        self._starts = np.cumsum([0, *(len(episode.actions) for episode in self._episodes)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> tuple[Demonstration, int]:
+        position = int(self._starts.searchsorted(index, side="right")) - 1
+        return self._episodes[position], index - int(self._starts[position])
+
+
+class Loader:
+    """Training and held-out batches. Making one checks all that could otherwise stop a run later.
+
+    `batch_size` is global. Each pass visits every training frame once, in a new order, or in the dataset's order
+    without `shuffle`. `eval_speeds` are checked now, for `held_out` to use later.
+    """
+
+    def __init__(
+        self,
+        demos: Demonstrations,
+        transforms: Transforms,
+        *,
+        batch_size: int,
+        seed: int,
+        shuffle: bool = True,
+        eval_speeds: Sequence[float] = (),
+    ) -> None:
+        if batch_size < 1 or seed < 0:
+            raise SettingsError(
+                f"The batch size is {batch_size} and the seed is {seed}.",
+                "The batch size must be 1 or more, and the seed 0 or more.",
+            )
+        self.demos, self.transforms, self.batch_size, self.seed = demos, transforms, batch_size, seed
+        self._shuffle = shuffle
+        self.maker = SampleMaker(demos, transforms.model.image_size, transforms.model.action_horizon)
+        preflight.check_model_fits(demos, transforms)
+        preflight.check_prompts(demos, transforms, (*demos.config.speeds, *eval_speeds))
+        for speed in eval_speeds:
+            self.maker.retime_settings(speed)
+        prompts = {episode.number: episode.prompt for episode in demos.episodes}
+        self.split = split_episodes(prompts, demos.config.held_out_share, seed)
+        self._training, self._held_out = _Frames(demos, self.split.train), _Frames(demos, self.split.held_out)
+        self._order = functools.lru_cache(maxsize=2)(self._draw_order)
+
+    @functools.cached_property
+    def warnings(self) -> list[str]:
+        """What will not stop a run but may spoil it. Print these once."""
+        found = preflight.scale_warnings(self.demos, self.transforms)
+        if self.demos.config.held_out_share > 0 and not self.split.held_out:
+            found.append("There is only one episode, so nothing is held out.")
+        return found
+
+    def batch(self, step: int, rank: int = 0, world: int = 1) -> Batch:
+        """This rank's equal share of the global batch of `step`, which counts from 0."""
+        if self.batch_size % world or not 0 <= rank < world:
+            raise SettingsError(
+                f"A batch of {self.batch_size} has no even share for process {rank} of {world}.",
+                "Choose a --batch-size that the number of processes divides.",
+            )
+        share = self.batch_size // world
+        first = step * self.batch_size + rank * share
+        samples = [self._training_sample(position) for position in range(first, first + share)]
+        return self._collate(samples, self.demos.config.shared_prefix)
+
+    def batches(
+        self, start: int, stop: int, *, rank: int = 0, world: int = 1, workers: int = 0
+    ) -> closing[Generator[Batch, None, None]]:
+        """A context that gives the batches of steps `start` to `stop`, made ahead by `workers` threads, if any."""
+        make = functools.partial(self.batch, rank=rank, world=world)
+        if workers < 1:
+            return closing(make(step) for step in range(start, stop))
+        return closing(prefetch(make, range(start, stop), workers=workers, ahead=workers + 1))
+
+    def held_out(
+        self, speed: float, count: int, *, batch_size: int | None = None, rank: int = 0, world: int = 1
+    ) -> Iterator[Batch]:
+        """This rank's share of up to `count` held-out frames, evenly spread, at `speed` and with no augmentation.
+
+        The frames are the same at every speed and on every call. Their number is rounded up to a multiple of `world`,
+        so that every rank gets as many batches. `batch_size` is this rank's own.
+        """
+        share = -(-min(count, len(self._held_out)) // world)
+        batch_size = batch_size or max(1, self.batch_size // world)
+        places = range(rank * share, (rank + 1) * share)
+        for first in range(0, share, batch_size):
+            samples = []
+            for place in places[first : first + batch_size]:
+                episode, frame = self._held_out[(2 * place + 1) * len(self._held_out) // (2 * share * world)]
+                rng = np.random.default_rng([self.seed, _HELD_OUT_STREAM, place])
+                samples.append(self.maker.make(episode, frame, (speed,), rng, training=False))
+            yield self._collate(samples, speed_axis=False)
+
+    def _draw_order(self, epoch: int) -> np.ndarray:
+        return np.random.default_rng([self.seed, _ORDER_STREAM, epoch]).permutation(len(self._training))
+
+    def _training_sample(self, position: int) -> Sample:
+        epoch, place = divmod(position, len(self._training))
+        episode, frame = self._training[int(self._order(epoch)[place]) if self._shuffle else place]
+        rng = np.random.default_rng([self.seed, _TRAINING_STREAM, position])
+        speeds = self.demos.config.speeds
+        if not self.demos.config.shared_prefix:
+            # A float takes the same draw for any number of speeds, so experiments differ in their speeds alone.
+            speeds = (speeds[int(rng.random() * len(speeds))],)
+        return self.maker.make(episode, frame, speeds, rng, training=True)
+
+    def _collate(self, samples: list[Sample], speed_axis: bool) -> Batch:
+        states = np.stack([sample.state for sample in samples])
+        parts = [
+            np.array([[chunk.actions for chunk in sample.chunks] for sample in samples]),
+            np.array([[chunk.valid for chunk in sample.chunks] for sample in samples]),
+        ]
+        if self.demos.config.include_track_targets:
+            parts.append(np.stack([sample.tracks - sample.state.reshape(-1, 2) for sample in samples]))
+            parts.append(np.stack([sample.track_mask for sample in samples]))
+        pick = slice(None) if speed_axis else 0
+        observation = self.transforms.observation(
+            [sample.images for sample in samples],
+            states,
+            [sample.episode.prompt for sample in samples],
+            np.array([sample.speeds for sample in samples])[:, pick],
+        )
+        return Batch(observation, self.transforms.targets(*(part[:, pick] for part in parts)), tuple(samples))

@@ -1,0 +1,114 @@
+"""Statistics of the data, the normalisation that they define, and their file, which is openpi's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from robostage.core.errors import DatasetError
+from robostage.core.files import read_json, write_json
+from robostage.core.fingerprints import fingerprint
+
+_FIELDS = ("mean", "std", "q01", "q99")
+_EPSILON = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnStatistics:
+    """Four float64 vectors, each as wide as the data."""
+
+    mean: np.ndarray
+    std: np.ndarray
+    q01: np.ndarray
+    q99: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Self:
+        """Exact statistics of (N, width) `values`. NaN marks a value to leave out."""
+        rows = []
+        for column in np.ascontiguousarray(values.T):
+            known = column[~np.isnan(column)].astype(np.float64)
+            rows.append((known.mean(), known.std(), *np.quantile(known, [0.01, 0.99])) if len(known) else (0.0,) * 4)
+        return cls(*np.array(rows).T)
+
+    @classmethod
+    def identity(cls, width: int) -> Self:
+        """Statistics under which normalising changes nothing."""
+        return cls(np.zeros(width), np.ones(width), np.full(width, -1.0), np.full(width, 1 - _EPSILON))
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    def normalize(self, values: np.ndarray) -> np.ndarray:
+        """Map q01..q99 to -1..1. Nothing is clipped, since fast actions lie outside that range."""
+        return (2 * (values - self.q01) / (self.q99 - self.q01 + _EPSILON) - 1).astype(np.float32)
+
+    def denormalize(self, values: np.ndarray) -> np.ndarray:
+        return ((values.astype(np.float64) + 1) / 2 * (self.q99 - self.q01 + _EPSILON) + self.q01).astype(np.float32)
+
+    def widened(self, least_span: float) -> Self:
+        """The same, with each range that is narrower than `least_span` grown about its middle."""
+        margin = np.maximum(least_span - (self.q99 - self.q01), 0) / 2
+        return type(self)(self.mean, self.std, self.q01 - margin, self.q99 + margin)
+
+    def trimmed(self, width: int) -> Self:
+        """Without the columns past `width`, if they are the zero padding that some of openpi's files carry."""
+        vectors = [getattr(self, name) for name in _FIELDS]
+        if any(vector[width:].any() for vector in vectors):
+            return self
+        return type(self)(*(vector[:width] for vector in vectors))
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """The contents of `norm_stats.json`. `track_targets` describes how far points move, not where they are."""
+
+    state: ColumnStatistics
+    actions: ColumnStatistics
+    track_targets: ColumnStatistics | None = None
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        contents = read_json(path)
+        groups = contents.get("norm_stats") if isinstance(contents, Mapping) else None
+        if not isinstance(groups, Mapping):
+            raise _malformed(path, "it has no `norm_stats` object")
+        tracks = _parse(groups, "track_targets", path) if "track_targets" in groups else None
+        return cls(_parse(groups, "state", path), _parse(groups, "actions", path), tracks)
+
+    def save(self, path: str | Path) -> None:
+        write_json(path, self.to_dict())
+
+    def to_dict(self) -> dict[str, Any]:
+        groups = {"state": self.state, "actions": self.actions, "track_targets": self.track_targets}
+        return {
+            "norm_stats": {
+                key: {name: getattr(group, name).tolist() for name in _FIELDS}
+                for key, group in groups.items()
+                if group is not None
+            }
+        }
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.to_dict())
+
+
+def _parse(groups: Mapping[str, Any], key: str, path: str | Path) -> ColumnStatistics:
+    try:
+        vectors = np.array([groups[key][name] for name in _FIELDS], dtype=np.float64)
+    except (KeyError, TypeError, ValueError):
+        vectors = np.empty(0)
+    if vectors.ndim != 2 or not vectors.size or not np.isfinite(vectors).all():
+        raise _malformed(path, f"`{key}` needs the lists {', '.join(_FIELDS)}, of finite numbers and of one length")
+    if np.any(vectors[3] < vectors[2]):
+        raise _malformed(path, f"`{key}` has a q99 below its q01")
+    return ColumnStatistics(*vectors)
+
+
+def _malformed(path: str | Path, cause: str) -> DatasetError:
+    return DatasetError(
+        f"{path} is not a file of statistics: {cause}.", "Make it again with `robostage train norm-stats --force`."
+    )

@@ -1,0 +1,188 @@
+"""Between the data's own units and the model's. Training and serving both pass through here, so they cannot drift."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from robostage.core.errors import SettingsError
+from robostage.train.data.config import DataConfig
+from robostage.train.data.images import pad_to_square, resize_to_fit
+from robostage.train.data.statistics import Statistics
+from robostage.train.model.config import Pi05Config
+from robostage.train.model.inputs import Observation, Targets, pad_tokens
+from robostage.train.tokenizer import Tokenizer
+
+# Each camera's key in a request, and its name in the model, in the order of `DataConfig.cameras`.
+VIEWS = {
+    "observation/image": "base_0_rgb",
+    "observation/wrist_image": "left_wrist_0_rgb",
+    "observation/right_wrist_image": "right_wrist_0_rgb",
+}
+
+# Many points never move, such as the grid at its launch, and their own range would blow rounding up into noise.
+# Query points get the wider floor because augmentation moves them. Both are shares of the image.
+_LEAST_QUERY_SPAN, _LEAST_DISPLACEMENT_SPAN = 0.25, 0.02
+# The model still sees masked track entries, and a lost point can lie anywhere.
+_LARGEST_MASKED_TRACK = 3.0
+_LARGEST_SIDE = 8192
+
+
+class Transforms:
+    """Normalises, tokenises and batches inputs, and takes the model's outputs back to the data's units.
+
+    `data` is a resolved config: `Demonstrations.config`, or a checkpoint's.
+    """
+
+    def __init__(self, data: DataConfig, model: Pi05Config, statistics: Statistics, tokenizer: Tokenizer) -> None:
+        if not data.cameras:
+            raise SettingsError("The data config names no cameras.", "Use the one that Demonstrations.open gives.")
+        if statistics.actions.width > model.action_dim:
+            raise SettingsError(
+                f"The actions have {statistics.actions.width} numbers, and the model takes at most {model.action_dim}.",
+                "Choose a narrower column with --data.action-column.",
+            )
+        if data.include_track_targets and statistics.track_targets is None:
+            raise SettingsError(
+                "This config has track targets, and its statistics do not.", "Run `robostage train norm-stats` for it."
+            )
+        self.data, self.model, self.statistics, self.tokenizer = data, model, statistics, tokenizer
+        self.image_keys = tuple(VIEWS)[: len(data.cameras)]
+        self.state_key = "observation/query_state" if data.query_points else "observation/state"
+        self.state_dim, self.action_dim = statistics.state.width, statistics.actions.width
+        self._state = statistics.state.widened(_LEAST_QUERY_SPAN) if data.query_points else statistics.state
+        self._tracks = statistics.track_targets and statistics.track_targets.widened(_LEAST_DISPLACEMENT_SPAN)
+
+    @property
+    def request_keys(self) -> tuple[str, ...]:
+        """What a request must hold. It may leave out the prompt if the config has a default one."""
+        return (*self.image_keys, *([self.state_key] if self.model.state_input else []), "prompt")
+
+    def observe(self, requests: Sequence[Mapping[str, Any]], speeds: Sequence[float]) -> Observation:
+        """A batch from raw requests, each with `request_keys`. A malformed one raises `SettingsError`."""
+        if not requests or len(requests) != len(speeds):
+            raise SettingsError(f"There are {len(requests)} requests and {len(speeds)} speeds.", "Give one of each.")
+        size = self.model.image_size
+        images = [
+            [pad_to_square(resize_to_fit(_frame(self._get(request, key), key), size), size) for key in self.image_keys]
+            for request in requests
+        ]
+        states = np.stack([self._request_state(request) for request in requests]) if self.model.state_input else None
+        return self.observation(images, states, [self._request_prompt(request) for request in requests], speeds)
+
+    def observation(
+        self,
+        images: Sequence[Sequence[np.ndarray]],
+        states: np.ndarray | None,
+        prompts: Sequence[str],
+        speeds: ArrayLike,
+    ) -> Observation:
+        """A batch from each sample's square images, raw state and prompt. `speeds` is (B,) or (B, V)."""
+        speeds = np.asarray(speeds, dtype=np.float64)
+        if states is not None:
+            states = self._state.normalize(states)
+            if self.data.query_points:
+                states = np.nan_to_num(states)
+        first_speeds = speeds.reshape(len(prompts), -1)[:, 0].tolist()
+        tokens, token_mask = pad_tokens(
+            [
+                self.tokenizer.encode(prompt, speed, None if states is None else states[row])
+                for row, (prompt, speed) in enumerate(zip(prompts, first_speeds, strict=True))
+            ]
+        )
+        views = zip(self.image_keys, zip(*images, strict=True), strict=True)
+        return Observation(
+            images={VIEWS[key]: torch.from_numpy(np.stack(frames)) for key, frames in views},
+            tokens=tokens,
+            token_mask=token_mask,
+            speed=torch.from_numpy(speeds.astype(np.float32)),
+            state=None if states is None else torch.from_numpy(states),
+        )
+
+    def targets(
+        self,
+        actions: np.ndarray,
+        valid: np.ndarray,
+        moves: np.ndarray | None = None,
+        visible: np.ndarray | None = None,
+    ) -> Targets:
+        """A batch from raw (..., T, action_dim) chunks, and how far the points move from the query, (..., T, 39, 2)."""
+        padded = np.zeros((*actions.shape[:-1], self.model.action_dim), np.float32)
+        padded[..., : self.action_dim] = self.statistics.actions.normalize(actions)
+        if moves is None or visible is None or self._tracks is None:
+            return Targets(torch.from_numpy(padded), torch.from_numpy(valid))
+        tracks = self._tracks.normalize(moves.reshape(*moves.shape[:-2], -1))
+        mask = visible.repeat(2, axis=-1)
+        tracks = np.where(mask, tracks, np.nan_to_num(tracks).clip(-_LARGEST_MASKED_TRACK, _LARGEST_MASKED_TRACK))
+        return Targets(*map(torch.from_numpy, (padded, valid, tracks, mask)))
+
+    def raw_actions(self, actions: ArrayLike) -> np.ndarray:
+        """The model's (..., padded width) actions in the data's units, as (..., action_dim)."""
+        return self.statistics.actions.denormalize(np.asarray(actions)[..., : self.action_dim])
+
+    def raw_tracks(self, tracks: ArrayLike, queries: ArrayLike) -> np.ndarray:
+        """The model's (B, T, 78) tracks as (B, T, 39, 2) image points, given the (B, 78) raw query points."""
+        if self._tracks is None:
+            raise SettingsError("These statistics describe no tracks.")
+        moves = self._tracks.denormalize(np.asarray(tracks))
+        starts = np.asarray(queries, dtype=np.float32).reshape(len(moves), *[1] * (moves.ndim - 2), moves.shape[-1])
+        return (starts + moves).reshape(*moves.shape[:-1], -1, 2)
+
+    def _get(self, request: Mapping[str, Any], key: str) -> Any:
+        if request.get(key) is None:
+            raise SettingsError(f"The request has no {key!r}.", f"It needs: {', '.join(self.request_keys)}.")
+        return request[key]
+
+    def _request_state(self, request: Mapping[str, Any]) -> np.ndarray:
+        state = _array(self._get(request, self.state_key), self.state_key)
+        as_points = self.data.query_points and state.shape == (self.state_dim // 2, 2)
+        if state.shape != (self.state_dim,) and not as_points:
+            raise SettingsError(f"{self.state_key} has the shape {state.shape}.", f"Send {self.state_dim} numbers.")
+        with np.errstate(over="ignore"):
+            state = state.astype(np.float32).ravel()
+        if not np.isfinite(state).all():
+            raise SettingsError(f"{self.state_key} has NaN or infinite values.", "Send finite numbers.")
+        return state
+
+    def _request_prompt(self, request: Mapping[str, Any]) -> str:
+        default = self.data.default_prompt
+        prompt = default if default is not None and request.get("prompt") is None else self._get(request, "prompt")
+        if isinstance(prompt, np.ndarray) and prompt.size == 1:
+            prompt = prompt.item()
+        if isinstance(prompt, bytes):
+            prompt = prompt.decode(errors="replace")
+        if not isinstance(prompt, str):
+            raise SettingsError(f"The prompt is of type {type(prompt).__name__}.", "Send text.")
+        return prompt if prompt.strip() else default or ""
+
+
+def _array(value: Any, key: str) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):
+        array = np.empty(0, object)
+    if array.dtype.kind not in "fiu":
+        raise SettingsError(f"{key} is not an array of numbers.", "Send a numpy array.")
+    return array
+
+
+def _frame(value: Any, key: str) -> np.ndarray:
+    """An image in any of the forms that openpi takes, as uint8 (height, width, 3)."""
+    image = _array(value, key)
+    if image.ndim == 3 and image.shape[0] == 3 and image.shape[2] != 3:
+        image = image.transpose(1, 2, 0)
+    if image.ndim != 3 or image.shape[2] != 3 or not image.size or max(image.shape) > _LARGEST_SIDE:
+        raise SettingsError(
+            f"{key} has the shape {np.shape(value)}.", f"Send RGB as (height, width, 3), up to {_LARGEST_SIDE} a side."
+        )
+    if image.dtype != np.uint8:
+        brightest = 1 if image.dtype.kind == "f" else 255
+        if not 0 <= image.min() <= image.max() <= brightest:
+            raise SettingsError(
+                f"{key} is {image.dtype} from {image.min():g} to {image.max():g}.",
+                "Send uint8, or floats from 0 to 1.",
+            )
+        image = np.rint(image * (255 / brightest)).astype(np.uint8)
+    return np.ascontiguousarray(image)

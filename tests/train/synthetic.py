@@ -1,0 +1,55 @@
+"""Small made-up episodes in LIBERO's conventions, whose every frame says where it came from."""
+
+import numpy as np
+
+from robostage.core.writers import EpisodeData
+
+TASKS = ("lift the cube", "put the can in the bin")
+AGENT_VIEW, WRIST_VIEW = "observation.images.image", "observation.images.wrist_image"
+GREEN_PER_EPISODE, BLUE_PER_STEP = 8, 2
+
+
+def libero_actions(length, rng):
+    """Smooth deltas that reach 0.9, and a gripper that closes half-way."""
+    phases = np.linspace(0, 2 * np.pi, length)[:, None] * rng.uniform(0.5, 1.5, 6) + rng.uniform(0, 2 * np.pi, 6)
+    gripper = np.where(np.arange(length) < length // 2, -1.0, 1.0)
+    return np.column_stack([np.sin(phases) * [0.9, 0.9, 0.9, 0.1, 0.1, 0.1], gripper]).astype(np.float32)
+
+
+def track_columns(length, rng, window=16):
+    """The published columns, for points that each drift at their own steady pace."""
+    along = np.linspace(0.1, 0.9, 5)
+    start = rng.uniform(0.3, 0.7, (39, 2))
+    start[7:32] = [(x, y) for x in along for y in along]
+    pace = rng.uniform(-0.002, 0.002, (39, 2))
+    now = start + np.arange(length)[:, None, None] * pace
+    now[:, 7:32] = start[7:32]
+    ahead = np.minimum(np.arange(window), length - 1 - np.arange(length)[:, None])
+    columns = {
+        "agentview_mesh_vertices_2d": now[:, :7],
+        "wrist_mesh_vertices_2d": now[:, 32:],
+        "wrist_tracks": now[:, 7:],
+        "track_targets_raw": now[:, None] + ahead[:, :, None, None] * pace,
+    }
+    return {name: values.astype(np.float32) for name, values in columns.items()}
+
+
+def libero_episodes(count=6, length=30, size=(32, 32), tracks=False, seed=0):
+    """Episode i has `length + i` steps. Its state ends with (i, step), which its frames show as green and blue."""
+    rng = np.random.default_rng(seed)
+    episodes = []
+    for number in range(count):
+        steps = np.arange(length + number)
+        actions = libero_actions(len(steps), rng)
+        state = np.column_stack([0.01 * actions[:, :6].cumsum(axis=0), np.full(len(steps), number), steps])
+        columns = {"observation.state": state.astype(np.float32), "action": actions}
+        frames = {}
+        for camera, red in ((AGENT_VIEW, 40), (WRIST_VIEW, 90)):
+            frames[camera] = np.empty((len(steps), *size, 3), np.uint8)
+            frames[camera][..., 0] = red
+            frames[camera][..., 1] = number * GREEN_PER_EPISODE % 256
+            frames[camera][..., 2] = (steps * BLUE_PER_STEP % 256)[:, None, None]
+        if tracks:
+            columns |= track_columns(len(steps), rng)
+        episodes.append(EpisodeData(task=TASKS[number % 2], columns=columns, frames=frames))
+    return episodes
