@@ -12,14 +12,14 @@ from scipy.spatial.transform import Rotation
 from robostage.sim.scene import CUBE_HALF, TABLE_HEIGHT
 from robostage.sim.tabletop import LIFT_HEIGHT
 
-_PEAK = 0.9
+_PEAK = 0.9375  # the largest action in LIBERO's data; here it bounds the whole translation
 _PEAK_TURN = 0.2
-_GAIN = 9.0  # action units a metre
+_GAIN = 7.5  # action units a metre
 _TURN_GAIN = 0.8  # action units a radian
 _ACCELERATION = 0.15  # action units a step
 _FINGER_STEPS = 8  # how long the fingers take to close or open
 _NOISE_MEMORY = 0.8
-_CARRY_HEIGHT = 0.12
+_CARRY_HEIGHT = 0.09
 _RESTING = TABLE_HEIGHT + CUBE_HALF
 _DOWN = Rotation.from_rotvec([np.pi, 0, 0])
 
@@ -82,7 +82,7 @@ class Expert:
             self._yaw = (2 * np.arctan2(cube[6], cube[3]) + np.pi / 4) % (np.pi / 2) - np.pi / 4
             offset = cube[:3] + self._aim - hand
             self._advance_if(np.linalg.norm(offset) < self._tolerance, _Stage.GRIP)
-            return _from_above(offset, 0.1)
+            return _from_above(offset, 0.08)
         if self._stage is _Stage.GRIP:
             self._advance_if(self._steps_in_stage >= _FINGER_STEPS - 1, _Stage.CARRY)
             return np.zeros(3)
@@ -95,7 +95,7 @@ class Expert:
             offset = np.array([tray[0], tray[1], _RESTING + 0.012]) - hand
             self._advance_if(np.linalg.norm(offset) < self._tolerance + 0.002, _Stage.RELEASE)
             # Sideways motion starts as the cube clears the table, and lasts while it comes down into the tray.
-            clearance = max((hand[2] - _RESTING - 0.01) / 0.08, 1 - np.linalg.norm(offset[:2]) / 0.05, 0)
+            clearance = max((hand[2] - _RESTING - 0.01) / 0.06, 1 - np.linalg.norm(offset[:2]) / 0.05, 0)
             offset = _from_above(offset, _CARRY_HEIGHT)
             return np.append(_limit(offset[:2], min(clearance, 1) * _PEAK / _GAIN), offset[2])
         if self._stage is _Stage.RELEASE:
@@ -112,12 +112,12 @@ class Expert:
 
     def _is_time_to_drop(self, cube: np.ndarray, tray: np.ndarray | None) -> bool:
         # Early enough that the cube, which leaves the fingers a few steps later, falls short of the goal.
-        return bool(cube[2] - _RESTING > 0.02 + self._when * (0.06 if tray is None else 0.05))
+        return bool(cube[2] - _RESTING > 0.02 + self._when * (0.08 if tray is None else 0.045))
 
 
 def _limit(vector: np.ndarray, peak: float) -> np.ndarray:
-    """`vector`, shortened until no component exceeds `peak`."""
-    return vector * min(1.0, peak / max(float(np.abs(vector).max()), 1e-12))
+    """`vector`, shortened to a length of `peak` if it is longer."""
+    return vector * min(1.0, peak / max(float(np.linalg.norm(vector)), 1e-12))
 
 
 def _from_above(offset: np.ndarray, height: float) -> np.ndarray:

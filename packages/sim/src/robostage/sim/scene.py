@@ -9,7 +9,7 @@ from robostage.sim.runtime import import_robosuite, mujoco
 
 TABLE_HEIGHT = 0.8
 CUBE_HALF = 0.021
-TRAY_HALF = 0.07
+TRAY_HALF = 0.08
 TRAY_FLOOR = 0.004
 CUBE_BODY = "cube_main"
 TRAY_BODY = "tray"

@@ -14,7 +14,7 @@ from robostage.sim.tasks import OWN_SUITE, Task
 
 LIFT_HEIGHT = 0.18
 
-_HOME = np.array([0, 0.02, 0, -2.53, 0, 2.55, np.pi / 4])  # the hand points down, about 26 cm above the table
+_HOME = np.array([0, 0.09, 0, -2.53, 0, 2.62, np.pi / 4])  # the hand points down, about 23 cm above the table
 _JOINT_NOISE = 0.03
 _CUBE_YAW = 0.5  # under 45 degrees, so that one way of gripping is always the nearest
 _REACH = 0.4  # the distance from which approaching counts as progress
@@ -73,7 +73,7 @@ class TabletopEnv(Env):
 
 class LiftEnv(TabletopEnv):
     def _draw_layout(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, tuple[float, ...]]]:
-        return rng.uniform((-0.08, -0.12), (0.08, 0.12)), {}
+        return rng.uniform((-0.1, -0.12), (0.06, 0.12)), {}
 
     def success(self) -> bool:
         return self._cube_height() >= LIFT_HEIGHT and self._fingers_on_cube() == 2
@@ -88,7 +88,7 @@ class PickPlaceEnv(TabletopEnv):
     _has_tray = True
 
     def _draw_layout(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, tuple[float, ...]]]:
-        cube, tray = rng.uniform((-0.08, -0.16), (0.08, -0.04)), rng.uniform((-0.06, 0.13), (0.06, 0.19))
+        cube, tray = rng.uniform((-0.1, -0.15), (0.04, -0.04)), rng.uniform((-0.08, 0.13), (0.02, 0.18))
         return cube, {TRAY_BODY: (*tray.tolist(), TABLE_HEIGHT, 1.0, 0.0, 0.0, 0.0)}
 
     def success(self) -> bool:
@@ -102,8 +102,8 @@ class PickPlaceEnv(TabletopEnv):
         over_tray = _ramp(distance, TRAY_HALF, TRAY_HALF / 2)
         if self._fingers_on_cube() < 2 and np.abs(self._from_tray()).max() >= TRAY_HALF:
             return 0.3 * self._approach()
-        raised = max(_ramp(height, 0, 0.08), over_tray)
-        lowered = over_tray * _ramp(height, 0.12, 0)
+        raised = max(_ramp(height, 0, 0.06), over_tray)
+        lowered = over_tray * _ramp(height, 0.1, 0)
         return 0.35 + 0.1 * raised + 0.35 * raised * _ramp(distance, _REACH, 0) + 0.15 * lowered
 
     def _from_tray(self) -> np.ndarray:
