@@ -11,8 +11,8 @@ type ActionSpace = Literal["delta", "absolute"]
 
 SLOWEST, FASTEST = 0.05, 20.0
 STOCK_ACTION_LIMIT = 1.0
-RECOMMENDED_DWELL = 8
-RECOMMENDED_CATCH_UP = 0.25
+RECOMMENDED_DWELL = 8  # the whole travel of the Panda's fingers, which a thin object needs
+RECOMMENDED_CATCH_UP = 0.15  # enough to win that back at 2x; more only makes faster speeds fail
 
 
 def check_speed(speed: float) -> float:

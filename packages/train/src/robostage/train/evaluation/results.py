@@ -1,0 +1,92 @@
+"""An evaluation's folder, for reading.
+
+evaluations/<config>/<run name>/<step>-<controller>[-<tag>]/
+    evaluation.json     the policy and the protocol, which every episode in the folder shares
+    episodes.jsonl      a line for each episode; a later line replaces an earlier one, such as a crash
+    videos/<task>/start<number>_<speed>x.mp4
+    summary.json        the scores, written last: it is absent while episodes are still to run
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from robostage.core.errors import DatasetError
+from robostage.train.evaluation.journal import read_journal, read_versioned
+from robostage.train.evaluation.scores import Outcome, Score, score
+
+EVALUATIONS_FOLDER = "evaluations"
+DESCRIPTION_FILE = "evaluation.json"
+EPISODES_FILE = "episodes.jsonl"
+SUMMARY_FILE = "summary.json"
+VIDEOS_FOLDER = "videos"
+OWN_SUITE = "robostage"
+
+
+def suite_of(task: str) -> str:
+    suite, colon, _ = task.partition(":")
+    return suite if colon else OWN_SUITE
+
+
+def video_path(folder: Path, task: str, start: int, speed: float) -> Path:
+    return folder / VIDEOS_FOLDER / task.replace(":", "-") / f"start{start}_{speed:.12g}x.mp4"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Every episode run so far with one checkpoint under one protocol. `protocol` is as in evaluation.json."""
+
+    path: Path
+    config: str
+    run: str
+    run_id: str | None
+    step: int
+    controller: str
+    tag: str
+    stand_in: bool
+    trained_speeds: Sequence[float]
+    speed_integration: str
+    retiming: str
+    protocol: Mapping[str, Any]
+    outcomes: Sequence[Outcome]
+
+    @classmethod
+    def open(cls, path: str | Path) -> Self:
+        """Read an evaluation's folder. It is safe while the evaluation goes on."""
+        path = Path(path)
+        description = read_versioned(path / DESCRIPTION_FILE)
+        try:
+            outcomes = [Outcome(**record) for record in read_journal(path / EPISODES_FILE)]
+            newest = {(one.task, one.speed, one.start): one for one in outcomes}
+            known = {name: description[name] for name in cls.__dataclass_fields__ if name not in ("path", "outcomes")}
+            return cls(path=path, outcomes=[newest[key] for key in sorted(newest)], **known)
+        except (KeyError, TypeError) as error:
+            raise DatasetError(
+                f"The evaluation in {path} is damaged ({error!r}).", "Evaluate again with --overwrite."
+            ) from error
+
+    @property
+    def is_complete(self) -> bool:
+        return (self.path / SUMMARY_FILE).exists()
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(dict.fromkeys(outcome.task for outcome in self.outcomes))
+
+    @property
+    def suites(self) -> list[str]:
+        return list(dict.fromkeys(map(suite_of, self.tasks)))
+
+    @property
+    def crashes(self) -> list[Outcome]:
+        return [outcome for outcome in self.outcomes if outcome.crash is not None]
+
+    def subject(self, suite: str) -> str:
+        """What a suite's scores are of, in words: its tasks if they are few, else their number."""
+        tasks = [task for task in self.tasks if suite_of(task) == suite]
+        return " and ".join(tasks) if len(tasks) <= 2 else f"{len(tasks)} tasks of {suite}"
+
+    def scores(self, task_or_suite: str | None = None) -> list[Score]:
+        """The scores at each speed: of one task, of a suite's tasks together, or of everything."""
+        return score(one for one in self.outcomes if task_or_suite in (None, one.task, suite_of(one.task)))

@@ -1,0 +1,73 @@
+"""Finding the runs under a project root by the names that users know them by."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from robostage.core.errors import SettingsError, abridge, choices_hint
+from robostage.train.checkpoint import Checkpoint, CheckpointError, saved_steps
+from robostage.train.experiments import EXPERIMENTS, SHARED_NORM_CONTROLS
+
+_EXPERIMENT_OF_RUN = {one.exp_name: one.name for one in (*EXPERIMENTS, *SHARED_NORM_CONTROLS)}
+
+
+def short_name(run: str) -> str:
+    """The experiment's name if the run is one of the ablation's, else the run's own."""
+    return _EXPERIMENT_OF_RUN.get(run, run)
+
+
+def select_runs(
+    folders: Iterable[Path],
+    where: Path,
+    *,
+    only: Sequence[str] | None = None,
+    exclude: Sequence[str] | None = None,
+    train_config: str | None = None,
+) -> list[Path]:
+    """Those of the `<config>/<run name>` folders, found under `where`, that the names pick out."""
+    folders = sorted(folders)
+    present = [f"{short_name(folder.name)} ({folder.parent.name})" for folder in folders]
+    remedy = f"It has:{abridge(present)}" if present else "Train first, with `make train` or `robostage train ablate`."
+    known = dict.fromkeys([*_EXPERIMENT_OF_RUN.values(), *(short_name(folder.name) for folder in folders)])
+    wanted, unwanted = ([short_name(name) for name in names or ()] for names in (only, exclude))
+    for name in (*wanted, *unwanted):
+        if name not in known:
+            raise SettingsError(f"There is no experiment or run named {name!r}.", choices_hint(name, known))
+
+    folders = [folder for folder in folders if train_config in (None, folder.parent.name)]
+    of_config = f" with the config {train_config}" if train_config else ""
+    for name in wanted:
+        if name not in unwanted and all(short_name(folder.name) != name for folder in folders):
+            raise SettingsError(f"{where} has no run of {name}{of_config}.", remedy)
+    chosen = [
+        folder
+        for name in dict.fromkeys(wanted or known)
+        for folder in folders
+        if short_name(folder.name) == name and name not in unwanted
+    ]
+    if not chosen:
+        raise SettingsError(f"{where} has no run{of_config}{' but those excluded' if unwanted else ''}.", remedy)
+    return chosen
+
+
+def find_trained_runs(
+    project_root: Path,
+    *,
+    only: Sequence[str] | None = None,
+    exclude: Sequence[str] | None = None,
+    train_config: str | None = None,
+) -> list[Path]:
+    """The folders of the selected runs that have a checkpoint."""
+    where = project_root.expanduser().absolute() / "checkpoints"
+    folders = [folder for folder in where.glob("*/*") if saved_steps(folder)]
+    return select_runs(folders, where, only=only, exclude=exclude, train_config=train_config)
+
+
+def checkpoint_at(path: Path, step: int | None) -> Path:
+    """The folder of `step` in a run, or of its newest step. A step's own folder stands for itself."""
+    checkpoint = Checkpoint.open(path)
+    if step in (None, checkpoint.step):
+        return checkpoint.path
+    if step not in (steps := saved_steps(path)):
+        held = ", ".join(map(str, steps or [checkpoint.step]))
+        raise CheckpointError(f"{path} has no step {step}.", f"It has: {held}.")
+    return path / str(step)

@@ -1,0 +1,5 @@
+"""One page across a project's experiments, with its figures as JSON and CSV. It needs no simulator and no torch."""
+
+from robostage.train.report.page import ReportSettings, write_report
+
+__all__ = ["ReportSettings", "write_report"]

@@ -1,0 +1,127 @@
+"""The report's charts. They use no pyplot, so they need no display and leave no global state."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from robostage.train.evaluation.scores import Interval, Score
+from robostage.train.report.findings import Run
+
+_MARKERS = "osD^v<>Ph*"
+_LINES = ("-", "--", ":", "-.")
+_DODGE = 0.03  # the share of the speed axis over which the series' error bars are spread
+
+
+@dataclass(frozen=True)
+class Series:
+    """One line. `run` numbers the colour, which a run keeps in every chart, and `variant` the dashes."""
+
+    label: str
+    run: int
+    variant: int
+    scores: Sequence[Score]
+
+
+def success_chart(series: Sequence[Series]) -> Figure:
+    figure, axes = _speed_axes(series, "Success by commanded speed", "Success, with 95% interval")
+    axes.set_ylim(-0.04, 1.04)
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    _legend(figure, _draw(axes, series, lambda score: (score.success_rate, score.success_interval)))
+    return figure
+
+
+def realised_chart(series: Sequence[Series]) -> Figure:
+    figure, axes = _speed_axes(series, "Realised against commanded speed", "Realised speed, with 95% interval")
+    speeds = _speeds(series)
+    ends = [speeds[0] * 0.9, speeds[-1] * 1.05]
+    band = axes.fill_between(ends, [0.9 * end for end in ends], [1.1 * end for end in ends], color="0.92", lw=0)
+    axes.plot(ends, ends, color="0.55", lw=0.8)
+    entries = _draw(axes, series, lambda score: (score.realised_speed, score.realised_interval))
+    realised = [score.realised_speed for one in series for score in one.scores if score.realised_speed is not None]
+    if not realised:
+        axes.text(0.5, 0.5, "No start succeeded at 1x", ha="center", transform=axes.transAxes)
+    # A wide interval from two or three starts would otherwise flatten everything else.
+    axes.set_ylim(0, 1.15 * max(ends[1], *realised, 0))
+    axes.yaxis.set_major_formatter("{x:g}x")
+    _legend(figure, [*entries, (band, "within 10% of the command")])
+    return figure
+
+
+def loss_chart(runs: Sequence[Run], metric: str, title: str) -> Figure | None:
+    """One curve for each run that logged `metric`; None if none did."""
+    curves = [(number, run, points) for number, run in enumerate(runs) if (points := run.curve(metric))]
+    if not curves:
+        return None
+    figure, axes = _axes(title, "Step", "Loss")
+    entries = []
+    for number, run, points in curves:
+        style = _style(number, 0) | ({} if len(points) < 30 else {"marker": ""})
+        entries.append((axes.plot(*zip(*points, strict=True), **style)[0], run.label))
+    values = [value for *_, points in curves for _, value in points]
+    if min(values) > 0 and max(values) > 10 * min(values):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+    _legend(figure, entries)
+    return figure
+
+
+def _axes(title: str, across: str, up: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(5.4, 4.3), layout="constrained")
+    axes = figure.subplots()
+    axes.set(title=title, xlabel=across, ylabel=up, axisbelow=True)
+    axes.grid(color="0.88", lw=0.6)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _speeds(series: Sequence[Series]) -> list[float]:
+    return sorted({score.speed for one in series for score in one.scores})
+
+
+def _speed_axes(series: Sequence[Series], title: str, up: str) -> tuple[Figure, Axes]:
+    figure, axes = _axes(title, "Commanded speed", up)
+    speeds = _speeds(series)
+    if len(speeds) <= 7:
+        axes.set_xticks(speeds)
+    axes.set_xlim(speeds[0] * 0.9 - 0.05, speeds[-1] * 1.05)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    return figure, axes
+
+
+def _style(run: int, variant: int) -> dict[str, Any]:
+    return {
+        "color": colormaps["tab10"](run % 10),
+        "marker": _MARKERS[(run + run // 10) % len(_MARKERS)],
+        "linestyle": _LINES[variant % len(_LINES)],
+        "markersize": 4,
+        "linewidth": 1.4,
+    }
+
+
+def _draw(
+    axes: Axes, series: Sequence[Series], pick: Callable[[Score], tuple[float | None, Interval | None]]
+) -> list[tuple[Any, str]]:
+    speeds, entries = _speeds(series), []
+    for place, one in enumerate(series):
+        shift = _DODGE * (speeds[-1] - speeds[0] or 0.2) * (place - (len(series) - 1) / 2) / len(series)
+        style = _style(one.run, one.variant)
+        points = [(score.speed + shift, *pick(score)) for score in one.scores]
+        for across, _, interval in points:
+            if interval is not None:
+                axes.vlines(across, *interval, color=style["color"], lw=1, alpha=0.6)
+        heights = [float("nan") if value is None else value for _, value, _ in points]
+        entries.append((axes.plot([across for across, *_ in points], heights, **style)[0], one.label))
+    return entries
+
+
+def _legend(figure: Figure, entries: Sequence[tuple[Any, str]]) -> None:
+    handles, labels = zip(*entries, strict=True)
+    columns = 2 if max(map(len, labels)) <= 34 else 1
+    legend = figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=8)
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a run's name may hold dollar signs
+    figure.set_figheight(figure.get_figheight() + 0.17 * (len(labels) / columns - 1))

@@ -1,0 +1,122 @@
+"""Everything under a project root that the report shows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from robostage.core.errors import RobostageError
+from robostage.train.checkpoint import METRICS_FILE, Checkpoint, read_metrics, run_folder, saved_steps
+from robostage.train.evaluation.replay import REPLAY_FILE, REPLAYS_FOLDER, ReplayResult, read_replay
+from robostage.train.evaluation.results import DESCRIPTION_FILE, EVALUATIONS_FOLDER, Evaluation
+from robostage.train.evaluation.runs import select_runs, short_name
+
+
+@dataclass(frozen=True)
+class Run:
+    """A training run and its evaluations. Either may be absent."""
+
+    label: str
+    config: str
+    name: str
+    checkpoint: Checkpoint | None
+    metrics: Sequence[Mapping[str, float]]
+    evaluations: Sequence[Evaluation]
+
+    @property
+    def stand_in(self) -> bool:
+        known = [one.stand_in for one in (self.checkpoint, *self.evaluations) if one is not None]
+        return any(known) if known else "tiny" in self.config
+
+    def curve(self, metric: str) -> list[tuple[int, float]]:
+        """The finite values of a metric, each with its step."""
+        values = ((int(line["step"]), line.get(metric)) for line in self.metrics)
+        return [(step, value) for step, value in values if value is not None and math.isfinite(value)]
+
+    def label_of(self, evaluation: Evaluation) -> str:
+        several_steps = len({one.step for one in self.evaluations}) > 1
+        parts = (self.label, evaluation.tag, f"step {evaluation.step}" * several_steps, evaluation.controller)
+        return ", ".join(part for part in parts if part)
+
+
+@dataclass(frozen=True)
+class Findings:
+    runs: Sequence[Run]
+    replays: Mapping[str, Sequence[ReplayResult]]  # by the dataset's name
+    notes: list[str]  # what was left out or is unfinished, and why
+
+    @property
+    def suites(self) -> list[str]:
+        return list(dict.fromkeys(suite for run in self.runs for one in run.evaluations for suite in one.suites))
+
+    def evaluations_of(self, suite: str) -> list[tuple[Run, Evaluation]]:
+        return [(run, one) for run in self.runs for one in run.evaluations if suite in one.suites]
+
+
+def gather(
+    root: Path, *, only: Sequence[str] | None, exclude: Sequence[str] | None, train_config: str | None, all_steps: bool
+) -> Findings:
+    notes: list[str] = []
+    replays = {}
+    for path in sorted(root.glob(f"{REPLAYS_FOLDER}/*/{REPLAY_FILE}")):
+        try:
+            replays[path.parent.name] = read_replay(path)
+        except RobostageError as error:
+            notes.append(f"A replay is left out. {error}")
+
+    trained = [path.parent for path in root.glob(f"checkpoints/*/*/{METRICS_FILE}")]
+    evaluated = [path.parents[1] for path in root.glob(f"{EVALUATIONS_FOLDER}/*/*/*/{DESCRIPTION_FILE}")]
+    folders = {run_folder(root, path.parent.name, path.name) for path in (*trained, *evaluated)}
+    if replays and not (folders or only or train_config):
+        return Findings([], replays, notes)
+    chosen = select_runs(folders, root, only=only, exclude=exclude, train_config=train_config)
+
+    runs = []
+    for folder in chosen:
+        config, name = folder.parent.name, folder.name
+        has_namesake = sum(other.name == name for other in chosen) > 1
+        label = f"{short_name(name)} ({config})" if has_namesake else short_name(name)
+        checkpoint = _newest_checkpoint(folder, notes)
+        evaluations = _evaluations(root / EVALUATIONS_FOLDER / config / name, checkpoint, all_steps, notes)
+        run = Run(label, config, name, checkpoint, read_metrics(folder), evaluations)
+        notes += [f"{run.label_of(one)}: {caveat}" for one in evaluations for caveat in _caveats(one, checkpoint)]
+        runs.append(run)
+    return Findings(runs, replays, notes)
+
+
+def _newest_checkpoint(folder: Path, notes: list[str]) -> Checkpoint | None:
+    try:
+        return Checkpoint.open(folder) if saved_steps(folder) else None
+    except RobostageError as error:
+        notes.append(f"A checkpoint cannot be read. {error}")
+        return None
+
+
+def _evaluations(folder: Path, checkpoint: Checkpoint | None, all_steps: bool, notes: list[str]) -> list[Evaluation]:
+    found = []
+    for path in folder.glob(f"*/{DESCRIPTION_FILE}"):
+        try:
+            evaluation = Evaluation.open(path.parent)
+        except RobostageError as error:
+            notes.append(f"An evaluation is left out. {error}")
+            continue
+        if checkpoint is not None and evaluation.run_id != checkpoint.run_id:
+            notes.append(f"{path.parent} is left out: its run has since been overwritten by another of the same name.")
+        elif evaluation.outcomes:
+            found.append(evaluation)
+    found.sort(key=lambda one: (one.controller, one.tag, one.step))
+    return found if all_steps else list({(one.controller, one.tag): one for one in found}.values())
+
+
+def _caveats(evaluation: Evaluation, checkpoint: Checkpoint | None) -> list[str]:
+    caveats = []
+    if not evaluation.is_complete:
+        caveats.append("the evaluation is unfinished, so its figures cover only the episodes run so far.")
+    if crashes := evaluation.crashes:
+        caveats.append(
+            f"the simulator crashed in {len(crashes)} episodes, which count as neither success nor failure. "
+            f"The first: {crashes[0].crash}"
+        )
+    if checkpoint is not None and checkpoint.step > evaluation.step:
+        caveats.append(f"this is step {evaluation.step}, and the run has reached step {checkpoint.step}.")
+    return caveats

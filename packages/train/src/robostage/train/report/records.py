@@ -1,0 +1,80 @@
+"""The report's figures as flat records, which go into report.json and the CSV files alike."""
+
+import csv
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from robostage.core.files import atomic_file, write_json
+from robostage.train.evaluation.journal import FORMAT_VERSION
+from robostage.train.evaluation.results import suite_of
+from robostage.train.evaluation.runs import short_name
+from robostage.train.evaluation.scores import Score
+from robostage.train.report.findings import Findings, Run
+
+type Record = dict[str, Any]
+
+_RUN_COLUMNS = ("experiment", "config", "run", "stand_in")
+_EVALUATION_COLUMNS = ("step", "controller", "tag", "speed_integration", "retiming")
+_SCORE_COLUMNS = (
+    *("speed", "episodes", "successes", "crashes", "success_rate", "success_low", "success_high"),
+    *("mean_steps_to_success", "realised_speed", "realised_low", "realised_high", "paired_starts", "clipped_share"),
+)
+_RESULT_COLUMNS = (*_RUN_COLUMNS, *_EVALUATION_COLUMNS, "complete", "suite", "task", *_SCORE_COLUMNS)
+_REPLAY_COLUMNS = ("dataset", "task", "controller", "retiming", *_SCORE_COLUMNS)
+_LOSS_COLUMNS = (*_RUN_COLUMNS, "step", "metric", "value")
+
+
+def write_records(out: Path, findings: Findings) -> None:
+    results, losses, replays = list(_results(findings)), list(_losses(findings)), list(_replays(findings))
+    _write_csv(out / "report.csv", _RESULT_COLUMNS, results)
+    _write_csv(out / "losses.csv", _LOSS_COLUMNS, losses)
+    _write_csv(out / "replays.csv", _REPLAY_COLUMNS, replays)
+    tables = {"results": results, "losses": losses, "replays": replays}
+    write_json(out / "report.json", {"format_version": FORMAT_VERSION, "notes": findings.notes, **tables})
+
+
+def _results(findings: Findings) -> Iterator[Record]:
+    for run in findings.runs:
+        for evaluation in run.evaluations:
+            about = _about(run) | {name: getattr(evaluation, name) for name in _EVALUATION_COLUMNS}
+            for name in (*evaluation.suites, *evaluation.tasks):
+                suite, task = (name, "all") if name in evaluation.suites else (suite_of(name), name)
+                for score in evaluation.scores(name):
+                    yield about | {"complete": evaluation.is_complete, "suite": suite, "task": task} | _flat(score)
+
+
+def _losses(findings: Findings) -> Iterator[Record]:
+    for run in findings.runs:
+        for line in run.metrics:
+            for metric, value in line.items():
+                if "loss" in metric and math.isfinite(value):
+                    yield _about(run) | {"step": line["step"], "metric": metric, "value": value}
+
+
+def _replays(findings: Findings) -> Iterator[Record]:
+    for dataset, results in findings.replays.items():
+        for result in results:
+            about = {"dataset": dataset, "task": result.task, "controller": result.controller}
+            for score in result.scores:
+                yield about | {"retiming": result.retiming.describe()} | _flat(score)
+
+
+def _about(run: Run) -> Record:
+    return dict(zip(_RUN_COLUMNS, (short_name(run.name), run.config, run.name, run.stand_in), strict=True))
+
+
+def _flat(score: Score) -> Record:
+    values = dataclasses.asdict(score)
+    for name in ("success", "realised"):
+        values[f"{name}_low"], values[f"{name}_high"] = values[f"{name}_interval"] or (None, None)
+    return {name: values[name] for name in _SCORE_COLUMNS}
+
+
+def _write_csv(path: Path, columns: Sequence[str], records: Sequence[Mapping[str, Any]]) -> None:
+    with atomic_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, columns)
+        writer.writeheader()
+        writer.writerows(records)
