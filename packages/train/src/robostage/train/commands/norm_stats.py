@@ -1,3 +1,5 @@
+"""`robostage train norm-stats`."""
+
 from pathlib import Path
 from typing import Any
 

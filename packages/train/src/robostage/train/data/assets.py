@@ -15,7 +15,7 @@ from robostage.core.fingerprints import differences, fingerprint
 from robostage.core.progress import say
 from robostage.train.data import points
 from robostage.train.data.config import DataConfig
-from robostage.train.data.demonstrations import Demonstrations
+from robostage.train.data.demonstrations import Demonstration, Demonstrations, read_each
 from robostage.train.data.statistics import ColumnStatistics, Statistics
 from robostage.train.retime import Retimer
 
@@ -33,23 +33,27 @@ def compute_statistics(demos: Demonstrations) -> Statistics:
     key = fingerprint(_origin(demos))
     if key not in demos.memo:
         states = np.concatenate([episode.states for episode in demos.episodes])
-        tracks = None
-        if demos.config.include_track_targets:
-            moves = [points.sample_displacements(demos.handle(e.number), e.states) for e in demos.episodes]
-            tracks = ColumnStatistics.of(np.concatenate(moves))
+        tracks = _track_statistics(demos) if demos.config.include_track_targets else None
         demos.memo[key] = Statistics(ColumnStatistics.of(states), _action_statistics(demos), tracks)
     return demos.memo[key]
+
+
+def usable_statistics(demos: Demonstrations, path: Path) -> Statistics | None:
+    """The statistics at `path`, unless they are absent or were made from other data."""
+    if not path.exists():
+        return None
+    saved = Statistics.load(path)
+    if changes := _changes(demos, saved, path):
+        say(f"Not using {path}, which was made from other data or settings ({'; '.join(changes)}).")
+        return None
+    return _fitted(demos, saved, path)
 
 
 def ensure_statistics(demos: Demonstrations, path: str | Path, force: bool = False) -> Statistics:
     """The statistics at `path`, written first if they are absent, were made from other data, or `force` is set."""
     path = Path(path)
-    if path.exists() and not force:
-        saved = Statistics.load(path)
-        changes = _changes(demos, saved, path)
-        if not changes:
-            return _fitted(demos, saved, path)
-        say(f"{path} was made from other data or settings ({'; '.join(changes)}), so it is made again.")
+    if not force and (saved := usable_statistics(demos, path)):
+        return saved
     statistics = compute_statistics(demos)
     # The record goes first and keeps its older entries, so whichever file a crash leaves is still accounted for.
     made_from = {**_read_provenance(path, tolerant=force), statistics.fingerprint(): _origin(demos)}
@@ -84,6 +88,13 @@ def _action_statistics(demos: Demonstrations) -> ColumnStatistics:
             steps = np.searchsorted(retimed.times, np.arange(len(episode.actions)) + 0.5, side="right") - 1
             pieces.append(retimed.actions[steps])
     return ColumnStatistics.of(np.concatenate(pieces))
+
+
+def _track_statistics(demos: Demonstrations) -> ColumnStatistics:
+    def read(episode: Demonstration) -> np.ndarray:
+        return points.sample_displacements(demos.handle(episode.number), episode.states)
+
+    return ColumnStatistics.of(np.concatenate(read_each("Reading tracks", read, demos.episodes)))
 
 
 def _origin(demos: Demonstrations) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -147,6 +148,16 @@ class Demonstrations:
         return {number: position for position, number in enumerate(self.source.indices)}
 
 
+def read_each[Item, Result](label: str, read: Callable[[Item], Result], episodes: Sequence[Item]) -> list[Result]:
+    """`read` of each episode, on a few threads, with progress where there are many."""
+    results, workers = [], min(usable_cores(), _MOST_READERS)
+    with Progress(label, len(episodes), "episodes", enabled=len(episodes) > _QUIET_EPISODES) as progress:
+        for result in prefetch(read, episodes, workers=workers, ahead=4 * workers):
+            results.append(result)
+            progress.advance()
+    return results
+
+
 def _dataset_path(repo_id: str | None) -> Path:
     if repo_id is None:
         return sample_path("demos")
@@ -166,13 +177,7 @@ def _read_episodes(source: EpisodeSource, config: DataConfig) -> tuple[tuple[Dem
         actions = _numbers(episode, config.action_column, "--data.action-column")
         return Demonstration(episode.index, prompt, states, actions), robot_states
 
-    found = []
-    workers = min(usable_cores(), _MOST_READERS)
-    with Progress("Reading actions", len(source), "episodes", enabled=len(source) > _QUIET_EPISODES) as progress:
-        for result in prefetch(read, range(len(source)), workers=workers, ahead=4 * workers):
-            progress.advance()
-            if result is not None:
-                found.append(result)
+    found = [result for result in read_each("Reading actions", read, range(len(source))) if result is not None]
     if not found:
         raise DatasetError(f"{source.path} has no frames to train on.", "Choose a dataset with recorded episodes.")
 

@@ -81,10 +81,7 @@ class Transforms:
     ) -> Observation:
         """A batch from each sample's square images, raw state and prompt. `speeds` is (B,) or (B, V)."""
         speeds = np.asarray(speeds, dtype=np.float64)
-        if states is not None:
-            states = self._state.normalize(states)
-            if self.data.query_points:
-                states = np.nan_to_num(states)
+        states = None if states is None else self.normalize_states(states)
         first_speeds = speeds.reshape(len(prompts), -1)[:, 0].tolist()
         tokens, token_mask = pad_tokens(
             [
@@ -100,6 +97,11 @@ class Transforms:
             speed=torch.from_numpy(speeds.astype(np.float32)),
             state=None if states is None else torch.from_numpy(states),
         )
+
+    def normalize_states(self, states: np.ndarray) -> np.ndarray:
+        """Raw (..., state_dim) states as the model reads them. A query point with no position becomes 0."""
+        normalized = self._state.normalize(states)
+        return np.nan_to_num(normalized) if self.data.query_points else normalized
 
     def targets(
         self,

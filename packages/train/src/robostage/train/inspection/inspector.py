@@ -1,0 +1,152 @@
+"""Runs the trainer's own loader for a few batches, and prints what comes out."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from robostage.core.devices import choose_device
+from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.progress import say
+from robostage.train.configs import TrainConfig
+from robostage.train.data import Batch, Demonstrations, Loader, Statistics, Transforms, statistics_path
+from robostage.train.data.assets import compute_statistics, usable_statistics
+from robostage.train.data.samples import Sample
+from robostage.train.data.statistics import ColumnStatistics
+from robostage.train.inspection.health import Health
+from robostage.train.inspection.schema import TargetArrays, target_arrays, validate_schema
+from robostage.train.model.inputs import Observation
+from robostage.train.tokenizer import load_tokenizer
+from robostage.train.tracks.columns import PUBLISHED_COLUMNS
+
+
+@dataclass(frozen=True)
+class InspectSettings:
+    """What to look at.
+
+    Attributes:
+        batch_size: Replaces the config's.
+        skip_norm_stats: Leave states and targets in the data's units.
+        inspect_sample: Also print one sample's shapes before and after the transforms.
+        shuffle: Take the trainer's order of frames and not the dataset's.
+        picture: Where to save a picture of the first batch.
+        project_root: Where `assets/` is. Nothing is written there.
+    """
+
+    batch_size: int = 2
+    num_batches: int = 1
+    skip_norm_stats: bool = False
+    inspect_sample: bool = False
+    shuffle: bool = False
+    device: str = "auto"
+    tokenizer: str | None = None
+    picture: Path | None = None
+    project_root: Path = Path()
+
+    def __post_init__(self) -> None:
+        if self.num_batches < 1:
+            raise SettingsError(f"--num-batches is {self.num_batches}.", "It must be 1 or more.")
+        if self.picture is not None:
+            from robostage.train.inspection.picture import check_picture_path
+
+            check_picture_path(Path(self.picture))
+
+
+def inspect_loader(config: TrainConfig, settings: InspectSettings | None = None) -> None:
+    """Print the report. A wrong shape raises `SchemaError`, and a non-finite value `DatasetError`. Loads no weights."""
+    settings = settings or InspectSettings()
+    config = dataclasses.replace(config, batch_size=settings.batch_size)
+    device = choose_device(settings.device)
+    demos = Demonstrations.open(config.data)
+    say(f"Data: {demos.describe()}")
+    tokenizer = load_tokenizer(config.model, settings.tokenizer)
+    statistics, statistics_origin = _statistics(config, demos, settings)
+    loader = Loader(
+        demos,
+        Transforms(demos.config, config.model, statistics, tokenizer),
+        batch_size=config.batch_size,
+        seed=config.seed,
+        shuffle=settings.shuffle,
+        eval_speeds=config.eval_speeds,
+    )
+    health = Health(loader, normalized=not settings.skip_norm_stats)
+
+    print(f"device={device}")
+    print(f"preprocess.transforms={len(loader.maker.steps)}")
+    first = loader.batch(0)
+    if settings.inspect_sample:
+        print(*_sample_lines(loader, first.samples[0]), sep="\n")
+    print(f"config={config.name}")
+    print(f"repo_id={config.data.repo_id or demos.config.repo_id}")
+    for index in range(settings.num_batches):
+        batch = loader.batch(index) if index else first
+        observation, targets = batch.observation.to(device), target_arrays(batch.targets.to(device))
+        print(f"batch_index={index}", *_batch_lines(observation, targets), sep="\n", flush=True)
+        validate_schema(config, observation, targets)
+        print("schema_validation=ok")
+        health.add(batch)
+
+    print(f"norm_stats={statistics_origin}", *health.lines(), sep="\n", flush=True)
+    if not settings.skip_norm_stats:
+        for warning in loader.warnings:
+            say(f"Warning: {warning}")
+    if settings.picture is not None:
+        _save_picture(Path(settings.picture), loader, first)
+    if spoilt := list(+health.non_finite):
+        raise DatasetError(f"The batches have NaN or infinite values in: {', '.join(spoilt)}.", "Do not train on them.")
+
+
+def _statistics(config: TrainConfig, demos: Demonstrations, settings: InspectSettings) -> tuple[Statistics, str]:
+    """What the trainer would use, and where it is from."""
+    if settings.skip_norm_stats:
+        state = ColumnStatistics.identity(demos.state_dim)
+        tracks = state if demos.config.include_track_targets else None
+        return Statistics(state, ColumnStatistics.identity(demos.action_dim), tracks), "skipped"
+    path = statistics_path(settings.project_root, config.name, demos.config)
+    if saved := usable_statistics(demos, path):
+        return saved, str(path)
+    return compute_statistics(demos), "computed now, and not saved"
+
+
+def _sample_lines(loader: Loader, sample: Sample) -> list[str]:
+    config, source, transforms = loader.demos.config, loader.demos.source, loader.transforms
+    episode = loader.demos.handle(sample.episode.number)
+    raw = {
+        key.removeprefix("observation/"): episode.frames(camera, [sample.frame]).shape[1:]
+        for key, camera in zip(transforms.image_keys, config.cameras or (), strict=True)
+    }
+    if not config.query_points:
+        raw["state"] = sample.state.shape
+    raw |= {name: source.columns[name].shape for name in PUBLISHED_COLUMNS if name in source.columns}
+    raw["actions"] = sample.episode.actions.shape[1:]
+
+    made = {key: image.shape for key, image in zip(transforms.image_keys, sample.images, strict=True)}
+    made[transforms.state_key] = sample.state.shape
+    speeds = (len(sample.speeds),) if config.shared_prefix else ()
+    if config.include_track_targets:
+        made["track_targets"] = (*speeds, sample.tracks.shape[1], sample.tracks[0, 0].size)
+    made["actions"] = (*speeds, *sample.chunks[0].actions.shape)
+    return [
+        line
+        for heading, shapes in (("raw_sample", raw), ("preprocessed_sample", made))
+        for line in (heading, *(f"  {name}: {tuple(shape)}" for name, shape in shapes.items()))
+    ]
+
+
+def _batch_lines(observation: Observation, targets: TargetArrays) -> list[str]:
+    lines = [
+        f"observation.state shape={None if observation.state is None else tuple(observation.state.shape)}",
+        f"observation.image keys={list(observation.images)}",
+        *(f"image[{name}] shape={tuple(image.shape)}" for name, image in observation.images.items()),
+    ]
+    if not isinstance(targets, Mapping):
+        return [*lines, f"targets.shape={tuple(targets.shape)}"]
+    shapes = [f"targets[{name}] shape={tuple(values.shape)}" for name, values in targets.items()]
+    return [*lines, f"targets.keys={list(targets)}", *shapes]
+
+
+def _save_picture(path: Path, loader: Loader, batch: Batch) -> None:
+    from robostage.train.inspection.picture import save_picture  # matplotlib takes a second to import
+
+    save_picture(path, loader, batch)
+    print(f"picture={path}")
