@@ -20,7 +20,7 @@ from robostage.train.evaluation.journal import FORMAT_VERSION, Journal, read_ver
 from robostage.train.evaluation.matching import image_size_for, senses_of, trained_tasks
 from robostage.train.evaluation.pool import Answer, Crash, run_jobs
 from robostage.train.evaluation.results import Evaluation
-from robostage.train.evaluation.rollout import Rollout
+from robostage.train.evaluation.rollout import Preflight, Rollout
 from robostage.train.evaluation.scores import Outcome
 from robostage.train.evaluation.settings import EvalSettings, with_1x, worker_count
 from robostage.train.evaluation.simulator import Scene, sim_package, simulator_versions
@@ -46,7 +46,12 @@ def evaluate(
     controller = settings.controller or saved.controller
     folder = _folder(saved, project_root, controller, settings.tag)
     rollouts = _plan(saved, settings, controller, folder)
-    renderer = sim_package().check_renderer()
+    [(_, renderer)] = run_jobs([Preflight(rollouts[0].scene)], workers)
+    if isinstance(renderer, Crash):
+        raise RobostageError(
+            f"The simulator crashed while it set up {rollouts[0].scene.task}. {renderer.cause}",
+            "Check the graphics driver; MUJOCO_GL=osmesa draws on the CPU.",
+        )
     description = _description(saved, settings, controller)
 
     with exclusive(folder / ".lock", f"the evaluation in {folder}"):

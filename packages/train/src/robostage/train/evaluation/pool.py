@@ -7,7 +7,8 @@ copy of the model serves them all and no worker loads it.
 import multiprocessing
 import signal
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ type Ask = Callable[[Any], Any]
 type Answer = Callable[[list[Any]], Sequence[Any]]
 
 _SECONDS_TO_EXIT = 5
+_MOST_CRASHES_IN_A_ROW = 20
 
 
 class Job(Protocol):
@@ -34,12 +36,25 @@ class Crash:
 
 def run_jobs[J: Job](jobs: Sequence[J], workers: int, answer: Answer = list) -> Iterator[tuple[J, Any]]:
     """Each job with its result or `Crash`, as it finishes. With 0 workers they run in this process."""
-    if workers == 0:
-        with Simulator() as simulator:
-            for job in jobs:
-                yield job, _attempt(job, simulator, lambda question: answer([question])[0])
-        return
+    in_a_row = 0
+    with closing(_run_in_workers(jobs, workers, answer) if workers else _run_here(jobs, answer)) as finished:
+        for job, result in finished:
+            yield job, result
+            in_a_row = in_a_row + 1 if isinstance(result, Crash) else 0
+            if in_a_row == _MOST_CRASHES_IN_A_ROW:
+                raise RobostageError(
+                    f"The simulator crashed in {in_a_row} episodes in a row. The last time: {result.cause}",
+                    "Finished episodes are saved. Put that right, then run the same command again.",
+                )
 
+
+def _run_here[J: Job](jobs: Sequence[J], answer: Answer) -> Generator[tuple[J, Any]]:
+    with Simulator() as simulator:
+        for job in jobs:
+            yield job, _attempt(job, simulator, lambda question: answer([question])[0])
+
+
+def _run_in_workers[J: Job](jobs: Sequence[J], workers: int, answer: Answer) -> Generator[tuple[J, Any]]:
     waiting = deque(jobs)
     busy: dict[Connection, _Worker] = {}
     try:

@@ -10,7 +10,7 @@ import numpy as np
 from robostage.core.video import write_video
 from robostage.train.evaluation.pool import Ask
 from robostage.train.evaluation.scores import Outcome
-from robostage.train.evaluation.simulator import CONTROL_HZ, Scene, Simulator
+from robostage.train.evaluation.simulator import CONTROL_HZ, Scene, Simulator, sim_package
 
 if TYPE_CHECKING:
     from robostage.sim import Env
@@ -46,6 +46,18 @@ class Senses:
         values = env.object_poses() if self.state == "objects" else np.concatenate([env.state(), env.object_poses()])
         # Recordings pad the poses with zeros, so that tasks with fewer objects share the column.
         return np.pad(values, (0, max(self.state_width - len(values), 0)))
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """Builds a scene and names the renderer, so that a lack of either shows before a large model is loaded."""
+
+    scene: Scene
+
+    def run(self, simulator: Simulator, ask: Ask) -> str:
+        renderer = sim_package().check_renderer()
+        simulator.env(self.scene)
+        return renderer
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def wilson_interval(successes: int, trials: int) -> Interval:
 
 def ratio_of_sums(tops: Sequence[float], bottoms: Sequence[float]) -> tuple[float | None, Interval | None]:
     """sum(tops) / sum(bottoms) for paired values, and its interval by the delta method with Student's t."""
-    if not bottoms:
+    if not len(bottoms):
         return None, None
     ratio, count = sum(tops) / sum(bottoms), len(bottoms)
     if count < 2:
