@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Succeeds if the simulator can draw. If it cannot, installs OSMesa where that needs no password, else says how.
 set -uo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/.." || exit
 
 can_render() { .venv/bin/python -c 'from robostage.sim import check_renderer; check_renderer()' >/dev/null 2>&1; }
 

@@ -1,9 +1,15 @@
 #!/usr/bin/env bash
 # Installs the whole workspace into .venv, at the pinned versions. Finds or fetches uv and Python 3.12 or 3.13.
+#   --if-needed    do nothing if .venv is up to date
 #   PYTHON         an interpreter to use
 #   TORCH_BACKEND  cpu, cu126, cu128, auto...: another build of torch than the default one
 set -euo pipefail
 cd "$(dirname "$0")/.."
+
+if [ "${1:-}" = --if-needed ] && [ -e .venv/installed ] && [ -x .venv/bin/python ] &&
+  [ -z "$(find requirements packages/*/pyproject.toml -type f -newer .venv/installed)" ]; then
+  exit 0
+fi
 
 fail() { echo "Error: $*" >&2; exit 1; }
 
@@ -40,16 +46,19 @@ if [ -n "${PYTHON:-}" ] || ! supported .venv/bin/python; then
     fail "Python 3.12 or 3.13 was not found, and uv could not download it. Install one, then run: make setup PYTHON=/path/to/python"
 fi
 
+# The marker holds the build of torch, so that an update keeps it.
+installed_backend=$(cat .venv/installed 2>/dev/null || echo default)
+wanted_backend=${TORCH_BACKEND:-$installed_backend}
 pins=requirements/pins.txt
-backend=()
-if [ -n "${TORCH_BACKEND:-}" ]; then
+flags=(--quiet --python .venv/bin/python)
+[ "$wanted_backend" = "$installed_backend" ] || flags+=(--reinstall-package torch --reinstall-package torchvision)
+if [ "$wanted_backend" != default ]; then
   # Each build of torch brings its own CUDA libraries.
   pins=.venv/pins.txt
   grep -Ev '^(cuda-|nvidia-)' requirements/pins.txt >"$pins"
-  backend=(--torch-backend "$TORCH_BACKEND" --reinstall-package torch --reinstall-package torchvision)
+  flags+=(--torch-backend "$wanted_backend")
 fi
 
 echo "Installing into .venv. The first time takes a few minutes and about 8 GB." >&2
-"$uv" pip install --quiet --python .venv/bin/python ${backend[@]+"${backend[@]}"} \
-  -r requirements/dev.in --constraint "$pins" --override requirements/overrides.txt
-touch .venv/installed
+"$uv" pip install "${flags[@]}" -r requirements/dev.in --constraint "$pins" --override requirements/overrides.txt
+echo "$wanted_backend" >.venv/installed

@@ -1,9 +1,9 @@
 """What robostage's stages share: episodes and their readers, errors, and the bundled sample."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from robostage.core.errors import DatasetError, MissingDependencyError, RobostageError, SettingsError
+from robostage.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from robostage.core.episodes import ColumnSpec, Episode, EpisodeSource
@@ -25,19 +25,12 @@ __all__ = [
     "write_dataset",
 ]
 
-# Imported on first use, so that `robostage --help` does not wait for numpy.
-_HOMES = {
-    "ColumnSpec": "episodes",
-    "Episode": "episodes",
-    "EpisodeSource": "episodes",
-    "open_dataset": "readers",
-    "sample_path": "sample",
-    "EpisodeData": "writers",
-    "write_dataset": "writers",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "episodes": ("ColumnSpec", "Episode", "EpisodeSource"),
+        "readers": ("open_dataset",),
+        "sample": ("sample_path",),
+        "writers": ("EpisodeData", "write_dataset"),
+    },
+)

@@ -102,7 +102,7 @@ class LeRobotEpisode(EpisodeWithVideos):
 
     def __init__(self, source: LeRobotSource, index: int) -> None:
         super().__init__(source, index)
-        self._entry = source.entries[index]
+        self._entry: dict[str, Any] = source.entries[index]
         self._shares_files = source.version == "v3.0"
 
     @property

@@ -1,0 +1,136 @@
+# The front door. `make help` lists the targets and the variables.
+
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+.PHONY: help setup demo demo-eval preprocess train eval report inspect pbrl study doctor images \
+        test test-containers test-install lint bench parity pins
+
+OUT ?= outputs
+EXP ?= range_wide
+ENCODER ?= timm:resnet18.a1_in1k
+
+BIN := .venv/bin
+SAMPLE := packages/core/src/robostage/core/sample_data
+# `exec`, so that a signal to make reaches the stage itself.
+RUN := exec tools/run.sh
+
+# $(call arg,NAME) is a variable as one shell word, whatever it holds. $(call flag,--flag,NAME) is absent if it is empty.
+arg = '$(subst ','\'',$(value $(1)))'
+flag = $(if $(value $(2)),$(1) $(call arg,$(2)))
+name_of = '$(subst ','\'',$(shell basename -- $(call arg,$(1))))'
+
+# What is made from the sample stays apart, so that it never meets a real run.
+out := $(call arg,OUT)
+sample_out := $(out)/sample
+using_sample = @echo "No $(1) was given, so this uses the bundled sample."
+
+help: ## List the targets and the variables
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 } /^##/ { print substr($$0, 4) }' Makefile
+
+setup: ## Install everything into .venv (PYTHON, TORCH_BACKEND). Other targets do this when they need to
+	tools/setup.sh
+
+demo: ## Run all three stages on the bundled sample, then evaluate and report
+	@$(RUN) train python tools/demo_summary.py --project-root $(sample_out)
+demo: preprocess train pbrl demo-eval report
+$(foreach name,RLDS_DIR SVD_PATH DATA_ROOT PI05_BASE CONFIG DATASET_1 DATASET_2 EXPERT ARGS,$(eval demo: override $(name) :=))
+demo: default_rlds :=
+demo: project := $(sample_out)
+
+demo-eval:
+	@if [ "$$(tools/engine.sh)" != local ] || tools/renderer.sh; then \
+	  $(RUN) train robostage train eval --project-root $(project) --only $(call arg,EXP) --tasks lift --speeds 0.75 1 1.5 --starts 4; \
+	else echo "Leaving out the evaluation. With a renderer, run: make eval"; fi
+
+default_rlds := $(wildcard raw_data/modified_libero_rlds)
+own_rlds = $(value RLDS_DIR)$(default_rlds)
+processes = $(or $(NUM_GPUS),$(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU 1:'),gpu,1))
+launcher = $(if $(filter 1,$(processes)),robostage,torchrun --standalone --nproc-per-node $(processes) --no-python robostage)
+preprocess_paths = $(strip $(if $(value RLDS_DIR),\
+  --rlds-dir $(call arg,RLDS_DIR) --output-dir $(out)/ctrl_world/$(call name_of,RLDS_DIR),\
+  $(if $(default_rlds),--rlds-dir $(default_rlds) --output-dir $(out)/ctrl_world/libero,\
+  --rlds-dir $(SAMPLE)/demos --output-dir $(sample_out)/ctrl_world)))
+vae = $(or $(call flag,--svd-path,SVD_PATH),$(if $(own_rlds),,--svd-path stand-in))
+
+preprocess: ## Demonstrations to a Ctrl-World dataset (RLDS_DIR, SVD_PATH, NUM_GPUS)
+	$(if $(value RLDS_DIR),,$(if $(default_rlds),@echo "No RLDS_DIR was given; using $(default_rlds).",$(call using_sample,RLDS_DIR)))
+	@$(RUN) preprocess $(launcher) preprocess run $(preprocess_paths) $(vae) $(ARGS)
+
+data = $(if $(value DATA_ROOT),$(call arg,DATA_ROOT),$(SAMPLE)/demos)
+train_root = $(if $(value DATA_ROOT),$(out),$(sample_out))
+config = $(if $(CONFIG),$(call arg,CONFIG),$(if $(value DATA_ROOT)$(value PI05_BASE),pi05_libero_various_speed_all,pi05_tiny))
+project = $(if $(value DATA_ROOT)$(shell test -d $(out)/checkpoints && echo real),$(out),$(sample_out))
+
+train: ## Train a policy for each experiment (EXP, DATA_ROOT, PI05_BASE, CONFIG, NUM_GPUS)
+	$(if $(value DATA_ROOT),,$(call using_sample,DATA_ROOT))
+	@$(RUN) train robostage train ablate --only $(call arg,EXP) --train-config $(config) --data-root $(data) \
+	  --project-root $(train_root) --keep-wandb-env $(call flag,--pi05-base,PI05_BASE) $(call flag,--num-gpus,NUM_GPUS) $(ARGS)
+
+eval: ## Roll trained policies out in the simulator at each speed (EXP, CONFIG)
+	@$(RUN) train robostage train eval --only $(call arg,EXP) --project-root $(project) $(call flag,--train-config,CONFIG) $(ARGS)
+
+report: ## One HTML page across all runs and evaluations
+	@$(RUN) train robostage train report --project-root $(project) $(ARGS)
+
+inspect: ## Check a config's loader before paying for a run (CONFIG, DATA_ROOT)
+	$(if $(value DATA_ROOT),,$(call using_sample,DATA_ROOT))
+	@$(RUN) train robostage train inspect --config-name $(config) --repo-id $(data) --project-root $(train_root) $(ARGS)
+
+own_pools = $(value DATASET_1)$(value DATASET_2)
+pairs = $(if $(own_pools),$(out)/pbrl/$(call name_of,DATASET_1),$(sample_out)/pbrl)
+pools = $(strip $(if $(own_pools),$(call flag,--dataset-1,DATASET_1) $(call flag,--dataset-2,DATASET_2),\
+  --dataset-1 $(SAMPLE)/demos --dataset-2 $(SAMPLE)/rollouts))
+
+pbrl: ## Preference pairs and their report (DATASET_1, DATASET_2, EXPERT, ENCODER)
+	$(if $(own_pools),,$(call using_sample,DATASET_1))
+	@$(RUN) pbrl robostage pbrl build $(pools) $(call flag,--expert,EXPERT) \
+	  --feature-extractor $(call arg,ENCODER) --output-dir $(pairs) $(ARGS)
+	@$(RUN) pbrl robostage pbrl report --output-dir $(pairs)
+
+study: ## Record, train, evaluate and report the speed study. It takes hours, and resumes
+	@$(RUN) train python -m benchmarks.study --out $(out)/study $(ARGS)
+
+doctor: ## Check GPUs, drivers, containers, the renderer, disk and access to models
+	@$(RUN) train robostage doctor --project-root $(out) $(ARGS)
+
+images: ## Build the three container images (BASE_IMAGE, TORCH_BACKEND, CA_BUNDLE)
+	tools/image.sh preprocess train pbrl
+
+test: ## Run the tests
+	@tools/setup.sh --if-needed
+	@tools/renderer.sh || echo "The tests that draw will be skipped."
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-containers: images ## Run each stage in its image, through Make and Compose
+	@tools/setup.sh --if-needed
+	$(BIN)/pytest -m containers tests/deployment $(ARGS)
+
+test-install: ## Install each stage alone, from wheels and from git, and run it
+	@tools/setup.sh --if-needed
+	PATH="$$PATH:$$PWD/.tools/bin" $(BIN)/pytest -m install tests/deployment $(ARGS)
+
+lint: ## Check style and types; changes nothing
+	@tools/setup.sh --if-needed
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+bench: ## Measure the documented figures beside their baselines (ONLY=pbrl,loader)
+	@tools/setup.sh --if-needed
+	$(BIN)/python -m benchmarks $(ONLY)
+
+parity: ## Compare full-size PI0.5 with lerobot's, in loss and actions. Needs 20 GB of memory
+	@tools/setup.sh --if-needed
+	$(BIN)/python -m benchmarks.train_full_size_parity $(ARGS)
+
+pins: ## Resolve requirements/pins.txt again (ARGS=--upgrade)
+	PATH="$$PATH:$$PWD/.tools/bin" uv pip compile --quiet --universal --python-version 3.12 --no-header --no-annotate \
+	  $(foreach package,$(notdir $(wildcard packages/*)),--no-emit-package robostage-$(package)) \
+	  requirements/dev.in --override requirements/overrides.txt -o requirements/pins.txt $(ARGS)
+
+##
+## With no dataset named, a stage runs on the bundled sample and writes under OUT/sample.
+##   OUT=outputs                     where results go
+##   EXP=range_wide                  an experiment, or several with commas between
+##   ARGS='--flag value'             more flags for the command
+##   RUNTIME=auto|docker|podman|local   auto uses a container when an engine answers

@@ -1,0 +1,18 @@
+"""What this machine can do, and what to do about each gap. Each installed package adds its own checks."""
+
+from collections.abc import Iterator
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from robostage.core.doctor import machine
+from robostage.core.doctor.check import Check
+
+
+def run_checks(project_root: Path, *, models: bool = True) -> Iterator[Check]:
+    yield machine.check_gpu()
+    yield from machine.check_containers()
+    yield from machine.check_shared_memory()
+    yield machine.check_disk(project_root)
+    for group in ("robostage.checks", "robostage.model_checks")[: 2 if models else 1]:
+        for point in sorted(entry_points(group=group)):
+            yield from point.load()()
