@@ -1,0 +1,165 @@
+"""Building a preference dataset on disk."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robostage.core.errors import DatasetError, RobostageError, abridge
+from robostage.core.files import exclusive, remove_partials
+from robostage.core.fingerprints import bytes_fingerprint, differences, fingerprint, to_jsonable
+from robostage.core.progress import say
+from robostage.pbrl import storage
+from robostage.pbrl.buffers import ReplayBuffer
+from robostage.pbrl.pairs import PairMaker, Queries, segments
+from robostage.pbrl.pools import Pool
+from robostage.pbrl.previews import preview_arrays
+from robostage.pbrl.settings import PairSettings, VideoSettings
+from robostage.pbrl.storage import FILES, MANIFEST, SavedPairs
+
+TRUTHS = {"gain": "reward gained", "level": "discounted return"}
+
+
+def build_pairs(
+    output_dir: str | Path,
+    pool_1: ReplayBuffer,
+    pool_2: ReplayBuffer | None = None,
+    *,
+    expert: ReplayBuffer | None = None,
+    settings: PairSettings | None = None,
+    video: VideoSettings | None = None,
+    task_name: str = "",
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Draw, label and save pairs, and return the manifest. Votes come from rewards unless `video` is given.
+
+    A folder that already holds these pairs is left alone. One built with other settings needs `overwrite`.
+    """
+    folder, camera = Path(output_dir).expanduser(), video.camera if video else None
+    first = Pool(pool_1, camera=camera)
+    pools = first, first if pool_2 is None or pool_2 is pool_1 else Pool(pool_2, camera=camera)
+    maker = PairMaker(pools, settings or PairSettings(), video, None if expert is None else Pool(expert, camera=camera))
+    if video is None and maker.rewards_are_zero:
+        raise DatasetError(
+            f"Every reward in {' and '.join(dict.fromkeys(pool.name for pool in pools))} is zero: all pairs tie.",
+            "Name another column with --reward-key, or label from video with --pseudo-preference.",
+        )
+    manifest = _describe(maker, task_name)
+    with exclusive(folder / ".lock", str(folder)):
+        earlier = _earlier_build(folder, manifest["settings"], overwrite)
+        drawn = maker.draw(), maker.draw(validation=True)
+        episodes = storage.episode_arrays([pool.buffer for pool in pools])
+        manifest["inputs"] = _inputs_fingerprint(maker, episodes, np.concatenate(drawn))
+        if earlier is not None:
+            same = all(earlier.manifest.get(key) == value for key, value in manifest.items())
+            if same and all(map(earlier.is_intact, FILES)):
+                say(f"{folder} already holds these pairs.")
+                return earlier.manifest
+            say(f"The inputs or the files of {folder} have changed, so it is built again.")
+        training, validation = maker.training_pairs(drawn[0]), maker.validation_pairs(drawn[1])
+        length, buffers = maker.settings.sequence_length, [pool.buffer for pool in pools]
+        files = {
+            "episodes.npz": episodes,
+            "previews.npz": preview_arrays(training, pools, length, video.target if video else "level"),
+        }
+        for prefix, name, queries in (("", "training", training), ("val_", "validation", validation)):
+            files[f"{prefix}pairs.npz"] = storage.kept_arrays(queries, buffers, length)
+            files[f"{prefix}queries.npz"] = storage.query_arrays(queries)
+            manifest[name] = _results(queries, from_video=video is not None)
+        remove_partials(folder)
+        storage.save(folder, manifest, files)
+    return SavedPairs.open(folder).manifest
+
+
+def summary(manifest: dict[str, Any]) -> list[str]:
+    """What was built, in a few lines for the screen and the report."""
+    video, training, validation = manifest["settings"]["video"], manifest["training"], manifest["validation"]
+    votes = "rewards"
+    if video:
+        votes = f"video (scorer {video['scorer']}, target {video['target']}, encoder {video['feature_extractor']})"
+    lines = [f"Kept {training['kept']:,} of {training['drawn']:,} pairs, with votes from {votes}."]
+    if training["tied"]:
+        lines.append(f"{training['tied']:,} of them have equal votes, and so state no preference.")
+    if video and training["agreement"] is None:
+        lines.append("Accuracy: unknown, since there are no rewards to compare with.")
+    elif video:
+        for target in sorted(TRUTHS, key=lambda name: name != video["target"]):
+            found = training["agreement"][target]
+            percent = "unknown" if found["percent"] is None else f"{found['percent']:.1f}%"
+            asked = "the target" if target == video["target"] else "not the target"
+            lines.append(
+                f"Agreement with {TRUTHS[target]} ({asked}): {percent}; true ties left out: {found['ties']:,}."
+            )
+    if validation["drawn"]:
+        lines.append(f"Validation: kept {validation['kept']:,} of {validation['drawn']:,} pairs of held-out episodes.")
+    return lines
+
+
+def _describe(maker: PairMaker, task_name: str) -> dict[str, Any]:
+    video = references = None
+    if maker.video is not None and maker.labeller is not None:
+        video = dataclasses.asdict(maker.video)
+        for place in ("device", "cache_dir", "encoder_weights"):
+            del video[place]
+        video["encoder_weights"] = maker.labeller.cache.identity.get("weights")
+        expert = maker.labeller.expert
+        references = {
+            "path": expert.name,
+            "episodes": {
+                task: list(map(expert.buffer.number, places)) for task, places in maker.labeller.references.items()
+            },
+        }
+    pools = [
+        {
+            "path": pool.name,
+            "training_episodes": count,
+            "episodes": list(map(pool.buffer.number, range(len(pool)))),
+            "tasks": pool.buffer.tasks,
+        }
+        for pool, count in zip(maker.pools, maker.counts, strict=True)
+    ]
+    datasets = {f"dataset_{side}": pool.name for side, pool in enumerate(maker.pools, 1)}
+    settings = {"pairs": maker.settings, "video": video, **datasets}
+    return to_jsonable({"task_name": task_name, "settings": settings, "pools": pools, "references": references})
+
+
+def _earlier_build(folder: Path, settings: dict[str, Any], overwrite: bool) -> SavedPairs | None:
+    """The dataset in `folder`, if it has these settings. Raises rather than lose anything that was not offered."""
+    if overwrite:
+        return None
+    remedy = "Choose another --output-dir, or replace it with --overwrite."
+    if not (folder / MANIFEST).exists():
+        # A build that was killed while it moved its files in also leaves its staged manifest.
+        if (taken := [file for file in FILES if (folder / file).exists()]) and not any(
+            folder.glob(f".partial-*/{MANIFEST}")
+        ):
+            raise RobostageError(f"{folder} already has a file {taken[0]}, and no {MANIFEST} to say whose.", remedy)
+        return None
+    earlier = SavedPairs.open(folder)
+    if changes := differences(earlier.manifest["settings"], settings):
+        raise RobostageError(f"{folder} holds pairs that were built with other settings:{abridge(changes)}", remedy)
+    return earlier
+
+
+def _inputs_fingerprint(maker: PairMaker, episodes: storage.Arrays, drawn: np.ndarray) -> str:
+    parts: list[object] = [(name, array.shape, bytes_fingerprint(array.tobytes())) for name, array in episodes.items()]
+    if maker.labeller is not None:
+        sides: Sequence[np.ndarray] = [segments(drawn, side) for side in (0, 1)]
+        parts += [maker.labeller.cache.identity, maker.labeller.contents(maker.pools, sides)]
+    return fingerprint(parts)
+
+
+def _results(queries: Queries, *, from_video: bool) -> dict[str, Any]:
+    votes = queries.scores[queries.kept].astype(np.float32)
+    agreement = None
+    if from_video and queries.true_votes is not None:
+        agreement = {
+            target: {"percent": None if math.isnan(found.percent) else found.percent, **dataclasses.asdict(found)}
+            for target in TRUTHS
+            if (found := queries.agreement(target)) is not None
+        }
+    tied = int(np.sum(votes[:, 0] == votes[:, 1]))
+    return {"drawn": len(queries.kept), "kept": len(votes), "tied": tied, "agreement": agreement}

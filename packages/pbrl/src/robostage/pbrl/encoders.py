@@ -1,0 +1,209 @@
+"""Pretrained image encoders, each with its own checkpoint layout and preprocessing."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from torch.nn import functional
+
+from robostage.core.devices import choose_device
+from robostage.core.errors import RobostageError, SettingsError
+from robostage.core.progress import say
+from robostage.pbrl.settings import TIMM_PREFIX, VideoSettings
+from robostage.pbrl.weights import Checkpoint, download_failed, load_strictly
+
+# Changing these or any preprocessing changes the features: raise features.FEATURES_VERSION with them.
+_PIXEL_GRID = 32
+_DEEP_GRID, _DEEP_CHANNELS = 8, 128
+_LARGEST_USEFUL_SIDE = 256
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    divisor: float = 255.0
+    short_side: int | None = None
+    crop: int | None = None
+    exactly: tuple[int, int] | None = None
+    only_shrink: bool = False
+    antialias: bool = True
+
+    def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
+        """From floats in 0..255, as (frames, 3, height, width), to the network's input."""
+        size = self._resized(*pixels.shape[-2:])
+        if size != pixels.shape[-2:]:
+            pixels = functional.interpolate(pixels, size, mode="bilinear", antialias=self.antialias)
+        if self.crop:
+            top, left = (round((side - self.crop) / 2) for side in size)
+            pixels = pixels[..., top : top + self.crop, left : left + self.crop]
+        mean, std = (pixels.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        return (pixels / self.divisor - mean) / std
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        short = min(height, width)
+        if self.exactly:
+            return self.exactly
+        if not self.short_side or height == width == self.crop or (self.only_shrink and short <= self.short_side):
+            return height, width
+        return height * self.short_side // short, width * self.short_side // short
+
+
+@dataclass(frozen=True)
+class _Named:
+    architecture: str
+    outputs: int  # of its last linear layer; 0 where the pooled map is the feature
+    checkpoint: Checkpoint
+    preprocessing: Preprocessing
+
+
+def _on_hub(repository: str, file: str, **layout: str) -> Checkpoint:
+    return Checkpoint(f"https://huggingface.co/{repository} ({file})", (repository, file), **layout)
+
+
+_VIP_FILE = "https://pytorch.s3.amazonaws.com/models/rl/vip/model.pt (non-commercial licence)"
+_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_NAMED = {
+    "imagenet_resnet18": _Named("resnet18", 0, _on_hub("timm/resnet18.tv_in1k", "model.safetensors"), Preprocessing()),
+    "r3m_resnet18": _Named(
+        "resnet18",
+        0,
+        _on_hub("surajnair/r3m-18", "pytorch_model.bin", section="r3m", prefix="convnet."),
+        Preprocessing(),
+    ),
+    "vip_resnet50": _Named(
+        "resnet50",
+        1024,
+        Checkpoint(_VIP_FILE, section="vip", prefix="convnet."),
+        Preprocessing(short_side=256, crop=224),
+    ),
+    "liv_resnet50": _Named(
+        "resnet50_clip",
+        1024,
+        _on_hub("jasonyma/LIV", "model.pt", section="liv", prefix="model.visual."),
+        Preprocessing(_CLIP_MEAN, _CLIP_STD, short_side=224, crop=224, antialias=False),
+    ),
+}
+
+
+class Encoder:
+    """From uint8 frames (N, height, width, 3) to arrays: `pooled`, and the maps that `Features` holds."""
+
+    def __init__(self, settings: VideoSettings) -> None:
+        self.name = settings.feature_extractor
+        self.device = choose_device(settings.device)
+        network, self._preprocess = _load_timm(settings) if self.name not in _NAMED else _load_named(settings)
+        self._network = network.eval().to(self.device, memory_format=torch.channels_last)
+        self._half = self.device.type == "cuda"
+
+    @torch.inference_mode()
+    def __call__(self, frames: np.ndarray) -> dict[str, np.ndarray]:
+        pixels = torch.from_numpy(frames).to(self.device).permute(0, 3, 1, 2).float()
+        inputs = self._preprocess(pixels)
+        pooled, deep = self._forward(inputs)
+        if self._half and not pooled.isfinite().all():
+            say(f"{self.name} overflows in half precision, so it goes on in float32.")
+            self._half = False
+            pooled, deep = self._forward(inputs)
+        if not pooled.isfinite().all():
+            raise RobostageError(f"{self.name} gives NaN or infinity.", "Check its weights, or use another encoder.")
+        arrays = {"pooled": pooled, "pixels": _cells(pixels / 255, _PIXEL_GRID).half(), "deep": _compact(deep).half()}
+        return {name: array.contiguous().cpu().numpy() for name, array in arrays.items()}
+
+    def _forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The network's own feature, and a map from about three quarters of its depth, which still says where."""
+        network = self._network
+        try:
+            with torch.autocast(self.device.type, torch.float16, enabled=self._half):
+                if hasattr(network, "forward_intermediates"):
+                    last, maps = network.forward_intermediates(inputs)
+                    pooled, deep = network.forward_head(last), maps[(len(maps) - 1) * 3 // 4]
+                else:
+                    deep = network.forward_features(inputs)
+                    pooled = network.forward_head(deep)
+                    if deep.ndim != 4 or deep.shape[1] != network.num_features:
+                        deep = pooled[..., None, None]
+        except torch.OutOfMemoryError as error:
+            raise RobostageError(f"{self.device} has no room for {self.name}.", "Choose another device.") from error
+        except (RuntimeError, AssertionError) as error:
+            raise SettingsError(
+                f"{self.name} cannot encode frames of {tuple(inputs.shape[-2:])} pixels: {error}.",
+                "Choose another --feature-extractor.",
+            ) from error
+        return pooled.float(), deep.float()
+
+
+def _cells(maps: torch.Tensor, grid: int) -> torch.Tensor:
+    """(frames, channels, height, width) as (frames, cells, channels). Videos of any size give the same cells."""
+    return functional.adaptive_avg_pool2d(maps, grid).flatten(2).transpose(1, 2)
+
+
+def _compact(maps: torch.Tensor) -> torch.Tensor:
+    """Unit vectors on a small grid. A fixed random projection keeps their distances and bounds the cache's size."""
+    cells = functional.normalize(_cells(maps, _DEEP_GRID), dim=-1)
+    if cells.shape[-1] <= _DEEP_CHANNELS:
+        return cells
+    # RandomState, because numpy promises that its stream will never change.
+    projection = np.random.RandomState(0).standard_normal((cells.shape[-1], _DEEP_CHANNELS)) / _DEEP_CHANNELS**0.5
+    return cells @ cells.new_tensor(projection)
+
+
+def _load_named(settings: VideoSettings) -> tuple[Any, Preprocessing]:
+    name = settings.feature_extractor
+    named = _NAMED[name]
+    path = named.checkpoint.locate(name, settings.encoder_weights)
+    weights = named.checkpoint.read(name, path)
+    network = _create(named.architecture, num_classes=named.outputs)
+    if name == "liv_resnet50":
+        from timm.models.byobnet import checkpoint_filter_fn
+
+        weights = checkpoint_filter_fn({f"visual.{key}": value for key, value in weights.items()}, network)
+    load_strictly(network, weights if named.outputs else _without_classifier(weights, network), name, path)
+    undivided = settings.published and name == "r3m_resnet18"
+    return network, replace(named.preprocessing, divisor=1.0) if undivided else named.preprocessing
+
+
+def _load_timm(settings: VideoSettings) -> tuple[Any, Preprocessing]:
+    name, model = settings.feature_extractor, settings.feature_extractor.removeprefix(TIMM_PREFIX)
+    checkpoint = Checkpoint(f"https://huggingface.co/timm/{model}")
+    unknown = f"Use a name from timm.list_pretrained(), such as {TIMM_PREFIX}resnet18.a1_in1k."
+    try:
+        config = timm.get_pretrained_cfg(model, allow_unregistered=True) if timm.is_model(model) else None
+    except RuntimeError as error:
+        raise SettingsError(f"timm has no weights called {model!r}.", unknown) from error
+    if config is None:
+        raise SettingsError(f"timm has no model {model!r}.", unknown)
+    if settings.encoder_weights is not None:
+        path = checkpoint.locate(name, settings.encoder_weights)
+        network = _create(model, num_classes=0)
+        load_strictly(network, _without_classifier(checkpoint.read(name, path), network), name, path)
+    elif not config.has_weights:
+        raise SettingsError(f"timm has no pretrained weights for {model}.", "Name a file with --encoder-weights.")
+    else:
+        try:
+            network = _create(model, num_classes=0, pretrained=True)
+        except Exception as error:  # the Hub's client raises its HTTP library's errors as well as its own
+            remedy = f"Get them from {checkpoint.where}, and name the file with --encoder-weights."
+            raise download_failed(name, error, remedy) from error
+    size = config.input_size[1:]
+    return network, Preprocessing(
+        config.mean,
+        config.std,
+        exactly=size if config.fixed_input_size else None,
+        short_side=max(_LARGEST_USEFUL_SIDE, min(size)),
+        only_shrink=True,
+    )
+
+
+def _create(architecture: str, **options: Any) -> Any:
+    # Initialising a network draws random numbers, and a trainer's seed must not depend on whether the cache hit.
+    with torch.random.fork_rng(devices=[]):
+        return timm.create_model(architecture, **options)
+
+
+def _without_classifier(weights: dict[str, torch.Tensor], network: Any) -> dict[str, torch.Tensor]:
+    heads = network.pretrained_cfg.get("classifier") or ()
+    prefixes = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
+    return {name: value for name, value in weights.items() if not name.startswith(prefixes)}

@@ -1,0 +1,72 @@
+"""A pool: a buffer of episodes, and the place where their pictures are."""
+
+from pathlib import Path
+
+from robostage.core import open_dataset
+from robostage.core.episodes import EpisodeSource
+from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.readers.episode_videos import SIDE_CAMERA, side_video
+from robostage.core.roles import choose_cameras
+from robostage.pbrl.buffers import ReplayBuffer
+from robostage.pbrl.videos import DatasetVideo, FileVideo, Video
+
+
+class Pool:
+    """`path` is the dataset that has the frames, in it or beside it, where the buffer does not know it."""
+
+    def __init__(self, buffer: ReplayBuffer, path: str | Path | None = None, camera: str | None = None) -> None:
+        self.buffer, self.name = buffer, buffer.name
+        self._camera = camera
+        self._source = buffer.source
+        self.path = None if self._source is None else self._source.path
+        if path is not None and (self.path is None or Path(path).expanduser().resolve() != self.path.resolve()):
+            self.path, self._source = Path(path).expanduser().absolute(), None
+        self._origin = id(buffer) if self.path is None else self.path.resolve()
+        self._videos: dict[int, Video] = {}
+
+    def __len__(self) -> int:
+        return len(self.buffer)
+
+    def identity(self, position: int) -> object:
+        """Equal for the same episode of the same dataset, whichever pool holds it."""
+        return self._origin, self.buffer.number(position)
+
+    def video(self, position: int) -> Video:
+        if position not in self._videos:
+            self._videos[position] = self._find_video(position)
+        return self._videos[position]
+
+    def _find_video(self, position: int) -> Video:
+        if self.path is None:
+            raise SettingsError(
+                f"Labels from video need the frames of {self.name}, and no path to them was given.",
+                "Set dataset_1_path and dataset_2_path, and dataset_expert_path with an expert buffer.",
+            )
+        steps, file = int(self.buffer.episode_lengths[position]), side_video(self.path, self.buffer.number(position))
+        if self._source is None:
+            # The caller loaded the buffer, so its file may be one that we cannot read, and need not.
+            if self._camera in (None, SIDE_CAMERA) and any(file.parent.glob("episode_*.mp4")):
+                return FileVideo(file, steps)
+            self._source = self._open_for_frames(self.path, file)
+        return DatasetVideo(self._source, position, self._choose_camera(self._source), steps)
+
+    def _open_for_frames(self, path: Path, expected: Path) -> EpisodeSource:
+        try:
+            source = open_dataset(path, None if self.buffer.source is None else self.buffer.source.indices)
+        except DatasetError as error:
+            raise DatasetError(
+                f"The video {expected} is missing, and the dataset gives no frames either: {error.problem}",
+                "Put videos/episode_<i>.mp4 beside the dataset's file, or give the path of a dataset with images.",
+            ) from error
+        if len(source) < len(self):
+            raise DatasetError(
+                f"{path} has {len(source)} episodes, but {self.name} has {len(self)}.",
+                "Give the path of the dataset that the buffer was loaded from.",
+            )
+        return source
+
+    def _choose_camera(self, source: EpisodeSource) -> str:
+        # Videos beside a dataset have no name, so they also serve when the other pool's camera is named.
+        if SIDE_CAMERA in source.cameras and (self._camera is None or len(source.cameras) == 1):
+            return SIDE_CAMERA
+        return choose_cameras(source, [self._camera] if self._camera else None, "--camera")[0]

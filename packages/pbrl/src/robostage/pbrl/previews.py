@@ -1,0 +1,64 @@
+"""What the report shows, taken while the videos are at hand: progress curves, and film strips of a few pairs."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from robostage.core.errors import RobostageError
+from robostage.core.progress import say
+from robostage.pbrl import selection
+from robostage.pbrl.pairs import Queries
+from robostage.pbrl.pools import Pool
+
+_PAIRS_PER_GROUP, _FRAMES_PER_STRIP, _STRIP_HEIGHT = 3, 8, 112
+
+
+def featured_pairs(queries: Queries, target: str) -> dict[str, list[int]]:
+    """Rows of the clearest kept pairs, the closest, and the most confident of those that the rewards contradict."""
+    order = selection.clearest_first(queries.scores)
+    order = order[queries.kept[order]]
+    groups = {"clearest": order, "closest": order[::-1]}
+    if (truth := queries.truth(target)) is not None:
+        true_labels = selection.labels(truth[order])
+        groups["wrong"] = order[
+            (true_labels != selection.TIE) & (true_labels != selection.labels(queries.scores[order]))
+        ]
+    return {name: _of_different_episodes(queries.indices, rows) for name, rows in groups.items()}
+
+
+def preview_arrays(queries: Queries, pools: Sequence[Pool], length: int, target: str) -> dict[str, np.ndarray]:
+    arrays = {f"curve/{side}/{episode}": curve for (side, episode), curve in queries.curves.items()}
+    groups = featured_pairs(queries, target)
+    arrays |= {f"rows/{name}": np.array(rows, np.int64) for name, rows in groups.items()}
+    try:
+        arrays |= {
+            f"strip/{side}/{row}": _strip(pool, *queries.indices[row, 2 * side : 2 * side + 2], length)
+            for row in {row for rows in groups.values() for row in rows}
+            for side, pool in enumerate(pools)
+        }
+    except RobostageError as error:
+        # Votes from rewards need no pictures, and those from video have already read them all.
+        say(f"The report will have no film strips. {error.problem}")
+    return dict(sorted(arrays.items()))
+
+
+def _of_different_episodes(indices: np.ndarray, rows: np.ndarray) -> list[int]:
+    """The first rows that share no episode, since the very first ones tend to show one moment again and again."""
+    chosen: list[int] = []
+    while len(rows) and len(chosen) < _PAIRS_PER_GROUP:
+        chosen.append(int(rows[0]))
+        rows = rows[(indices[rows][:, ::2] != indices[rows[0], ::2]).all(axis=1)]
+    return chosen
+
+
+def _strip(pool: Pool, episode: int, start: int, length: int) -> np.ndarray:
+    video = pool.video(int(episode))
+    video.check()
+    numbers = np.unique(np.linspace(start, min(start + length, video.steps) - 1, _FRAMES_PER_STRIP).round())
+    frames = []
+    for frame in video.frames(numbers.astype(int).tolist()):
+        width = max(round(frame.shape[1] * _STRIP_HEIGHT / frame.shape[0]), 1)
+        small = cv2.resize(frame, (width, _STRIP_HEIGHT), interpolation=cv2.INTER_AREA)
+        frames.append(np.pad(small, ((0, 0), (0, 2), (0, 0)), constant_values=255))
+    return np.hstack(frames)

@@ -1,0 +1,148 @@
+"""A page that shows how far a preference dataset's labels can be trusted."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from robostage.core.html import figure_uri, image_uri, render_page
+from robostage.pbrl import selection
+from robostage.pbrl.buffers import ReplayBuffer
+from robostage.pbrl.build import TRUTHS, summary
+from robostage.pbrl.pairs import Queries
+from robostage.pbrl.storage import REPORT, Arrays, SavedPairs
+
+_CURVES_PER_POOL, _CURVE_COLUMNS = 12, 6
+_BLUE, _ORANGE, _GREY = "#1f6fb5", "#d9730d", "#9aa4b1"
+_VISIBLE_PROGRESS = 0.05
+
+
+def write_report(folder: str | Path, out: str | Path | None = None) -> Path:
+    """Write the page for the dataset in `folder`, by default as report.html inside it, and return its path."""
+    saved = SavedPairs.open(folder)
+    manifest, queries, previews = saved.manifest, saved.queries(), saved.arrays("previews.npz")
+    video, buffers = manifest["settings"]["video"], saved.buffers()
+    target = video["target"] if video else "level"
+    judged = video is not None and any(found["percent"] is not None for found in _agreements(manifest))
+    path = saved.folder / REPORT if out is None else Path(out).expanduser()
+    render_page(
+        path,
+        "robostage.pbrl",
+        "report.html",
+        title=f"Preference pairs: {manifest['task_name']}" if manifest["task_name"] else "Preference pairs",
+        manifest=manifest,
+        summary=summary(manifest),
+        video=video,
+        truth=TRUTHS[target],
+        retention=figure_uri(_retention_figure(queries, target)) if judged else None,
+        gaps=figure_uri(_gap_figure(queries)),
+        curves=[
+            figure_uri(_curve_figure(side, buffers[side], manifest["pools"][side]["episodes"], previews))
+            for side in range(1 if buffers[0] is buffers[1] else 2)
+        ],
+        groups={
+            name.removeprefix("rows/"): [_pair(row, queries, manifest, previews, target) for row in rows]
+            for name, rows in previews.items()
+            if name.startswith("rows/")
+        },
+    )
+    return path
+
+
+def accuracy_by_retention(scores: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The share of pairs kept, clearest first, and the agreement among them, both in percent."""
+    order = selection.clearest_first(scores)
+    order = order[selection.labels(scores[order]) != selection.TIE]
+    true_labels = selection.labels(truth[order])
+    right, decided = np.cumsum(selection.labels(scores[order]) == true_labels), np.cumsum(true_labels != selection.TIE)
+    known = np.flatnonzero(decided)
+    return 100 * (known + 1) / len(scores), 100 * right[known] / decided[known]
+
+
+def _agreements(manifest: dict[str, Any]) -> list[dict[str, Any]]:
+    return list((manifest["training"]["agreement"] or {}).values())
+
+
+def _retention_figure(queries: Queries, target: str) -> Figure:
+    figure = Figure(figsize=(5.2, 3.3))
+    axes = figure.subplots()
+    lowest = 50.0
+    for name, label in TRUTHS.items():
+        truth = queries.truth(name)
+        assert truth is not None
+        retention, accuracy = accuracy_by_retention(queries.scores, truth)
+        shown = np.flatnonzero(retention >= 1)[:: max(len(retention) // 1000, 1)]
+        axes.plot(retention[shown], accuracy[shown], color=_BLUE if name == target else _GREY, label=label)
+        lowest = accuracy[shown].min(initial=lowest)
+    axes.axvline(100 * queries.kept.mean(), color=_ORANGE, linestyle="--", label="kept here")
+    axes.set(xlabel="pairs kept, clearest first (%)", ylabel="agreement (%)", xlim=(0, 100), ylim=(lowest - 2, 101))
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False, loc="lower left")
+    return figure
+
+
+def _gap_figure(queries: Queries) -> Figure:
+    figure = Figure(figsize=(5.2, 3.3))
+    axes, gaps = figure.subplots(), selection.gaps(queries.scores)
+    label = "gap between a pair's two scores"
+    if 0 < np.median(gaps) < 1e-3 * gaps.max():
+        gaps, label = np.log10(np.maximum(gaps, gaps[gaps > 0].min())), f"log10 of the {label}"
+    parts = [gaps[queries.kept], gaps[~queries.kept]]
+    spread = (gaps.min(), gaps.max()) if np.ptp(gaps) > 1e-9 * np.abs(gaps).max() else (gaps[0] - 1, gaps[0] + 1)
+    axes.hist(parts, bins=50, range=spread, stacked=True, color=[_BLUE, _GREY], label=["kept", "dropped"])
+    axes.set(xlabel=label, ylabel="pairs")
+    axes.legend(frameon=False)
+    return figure
+
+
+def _curve_figure(side: int, buffer: ReplayBuffer, numbers: Sequence[int], previews: Arrays) -> Figure:
+    def curve_of(place: int) -> np.ndarray | None:
+        return previews.get(f"curve/{side}/{place}")
+
+    places = [place for place in range(len(buffer)) if curve_of(place) is not None] or list(range(len(buffer)))
+    places = [
+        places[i] for i in np.linspace(0, len(places) - 1, min(len(places), _CURVES_PER_POOL)).round().astype(int)
+    ]
+    rows = -(-len(places) // _CURVE_COLUMNS)
+    figure = Figure(figsize=(11, 0.3 + 1.6 * rows), layout="constrained")
+    grid = figure.subplots(rows, _CURVE_COLUMNS, squeeze=False, sharey=True).ravel()
+    rewards = [buffer.episodes[place]["reward"].astype(float) for place in places] if buffer.has_rewards else []
+    known = np.concatenate([[], *(reward[np.isfinite(reward)] for reward in rewards)])
+    low, span = (known.min(), np.ptp(known) or 1.0) if len(known) else (0.0, 1.0)
+    for number, (place, axes) in enumerate(zip(places, grid, strict=False)):
+        title = f"episode {numbers[place]}"
+        if rewards:
+            axes.fill_between(
+                range(len(rewards[number])), (rewards[number] - low) / span, color=_GREY, alpha=0.55, lw=0
+            )
+        if (curve := curve_of(place)) is not None:
+            if 0 < curve.max() < _VISIBLE_PROGRESS:  # orca's coverage, which would be a flat line
+                curve, title = curve / curve.max(), f"{title}, peak {curve.max():.0e}"
+            axes.plot(curve, color=_BLUE)
+        axes.set_title(title, fontsize=9)
+        axes.tick_params(labelsize=8)
+    for axes in grid[len(places) :]:
+        axes.set_axis_off()
+    return figure
+
+
+def _pair(row: int, queries: Queries, manifest: dict[str, Any], previews: Arrays, target: str) -> dict[str, Any]:
+    truth, label = queries.truth(target), selection.labels(queries.scores[row, None])[0]
+    sides = []
+    for side, pool in enumerate(manifest["pools"]):
+        place, start = queries.indices[row, 2 * side : 2 * side + 2]
+        strip = previews.get(f"strip/{side}/{row}")
+        sides.append(
+            {
+                "episode": pool["episodes"][place],
+                "task": pool["tasks"][place],
+                "start": start,
+                "score": queries.scores[row, side],
+                "truth": None if truth is None else truth[row, side],
+                "preferred": label == side,
+                "strip": None if strip is None else image_uri(strip),
+            }
+        )
+    return {"sides": sides}

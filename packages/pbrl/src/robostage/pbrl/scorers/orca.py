@@ -1,0 +1,39 @@
+"""ORCA's ordered coverage, as PGPG uses it: the chance that every reference frame has been met, in order."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from robostage.pbrl.scorers.base import Features, Scorer
+from robostage.pbrl.scorers.distances import ReferenceFrames
+
+_TEMPERATURE_RANGE = (0.05, 0.30)
+
+
+class Orca(Scorer):
+    def __init__(self, references: Sequence[Features], context: int = 3) -> None:
+        self._references = ReferenceFrames(references, context)
+        lengths, starts = self._references.lengths, self._references.starts
+        # Longest first, so that the references that still have a frame j are always the leading ones.
+        self._order = np.argsort(-lengths, kind="stable")
+        starts, lengths = starts[self._order], lengths[self._order]
+        self._rows = [starts[lengths - 1 > frame] + frame for frame in range(lengths[0] - 1)]
+        self._last_rows = starts + lengths - 1
+
+    def log_coverage(self, episode: Features) -> np.ndarray:
+        """log g as (references, frames). g is a product over hundreds of frames, so the work is done in logs."""
+        surprise = self._references.distances(episode)
+        surprise /= np.clip(2 * surprise.min(axis=1, keepdims=True), *_TEMPERATURE_RANGE)
+        total = np.zeros((len(self._order), len(episode)))
+        # Floats that are not negative sort as their bits do, and numpy's running minimum is twice as fast on integers.
+        bits = total.view(np.int64)
+        for rows in self._rows:
+            total[: len(rows)] += surprise[rows]
+            np.minimum.accumulate(bits[: len(rows)], axis=1, out=bits[: len(rows)])
+        total += surprise[self._last_rows]
+        return -total[np.argsort(self._order)]
+
+    def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
+        coverage = np.zeros((len(self._order), 1 + len(episode)))
+        np.exp(self.log_coverage(episode), out=coverage[:, 1:])
+        return coverage if without is None else np.delete(coverage, without, axis=0)
