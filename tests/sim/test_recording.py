@@ -88,6 +88,9 @@ def test_the_reward_tells_each_mistake(task):
     assert reward["drop"].max() - reward["drop"][-1] > 0.2
     assert np.ptp(reward["stall"][-25:]) < 0.05
     assert reward["miss"].max() < 0.45
+    tremor = episodes[None].columns["action"] - episodes[None].columns["intended_action"]
+    assert 0.02 < tremor[:, :3].std() < settings.noise
+    assert not tremor[:, 6].any()
     heights = episodes["drop"].columns["observation.object_poses"][:, 2]
     assert heights.max() - heights[-1] > 0.02
 
@@ -124,12 +127,13 @@ def test_other_settings_never_mix_into_a_recording(demos):
 
 def test_the_command_records_what_the_cameras_see(tmp_path, envs, renderer):
     arguments = ["sim", "record", str(tmp_path), "--tasks", "lift", "--episodes", "1", "--image_size", "32"]
-    result = CliRunner().invoke(main, [*arguments, "--no-video"])
+    result = CliRunner().invoke(main, [*arguments, "--no-video", "--object-state"])
     assert result.exit_code == 0, result.output
     episode, env = open_dataset(tmp_path)[0], envs["lift"]
     env.reset(recorded_start(episode)[1])
     for action in episode.column("action")[:20]:
         env.step(action)
+    assert np.array_equal(episode.column("observation.state_with_objects")[20], [*env.state(), *env.object_poses()])
     for camera, column in (("agent", "image"), ("wrist", "wrist_image")):
         assert np.array_equal(episode.frames(f"observation.images.{column}", [20])[0], env.render(camera, 32))
 

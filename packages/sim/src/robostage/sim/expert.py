@@ -42,6 +42,7 @@ class Expert:
         self._rng, self._noise, self._pace, self._mistake = rng, noise, pace, mistake
         self._stage, self._steps_in_stage = _Stage.REACH, 0
         self._motion, self._tremor = np.zeros(6), np.zeros(6)
+        self.intended_action = np.zeros(7, np.float32)  # the last action without its tremor
         self._yaw = 0.0
         self._dropped = self._closed = False
         self._stalled_steps = 0
@@ -57,7 +58,7 @@ class Expert:
 
     def act(self, state: np.ndarray, object_poses: np.ndarray, progress: float) -> np.ndarray:
         """The next action, from the environment's `state()`, `object_poses()` and `reward()`."""
-        hand, cube, tray = state[:3], object_poses[:7], object_poses[7:10] if len(object_poses) > 7 else None
+        hand, cube, tray = state[:3], object_poses[:7], object_poses[7:10] if object_poses[7:].any() else None
         if self._stalled_steps or (self._mistake == "stall" and progress > 0.2 + 0.5 * self._when):
             self._stalled_steps += 1
             offset = np.zeros(3)
@@ -74,6 +75,7 @@ class Expert:
         # The hand is steadier when it moves slowly, or it could never grip.
         steadiness = 0.25 + 0.75 * np.abs(self._motion[:3]).max() / _PEAK
         gripper = 1 if self._closed and not self._dropped else -1
+        self.intended_action = np.append(self._motion, gripper).astype(np.float32)
         return np.append((self._motion + steadiness * self._tremor).clip(-1, 1), gripper).astype(np.float32)
 
     def _offset(self, hand: np.ndarray, cube: np.ndarray, tray: np.ndarray | None) -> np.ndarray:

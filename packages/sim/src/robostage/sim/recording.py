@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 CAMERA_COLUMNS = {"agent": "observation.images.image", "wrist": "observation.images.wrist_image"}
 _SCRIPT_VERSION = 1  # raise it whenever the same settings would give other episodes
 _ATTEMPTS = 20
-_POSE_WIDTH = 14  # the cube, then the tray
 _EPISODES_PER_WORKER = 8  # a worker takes about as long to start as to record this many
 
 
@@ -48,6 +47,7 @@ class RecordSettings:
     min_pace: float = 1.0  # each episode's top speed is drawn between this share of the usual one and all of it
     failure_rate: float = 0.0  # the share of episodes with a scripted mistake
     mistakes: tuple[str, ...] = MISTAKES
+    object_state: bool = False  # also store the state and the objects' poses as one column, for a policy to read
     video: bool = True
     crf: int = 23
     keyframe_interval: int = 10
@@ -198,14 +198,16 @@ def _perform(
             "action": expert.act(state, poses, reward),
             **{CAMERA_COLUMNS[camera]: env.render(camera, settings.image_size) for camera in settings.cameras},
         }
+        if settings.noise:
+            row["intended_action"] = expert.intended_action
         success = env.step(row["action"])
         reward = env.reward()
         rows.append({**row, "next.reward": np.float32(reward), "next.success": success})
 
     columns = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-    # Every episode of a dataset has the same width, so a task with fewer objects is padded with zeros.
-    poses = columns["observation.object_poses"]
-    columns["observation.object_poses"] = np.pad(poses, ((0, 0), (0, _POSE_WIDTH - poses.shape[1])))
+    if settings.object_state:
+        parts = [columns["observation.state"], columns["observation.object_poses"]]
+        columns["observation.state_with_objects"] = np.concatenate(parts, axis=1)
     frames = {CAMERA_COLUMNS[camera]: columns.pop(CAMERA_COLUMNS[camera]) for camera in settings.cameras}
     metadata = {
         "task_name": env.task.name,

@@ -1,5 +1,6 @@
 """Off-screen camera images, drawn only on request."""
 
+import atexit
 import functools
 import importlib
 import os
@@ -35,6 +36,7 @@ def _open_context() -> tuple[str, Any]:
         raise RendererError(
             f"Camera images cannot be drawn: {backend} did not start ({type(error).__name__}: {error}).", _REMEDY
         ) from error
+    atexit.register(context.free)  # left to the garbage collector, it would outlive the module that frees it
     return backend, context
 
 

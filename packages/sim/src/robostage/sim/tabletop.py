@@ -55,6 +55,11 @@ class TabletopEnv(Env):
         qpos[FINGERS.stop :] = x, y, TABLE_HEIGHT + CUBE_HALF, np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)
         return Start((0.0, *qpos.tolist(), *[0.0] * self.model.nv), fixtures)
 
+    def object_poses(self) -> np.ndarray:
+        """The cube's pose, then the tray's, which is zeros in a task without one so that tasks can share a dataset."""
+        poses = super().object_poses()
+        return poses if self._has_tray else np.concatenate([poses, np.zeros_like(poses)])
+
     @abstractmethod
     def _draw_layout(self, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, tuple[float, ...]]]:
         """Where the cube is on the table, and the poses of the fixtures."""

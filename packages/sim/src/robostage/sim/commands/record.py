@@ -22,6 +22,7 @@ from robostage.sim.tasks import ACTION_LIMITS, CAMERAS, MISTAKES, OWN_TASKS
 @click.option("--min-pace", type=float, help="Draw each episode's top speed from this share to 1.  [default: 1]")
 @click.option("--failure-rate", type=float, help="The share of episodes that fail.  [default: 0]")
 @click.option("--mistakes", type=cli.ValueList(), default=",".join(MISTAKES), help="The ways in which they fail.")
+@click.option("--object-state", is_flag=True, help="Add the column observation.state_with_objects.")
 @click.option("--video/--no-video", default=True, help="Store H.264 video, or lossless PNGs.")
 @click.option("--crf", default=23, help="Video quality, from 0 (best) to 51.")
 @click.option("--keyframe-interval", default=10, help="Higher makes smaller videos that are slower to sample.")

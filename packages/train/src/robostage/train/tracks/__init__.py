@@ -1,1 +1,35 @@
-"""Point-track labels."""
+"""Point tracks: the labeller, the cameras' calibration, and the query points that a policy takes as its state."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from robostage.train.tracks.calibration import Calibration, CalibrationSet, Camera, read_calibrations
+    from robostage.train.tracks.gripper import query_points
+    from robostage.train.tracks.labelling import TrackSettings, label_tracks
+    from robostage.train.tracks.scenes import scene_calibration
+
+__all__ = [
+    "Calibration",
+    "CalibrationSet",
+    "Camera",
+    "TrackSettings",
+    "label_tracks",
+    "query_points",
+    "read_calibrations",
+    "scene_calibration",
+]
+
+_MODULES = {
+    "calibration": ("Calibration", "CalibrationSet", "Camera", "read_calibrations"),
+    "gripper": ("query_points",),
+    "labelling": ("TrackSettings", "label_tracks"),
+    "scenes": ("scene_calibration",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

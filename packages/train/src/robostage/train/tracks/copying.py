@@ -1,0 +1,113 @@
+"""Copies a LeRobot dataset file by file, in its own version, with more columns in its data files."""
+
+import functools
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from robostage.core.errors import DatasetError
+from robostage.core.files import atomic_file, write_json
+from robostage.core.readers.lerobot import LeRobotEpisode, LeRobotSource
+from robostage.core.readers.parquet import reading
+
+INFO_FILE = Path("meta/info.json")
+_MOST_ROWS = 1000  # in a row group; a reader loads a whole one to get a row
+
+
+def data_files(source: LeRobotSource) -> dict[Path, list[int]]:
+    """Each data file, relative to the dataset, with the numbers of its episodes."""
+    files: dict[Path, list[int]] = {}
+    for index in source.indices:
+        path = Path(os.path.relpath(LeRobotEpisode(source, index).data_file(), source.path))
+        if ".." in path.parts:
+            raise DatasetError(
+                f"The data_path in {source.path / INFO_FILE} leads outside the dataset, so it cannot be copied.",
+                "Move the data files into the dataset's folder, and correct data_path.",
+            )
+        files.setdefault(path, []).append(index)
+    return files
+
+
+def other_files(source: LeRobotSource, rewritten: set[Path]) -> list[Path]:
+    """Every other file, through links, but for hidden ones such as .git and the Hub's .cache."""
+    found = []
+    for folder, subfolders, names in os.walk(source.path, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        found += [Path(folder, name).relative_to(source.path) for name in names if not name.startswith(".")]
+    return sorted(path for path in found if path not in rewritten and (source.path / path).is_file())
+
+
+def copy_file(source: Path, target: Path) -> None:
+    # Not a link: editing the copy in place would then change the source.
+    with atomic_file(target) as partial:
+        shutil.copyfile(source, partial)
+
+
+def write_with_columns(
+    source: LeRobotSource,
+    indices: Sequence[int],
+    target: Path,
+    columns_of: Callable[[int], Mapping[str, np.ndarray]],
+) -> None:
+    """Write the data file of these episodes to `target`, with `columns_of(episode)` added, a row group at a time."""
+    episodes = sorted((LeRobotEpisode(source, index) for index in indices), key=lambda episode: episode.rows.start)
+    path = episodes[0].data_file()
+    columns_of = functools.lru_cache(maxsize=1)(columns_of)
+    with atomic_file(target) as partial:
+        writer, first = None, 0
+        try:
+            for table in _tables(path):
+                stop = first + len(table)
+                parts = [
+                    (episode.index, slice(max(first - episode.rows.start, 0), stop - episode.rows.start))
+                    for episode in episodes
+                    if episode.rows.start < stop and first < episode.rows.stop
+                ]
+                pieces = [{name: values[rows] for name, values in columns_of(index).items()} for index, rows in parts]
+                if sum(len(next(iter(piece.values()))) for piece in pieces) != len(table):
+                    raise DatasetError(
+                        f"{path} has rows of episodes that the metadata does not list.", "Export the dataset again."
+                    )
+                table = table.drop_columns([name for name in pieces[0] if name in table.column_names])
+                for name in pieces[0]:
+                    table = table.append_column(name, _nested(np.concatenate([piece[name] for piece in pieces])))
+                writer = writer or pq.ParquetWriter(
+                    partial,
+                    table.schema,
+                    compression="zstd",
+                    use_dictionary=[name for name in table.column_names if name not in pieces[0]],
+                )
+                writer.write_table(table)
+                first = stop
+        finally:
+            if writer is not None:
+                writer.close()
+
+
+def write_info(source: LeRobotSource, out: Path, columns: Mapping[str, np.ndarray]) -> None:
+    """Write info.json, without which no reader takes the folder for a dataset."""
+    added = {
+        name: {"dtype": values.dtype.name, "shape": list(values.shape[1:]), "names": None}
+        for name, values in columns.items()
+    }
+    write_json(out / INFO_FILE, {**source.info, "features": {**source.info["features"], **added}})
+
+
+def _tables(path: Path) -> Iterator[pa.Table]:
+    with reading(path), pq.ParquetFile(path) as file:
+        for group in range(file.num_row_groups):
+            for batch in file.iter_batches(_MOST_ROWS, row_groups=[group], use_threads=False):
+                yield pa.Table.from_batches([batch])
+
+
+def _nested(values: np.ndarray) -> pa.Array:
+    """Lists of lists, as lerobot stores a feature of several dimensions."""
+    array = pa.array(values.ravel())
+    for size in reversed(values.shape[1:]):
+        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
+    return array
