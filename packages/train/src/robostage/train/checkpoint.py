@@ -23,7 +23,7 @@ from robostage.train.configs import TrainConfig
 if TYPE_CHECKING:
     import torch
 
-    from robostage.train.data import Statistics
+    from robostage.train.data import Demonstrations, Statistics
     from robostage.train.model import Pi05
     from robostage.train.tokenizer import Tokenizer
 
@@ -51,6 +51,12 @@ class Checkpoint:
     config: TrainConfig
     identity: Mapping[str, Any]
     """The settings, and digests of the data and the base weights, that a resumed run must match."""
+    run_id: str
+    """The same for all steps of a run, and new when the run is overwritten."""
+    prompts: tuple[str, ...]
+    """The dataset's distinct task texts."""
+    camera_sizes: Mapping[str, tuple[int, int]]
+    """The height and width that each camera has in the dataset."""
 
     @classmethod
     def open(cls, path: str | Path) -> Self:
@@ -67,7 +73,15 @@ class Checkpoint:
         description = read_json(file)
         try:
             require_known_version(file, description["format_version"], FORMAT_VERSION)
-            return cls(path, description["step"], TrainConfig.from_dict(description["config"]), description["identity"])
+            return cls(
+                path=path,
+                step=description["step"],
+                config=TrainConfig.from_dict(description["config"]),
+                identity=description["identity"],
+                run_id=description["run_id"],
+                prompts=tuple(description["prompts"]),
+                camera_sizes={name: (height, width) for name, (height, width) in description["camera_sizes"].items()},
+            )
         except (KeyError, TypeError) as error:
             raise CheckpointError(f"{file} is damaged: {error!r}.", "Restore it, or use another step.") from error
 
@@ -124,6 +138,8 @@ def write_description(
     *,
     config: TrainConfig,
     identity: Mapping[str, Any],
+    run_id: str,
+    demos: "Demonstrations",
     statistics: "Statistics",
     tokenizer: "Tokenizer",
 ) -> None:
@@ -136,6 +152,9 @@ def write_description(
         "stand_in": config.model.is_tiny,
         "controller": config.controller,
         "weights": "live" if config.ema_decay is None else "ema",
+        "run_id": run_id,
+        "prompts": sorted({episode.prompt for episode in demos.episodes}),
+        "camera_sizes": {name: list(map(int, demos.source.cameras[name])) for name in demos.config.cameras or ()},
         "config": config.to_dict(),
         "identity": identity,
     }

@@ -19,11 +19,16 @@ from robostage.train.training.saver import Saver
 from robostage.train.training.signals import deferred_stop
 from robostage.train.training.world import World
 
-_TRAINING, _HELD_OUT = 0, 1  # two streams of noise
+_HELD_OUT_STEP = 0  # training counts from 1, which leaves this step's noise free
 
 
 class NonFiniteLossError(RobostageError):
     """Training diverged. The step was not applied, and nothing was saved after it."""
+
+
+def batch_noise(config: TrainConfig, shape: Sequence[int], step: int) -> FlowNoise:
+    seed = int(np.random.SeedSequence([config.seed, step]).generate_state(1)[0])
+    return FlowNoise.draw(config.model, shape, torch.Generator().manual_seed(seed))
 
 
 @dataclass
@@ -50,7 +55,7 @@ class Loop:
             window = _Window()
             for step, batch in enumerate(batches, start + 1):
                 window.end_wait()
-                noise = self._noise(batch.observation.speed.shape, _TRAINING, step)
+                noise = self._noise(batch.observation.speed.shape, step)
                 losses = learner.backward(batch.observation, batch.targets, noise)
                 norm = learner.clip_gradients()
                 request = stop.number or signal.SIGHUP * world.orphaned
@@ -85,18 +90,16 @@ class Loop:
         means = {name: total / self.config.batch_size for name, total in zip(names, sums, strict=False)}
         return means, round(numbers / max(asking, 1)), failed > 0
 
-    def _noise(self, shape: Sequence[int], stream: int, step: int) -> FlowNoise:
+    def _noise(self, shape: Sequence[int], step: int) -> FlowNoise:
         """This process's `shape` of noise that is drawn for all, so that the split between them changes nothing."""
         rows, *speeds = shape
-        seed = int(np.random.SeedSequence([self.config.seed, stream, step]).generate_state(1)[0])
-        generator = torch.Generator().manual_seed(seed)
-        noise = FlowNoise.draw(self.config.model, (rows * self.world.size, *speeds), generator)
+        noise = batch_noise(self.config, (rows * self.world.size, *speeds), step)
         return noise[self.world.rank * rows : (self.world.rank + 1) * rows]
 
     def _held_out_loss(self, speed: float) -> float:
         world, done, sums = self.world, 0, []
         batches = list(self.loader.held_out(speed, self.config.eval_samples, rank=world.rank, world=world.size))
-        noise = self._noise([sum(len(batch.samples) for batch in batches)], _HELD_OUT, 0)
+        noise = self._noise([sum(len(batch.samples) for batch in batches)], _HELD_OUT_STEP)
         for batch in batches:
             rows = slice(done, done + len(batch.samples))
             sums.append(self.learner.measure(batch.observation, batch.targets, noise[rows])[0])

@@ -1,6 +1,7 @@
 """One launch of a training run, from its checks to its last checkpoint."""
 
 import functools
+import math
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,7 +13,6 @@ from robostage.core.files import exclusive
 from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps, write_description
 from robostage.train.configs import TrainConfig
 from robostage.train.data import Demonstrations, ensure_statistics, statistics_path
-from robostage.train.training import run_folder as folders
 from robostage.train.training.learner import Learner, load_model
 from robostage.train.training.loop import Loop
 from robostage.train.training.memory import Devices, MemoryPlan, SampleShape, plan_memory
@@ -20,6 +20,7 @@ from robostage.train.training.metrics import Metrics
 from robostage.train.training.options import RunOptions
 from robostage.train.training.preflight import Inputs, check_batch, check_inputs, training_device
 from robostage.train.training.result import RunResult
+from robostage.train.training.run_folder import LOCK_FILE, Claim, claim_folder
 from robostage.train.training.saver import Saver, require_space, space_for_run
 from robostage.train.training.world import World, joined_world, local_processes
 
@@ -34,45 +35,23 @@ def train(config: TrainConfig, options: RunOptions) -> RunResult:
     run_dir = run_folder(options.project_root, config.name, options.exp_name)
     with joined_world(training_device(config, options)) as world, ExitStack() as held:
         inputs = _open_inputs(config, options, world)
-        config, identity = inputs.config, inputs.identity()
         world.say("\n".join(inputs.notes()))
         plan = _plan(inputs, options, world)
         world.say(plan.describe())
-
-        launch = {"launch_ids": world.launch_ids(), "is_restart": world.is_restart()}
-
-        def take_folder() -> tuple[str, Checkpoint | None]:
-            held.enter_context(exclusive(run_dir / folders.LOCK_FILE, f"the run {run_dir}"))
-            run_id = folders.claim(run_dir, overwrite=options.overwrite, **launch)
-            return run_id, folders.checkpoint_to_resume(run_dir, identity)
-
-        run_id, resumed = world.on_lead(take_folder)
-        start = resumed.step if resumed else 0
-        describe = functools.partial(
-            write_description,
-            config=config,
-            identity=resumed.identity if resumed else identity,
-            statistics=inputs.statistics,
-            tokenizer=inputs.tokenizer,
-        )
-        saver = held.enter_context(Saver(run_dir, options.keep_checkpoints, describe))
-        world.on_lead(lambda: _check_disk(saver, run_dir, config, options, plan, start))
+        claim = _claim(run_dir, inputs, options, world, held)
+        saver = held.enter_context(_saver(claim, inputs, options))
+        world.on_lead(lambda: _check_disk(claim, saver, config, options, plan))
         stop_signal = 0
-        if start >= config.num_train_steps:
-            world.say(f"This run already has {start} steps. Raise --num-train-steps to train it further.")
+        if claim.start >= config.num_train_steps:
+            world.say(f"This run already has {claim.start} steps. Raise --num-train-steps to train it further.")
         else:
-            learner = _learner(inputs, options, world, plan, resumed)
-            metrics = held.enter_context(Metrics(run_dir, start)) if world.is_lead else None
-            if metrics is not None and options.wandb_enabled:
-                metrics.start_wandb(
-                    project=options.project_name, name=options.exp_name, run_id=run_id, config=config.to_dict()
-                )
+            learner = _learner(inputs, options, world, plan, claim.resumed)
+            world.on_lead(claim.begin)
+            metrics = held.enter_context(_metrics(claim, inputs, options)) if world.is_lead else None
             workers = options.loader_workers(on_gpu=world.device.type == "cuda", processes=local_processes())
-            stream = inputs.loader.batches(
-                start, config.num_train_steps, rank=world.rank, world=world.size, workers=workers
-            )
-            with stream as batches:
-                stop_signal = Loop(config, world, learner, inputs.loader, metrics, saver).run(start, batches)
+            steps = (claim.start, config.num_train_steps)
+            with inputs.loader.batches(*steps, rank=world.rank, world=world.size, workers=workers) as batches:
+                stop_signal = Loop(config, world, learner, inputs.loader, metrics, saver).run(claim.start, batches)
         result = world.on_lead(lambda: RunResult.read(run_dir, stop_signal))
         world.say(result.describe())
         return result
@@ -102,14 +81,52 @@ def _plan(inputs: Inputs, options: RunOptions, world: World) -> MemoryPlan:
     return world.on_lead(plan)
 
 
-def _check_disk(
-    saver: Saver, run_dir: Path, config: TrainConfig, options: RunOptions, plan: MemoryPlan, start: int
-) -> None:
-    saver.prune()  # a kill may have come between a save and its pruning
-    interval = config.save_interval
-    to_save = -(-config.num_train_steps // interval) - start // interval if start < config.num_train_steps else 0
-    counts = {"saved": len(saved_steps(run_dir)), "to_save": to_save, "keep": options.keep_checkpoints}
-    require_space(run_dir, space_for_run(plan.weights_file_bytes, plan.state_file_bytes, **counts))
+def _claim(run_dir: Path, inputs: Inputs, options: RunOptions, world: World, held: ExitStack) -> Claim:
+    launch_ids, is_restart = world.launch_ids(), world.is_restart()
+
+    def take() -> Claim:
+        held.enter_context(exclusive(run_dir / LOCK_FILE, f"the run {run_dir}"))
+        return claim_folder(
+            run_dir, inputs.identity(), overwrite=options.overwrite, launch_ids=launch_ids, is_restart=is_restart
+        )
+
+    return world.on_lead(take)
+
+
+def _saver(claim: Claim, inputs: Inputs, options: RunOptions) -> Saver:
+    describe = functools.partial(
+        write_description,
+        config=inputs.config,
+        identity=claim.resumed.identity if claim.resumed else inputs.identity(),
+        run_id=claim.run_id,
+        demos=inputs.demos,
+        statistics=inputs.statistics,
+        tokenizer=inputs.tokenizer,
+    )
+    return Saver(claim.run_dir, options.keep_checkpoints, describe)
+
+
+def _check_disk(claim: Claim, saver: Saver, config: TrainConfig, options: RunOptions, plan: MemoryPlan) -> None:
+    if claim.resumed:
+        saver.drop_old_states()  # a kill may have come just after a save
+    last, interval = config.num_train_steps, config.save_interval
+    needed = space_for_run(
+        plan.weights_file_bytes,
+        plan.state_file_bytes,
+        saved=len(saved_steps(claim.run_dir)) if claim.resumed else 0,
+        to_save=math.ceil(last / interval) - claim.start // interval if claim.start < last else 0,
+        keep=options.keep_checkpoints,
+    )
+    require_space(claim.run_dir, needed - claim.bytes_to_clear())
+
+
+def _metrics(claim: Claim, inputs: Inputs, options: RunOptions) -> Metrics:
+    metrics = Metrics(claim.run_dir, claim.start)
+    if options.wandb_enabled:
+        metrics.start_wandb(
+            project=options.project_name, name=options.exp_name, run_id=claim.run_id, config=inputs.config.to_dict()
+        )
+    return metrics
 
 
 def _learner(

@@ -3,6 +3,7 @@
 import shutil
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from robostage.core.progress import say
 from robostage.train.checkpoint import METRICS_FILE, Checkpoint, require_known_version, saved_steps
 
 LOCK_FILE = ".lock"
-_RECORD_FILE = "run.json"
+_RECORD_FILE = ".overwrite.json"
 _RECORD_VERSION = 1
 
 
@@ -31,29 +32,61 @@ def discard(folder: Path) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f".partial-{folder.name}")))
 
 
-def claim(run_dir: Path, *, overwrite: bool, launch_ids: Sequence[str], is_restart: bool) -> str:
-    """Make the locked folder ready, and return the run's id, which lasts until the run is overwritten."""
+@dataclass(frozen=True)
+class Claim:
+    """What a launch will do with its locked folder: clear it, resume from `resumed`, or just start."""
+
+    run_dir: Path
+    run_id: str
+    launches: tuple[str, ...]
+    clears: bool
+    resumed: Checkpoint | None
+
+    @property
+    def start(self) -> int:
+        return self.resumed.step if self.resumed else 0
+
+    def bytes_to_clear(self) -> int:
+        folders = [folder for folder in step_folders(self.run_dir) if self.clears and not folder.is_symlink()]
+        return sum(file.lstat().st_size for folder in folders for file in folder.rglob("*"))
+
+    def begin(self) -> None:
+        """Clear the folder if that is due. This comes last, once nothing else can go wrong with the launch."""
+        if not self.clears:
+            return
+        if folders := step_folders(self.run_dir):
+            say(f"--overwrite: deleting the checkpoints in {self.run_dir}.")
+        for folder in folders:
+            discard(folder)
+        (self.run_dir / METRICS_FILE).unlink(missing_ok=True)
+        _record(self, cleared=True)
+
+
+def claim_folder(
+    run_dir: Path, identity: Mapping[str, Any], *, overwrite: bool, launch_ids: Sequence[str], is_restart: bool
+) -> Claim:
+    """Decide how a launch starts. The caller holds the folder's lock."""
     remove_partials(run_dir)
     path = run_dir / _RECORD_FILE
     record = read_json(path) if path.exists() else {}
     require_known_version(path, record.get("format_version", _RECORD_VERSION), _RECORD_VERSION)
     # torchrun counts restarts per node, and not those that follow a change of members, so launches have names too.
-    launches = set(record.get("launches", ()))
-    if overwrite and (is_restart or launches & set(launch_ids)):
+    earlier = record.get("launches", ())
+    seen_before = not set(earlier).isdisjoint(launch_ids)
+    clears = overwrite and (not record["cleared"] if seen_before else not is_restart)
+    if overwrite and not clears:
         say("This is a restart, so --overwrite clears nothing and the run resumes.")
-    elif overwrite:
-        folders = step_folders(run_dir)
-        if folders:
-            say(f"--overwrite: deleting the checkpoints in {run_dir}.")
-        for folder in folders:
-            discard(folder)
-        (run_dir / METRICS_FILE).unlink(missing_ok=True)
-        record, launches = {}, set()
-    run_id = record.get("id") or uuid.uuid4().hex[:12]
+    resumed = None if clears else checkpoint_to_resume(run_dir, identity)
+    launches = tuple(sorted({*launch_ids, *(earlier if seen_before else ())}))
+    made = Claim(run_dir, resumed.run_id if resumed else uuid.uuid4().hex[:12], launches, clears, resumed)
     if overwrite:
-        launches |= set(launch_ids)
-    write_json(path, {"format_version": _RECORD_VERSION, "id": run_id, "launches": sorted(launches)})
-    return run_id
+        _record(made, cleared=not clears)
+    return made
+
+
+def _record(made: Claim, *, cleared: bool) -> None:
+    record = {"format_version": _RECORD_VERSION, "launches": made.launches, "cleared": cleared}
+    write_json(made.run_dir / _RECORD_FILE, record)
 
 
 def checkpoint_to_resume(run_dir: Path, identity: Mapping[str, Any]) -> Checkpoint | None:

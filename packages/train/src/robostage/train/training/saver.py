@@ -57,12 +57,9 @@ class Saver:
         steps = saved_steps(self._run_dir)
         return f"The checkpoint {self._run_dir / str(steps[-1])} is intact." if steps else "No step had been saved."
 
-    def prune(self) -> None:
-        steps = saved_steps(self._run_dir)
-        for step in steps[:-1]:
+    def drop_old_states(self) -> None:
+        for step in saved_steps(self._run_dir)[:-1]:
             (self._run_dir / str(step) / STATE_FILE).unlink(missing_ok=True)
-        for step in steps[: -self._keep] if self._keep else ():
-            discard(self._run_dir / str(step))
 
     def _write(self, step: int, snapshot: Snapshot) -> None:
         files = {WEIGHTS_FILE: snapshot.weights, STATE_FILE: snapshot.state}
@@ -85,7 +82,9 @@ class Saver:
                 # safetensors makes its files private, whatever the umask.
                 (folder / name).chmod(folder.stat().st_mode & 0o666)
             self._describe(folder, step)
-        self.prune()
+        self.drop_old_states()
+        for old in saved_steps(self._run_dir)[: -self._keep] if self._keep else ():
+            discard(self._run_dir / str(old))
 
 
 def require_space(run_dir: Path, needed: int) -> None:

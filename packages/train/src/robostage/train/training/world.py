@@ -106,10 +106,12 @@ def joined_world(device: str) -> Iterator[World]:
     if several:
         backend = "nccl" if device == "cuda" else "gloo"
         handlers.append(InitProcessGroupKwargs(backend=backend, timeout=_COLLECTIVE_TIMEOUT))
+    callers_group = torch.distributed.is_initialized()
     accelerator = Accelerator(cpu=device == "cpu", mixed_precision="no", kwargs_handlers=handlers)
     try:
         yield World(accelerator)
-        accelerator.end_training()
+        if not callers_group:
+            accelerator.end_training()
     finally:
         # accelerate keeps its device in a global, which would bind the next run in this process.
         AcceleratorState._reset_state(reset_partial_state=True)

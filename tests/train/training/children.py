@@ -1,0 +1,66 @@
+"""What the processes of `support.fork` do. It runs this file, with the call to make in CALL."""
+
+import os
+import signal
+import sys
+
+import pytest
+import torch
+
+from robostage.core.errors import RobostageError
+from robostage.train import train
+from robostage.train.training.learner import Learner
+
+_CHANGES_TO_FILES = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod")
+
+
+def train_until_file_operation(config, options, fatal):
+    """Train, and die by SIGKILL just before the change to a file that is number `fatal` since the first update."""
+    update, seen = Learner.update, []
+
+    def count(event, arguments):
+        writes = event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if event in _CHANGES_TO_FILES and writes:
+            seen.append(event)
+            if len(seen) == fatal:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def start_counting(self, *arguments):
+        Learner.update = update
+        sys.addaudithook(count)
+        update(self, *arguments)
+
+    Learner.update = start_counting
+    train(config, options)
+
+
+def train_as_rank(rank, count, per_node, port, launches, sigterm):
+    """With `sigterm`, the last rank gets that signal during its first update."""
+    place = {"RANK": rank, "WORLD_SIZE": count, "LOCAL_RANK": rank % per_node, "LOCAL_WORLD_SIZE": per_node}
+    os.environ.update(
+        {name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+    )
+    torch.distributed.init_process_group("gloo")
+    update = Learner.update
+
+    def signalled(self, *arguments):
+        Learner.update = update
+        os.kill(os.getpid(), signal.SIGTERM)
+        update(self, *arguments)
+
+    if sigterm and rank == count - 1:
+        Learner.update = signalled
+    for config, options in launches:
+        train(config, options)
+    torch.distributed.destroy_process_group()
+
+
+def expect_error(config, options, message):
+    with pytest.raises(RobostageError, match=message):
+        train(config, options)
+
+
+function, arguments, environment = globals()["CALL"]
+os.environ.update(environment)
+torch.set_num_threads(1)
+globals()[function](*arguments)

@@ -1,0 +1,107 @@
+"""Several CPU processes over gloo: the code that GPUs run over NCCL."""
+
+import os
+import signal
+import sys
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from robostage.train.checkpoint import read_metrics, run_folder, saved_steps
+from tests.train.training.support import (
+    PATIENCE,
+    REPOSITORY,
+    assert_identical,
+    assert_same_but_for_rounding,
+    folder_of,
+    free_port,
+    losses,
+    options_for,
+    run,
+    run_ranks,
+    small_config,
+    started,
+    wait_until,
+)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_processes_give_the_update_of_one(libero_dataset, tracked_dataset, tmp_path, strategy):
+    shared_prefix = {"model": {"speed_integration": "modulation"}, "data": {"shared_prefix": True}}
+    cases = {
+        "plain": (small_config(libero_dataset), {}),
+        "pieces": (small_config(libero_dataset, **shared_prefix), {"gradient_accumulation": 2}),
+        "expert": (small_config(libero_dataset, trainable="expert"), {"activation_checkpointing": True}),
+        "head": (small_config(tracked_dataset, "pi05_tiny_stage2_track"), {}),
+    }
+    launches = [
+        (config, options_for(tmp_path / name, strategy=strategy, **more)) for name, (config, more) in cases.items()
+    ]
+    assert run_ranks(2, launches) == [0, 0]
+    for name, (config, _) in cases.items():
+        one = run(config, tmp_path / f"{name} alone").checkpoint.path.parent
+        assert_same_but_for_rounding(folder_of(tmp_path / name, config.name), one)
+
+
+@pytest.mark.parametrize(("strategy", "precision"), [("ddp", "mixed"), ("fsdp", "mixed"), ("fsdp", "bfloat16")])
+def test_sigterm_to_one_rank_saves_all_and_resume_is_bit_identical(libero_dataset, tmp_path, strategy, precision):
+    config = small_config(libero_dataset, precision=precision, save_interval=100)
+    stopped, whole = (options_for(tmp_path / name, strategy=strategy) for name in ("stopped", "whole"))
+    launches = [(config, stopped), (config, stopped), (config, whole)]
+    assert run_ranks(2, launches, sigterm=True) == [0, 0]
+    assert saved_steps(folder_of(stopped.project_root)) == [2, 4]
+    assert_identical(folder_of(stopped.project_root), folder_of(whole.project_root))
+    exact = run(replace(config, precision="float32"), tmp_path / "float32").checkpoint.path.parent
+    assert losses(folder_of(whole.project_root))[-1] == pytest.approx(losses(exact)[-1], rel=0.05)
+
+
+def test_a_run_moves_between_one_process_and_two_sharded_nodes(libero_dataset, tmp_path):
+    config = small_config(libero_dataset, num_train_steps=6)
+    run(config, tmp_path / "alone")
+    run(replace(config, num_train_steps=2), tmp_path)
+    launch = (replace(config, num_train_steps=4), options_for(tmp_path, strategy="fsdp"))
+    assert run_ranks(4, [launch], per_node=2) == [0] * 4
+    run(config, tmp_path)
+    assert_same_but_for_rounding(folder_of(tmp_path), folder_of(tmp_path / "alone"))
+
+
+def test_the_leads_error_ends_every_rank(libero_dataset, tmp_path):
+    config = small_config(libero_dataset)
+    run(config, tmp_path)
+    assert run_ranks(2, [(replace(config, seed=1), options_for(tmp_path))]) == [1, 1]
+
+
+def test_two_nodes_survive_a_killed_worker_and_overwrite_only_once(libero_dataset, tmp_path):
+    run_dir = run_folder(tmp_path, "pi05_tiny", "run")
+    (run_dir / "999").mkdir(parents=True)
+    (tmp_path / "site.env").write_text("WANDB_API_KEY=made-up-key\n")
+    command = [REPOSITORY / "scripts/run_train_multinode.sh", "job", "pi05_tiny", "run", "--overwrite"]
+    command += ["--batch-size", "2", "--num-train-steps", "40", "--save-interval", "3", "--keep-checkpoints", "0"]
+    command += ["--log-interval", "1", "--eval-samples", "2", "--num-workers", "0", "--no-wandb-enabled"]
+    variables = {
+        "WORKER_NUM": "2",
+        "NGPU": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "PORT": str(free_port()),
+        "DATA_ROOT": str(libero_dataset),
+        "PI05_BASE": "",
+        "PROJECT_ROOT": str(tmp_path),
+        "ENV_FILE": str(tmp_path / "site.env"),
+        "PYTHON": sys.executable,
+    }
+    with started(command, tmp_path / "a.log", **variables) as a, started(command, tmp_path / "b.log", **variables) as b:
+        wait_until(lambda: 3 in saved_steps(run_dir), a, b)
+        first_save = (run_dir / "3").stat().st_mtime_ns
+        (worker,) = psutil.Process(b.pid).children()
+        os.kill(worker.pid, signal.SIGKILL)
+        assert (a.wait(PATIENCE), b.wait(PATIENCE)) == (0, 0)
+
+    printed = (tmp_path / "a.log").read_text() + (tmp_path / "b.log").read_text()
+    assert "Resuming from step" in printed and printed.count("--overwrite: deleting") == 1
+    assert "made-up-key" not in printed
+    assert saved_steps(run_dir) == [*range(3, 40, 3), 40] and not (run_dir / "999").exists()
+    assert (run_dir / "3").stat().st_mtime_ns == first_save
+    assert [line["step"] for line in read_metrics(run_dir) if "loss" in line] == list(range(1, 41))
+    assert len(list((tmp_path / "logs/job").iterdir())) == 2
+    assert (run_dir / "40/model.safetensors").stat().st_mode & 0o777 == 0o660
