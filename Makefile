@@ -3,7 +3,7 @@
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help setup demo demo-eval preprocess train eval report inspect pbrl study doctor images \
-        test test-containers test-install lint bench parity pins
+        test test-containers test-install lint lint-containers bench parity pins
 
 OUT ?= outputs
 EXP ?= range_wide
@@ -114,6 +114,14 @@ lint: ## Check style and types; changes nothing
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+
+compose = $(if $(shell docker compose version 2>/dev/null),docker compose,docker-compose)
+
+lint-containers: ## Check the Dockerfile, both Compose variants and the shell scripts. Needs npx, Compose and shellcheck
+	npx --yes dockerfile-utils@0.16.3 lint docker/Dockerfile
+	$(compose) -f compose.yaml config --quiet
+	$(compose) -f compose.yaml -f compose.cpu.yaml config --quiet
+	shellcheck -x .ci/run docker/*.sh scripts/*.sh tools/*.sh
 
 bench: ## Measure the documented figures beside their baselines (ONLY=pbrl,loader)
 	@tools/setup.sh --if-needed

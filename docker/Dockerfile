@@ -3,12 +3,13 @@ ARG BASE_IMAGE=docker.io/library/debian:trixie-slim
 
 FROM ${BASE_IMAGE} AS torch
 COPY --chmod=755 docker/install.sh /usr/local/bin/install.sh
-# torch.compile needs a C++ compiler and Python's headers.
+# torch.compile needs a C++ compiler and Python's headers. Compose names inputs such as /inputs/data/../demos.
 RUN --mount=type=secret,id=ca_bundle,mode=0444 \
     install.sh debian ca-certificates g++ make python3 python3-dev python3-venv \
     && install.sh uv \
     && useradd --uid 1000 robostage \
-    && install -d -m 1777 /home/robostage /home/robostage/.cache /outputs
+    && install -d -m 1777 /home/robostage /home/robostage/.cache /outputs \
+    && install -d /inputs/data /inputs/base /inputs/1 /inputs/2 /inputs/expert
 ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:${PATH}
 WORKDIR /opt/robostage
 COPY requirements/pins.txt requirements/overrides.txt requirements/
@@ -16,7 +17,6 @@ COPY requirements/pins.txt requirements/overrides.txt requirements/
 ARG TORCH_BACKEND=default
 RUN --mount=type=secret,id=ca_bundle install.sh python torch torchvision
 # The packages are installed in editable mode before their sources arrive, so a source edit changes one layer.
-COPY pyproject.toml ./
 COPY packages/core/pyproject.toml packages/core/
 COPY packages/sim/pyproject.toml packages/sim/
 # HOME and USER serve any uid, including one with no account in the image.

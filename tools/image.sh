@@ -12,7 +12,7 @@ engine=$(tools/engine.sh)
 # Compose cannot ask who the user is, so it reads that from here.
 [ -e .env ] || printf 'HOST_UID=%s\nHOST_GID=%s\n' "$(id -u)" "$(id -g)" >.env 2>/dev/null || true
 
-sources=$(sed -n 's/^!//p' .dockerignore | xargs -I {} find {} -type f ! -name '*.pyc' -exec cksum {} + | sort | cksum | tr ' ' -)
+sources=$(sed -n 's/^!//p' .dockerignore | xargs -I PATH find PATH -type f ! -name '*.pyc' -exec cksum {} + | sort | cksum | tr ' ' -)
 label() { "$engine" image inspect --format "{{index .Config.Labels \"robostage.$2\"}}" "robostage-$1" 2>/dev/null || true; }
 
 for stage in "$@"; do

@@ -1,0 +1,98 @@
+"""Each stage in its real image. Run with `make test-containers`; with Podman, Compose needs DOCKER_HOST."""
+
+import os
+import shutil
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+
+from robostage.train.checkpoint import saved_steps
+
+pytestmark = pytest.mark.containers
+
+ROOT = Path(__file__).resolve().parents[2]
+USER = os.getuid() or 4321  # under root, someone with no account in the image
+ARGUMENTS = {
+    "preprocess": "--episodes 0-3 --device cpu",
+    "train": "--num-train-steps 20 --batch-size 8 --device cpu",
+    "pbrl": "--episodes-1 0 2 4 6 --episodes-2 0 2 --n-demos-for-preference 3 --num-queries 200 --device cpu",
+}
+
+
+def environment(out, arguments):
+    out.mkdir(exist_ok=True)
+    os.chown(out, USER, -1)
+    chosen = {"OUT": str(out), "ARGS": arguments, "HOST_UID": str(USER), "HOST_GID": str(os.getgid() or USER)}
+    return {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "MFLAGS"))} | chosen
+
+
+def run(command, out, arguments=""):
+    result = subprocess.run(command, cwd=ROOT, env=environment(out, arguments), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return subprocess.check_output([ROOT / "tools/engine.sh"], text=True).strip()
+
+
+@pytest.fixture(scope="module")
+def compose_run():
+    program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    # A machine's own needs, such as a proxy's certificates, go in Compose's usual override file.
+    files = ["compose.yaml", "compose.cpu.yaml", *(file.name for file in ROOT.glob("compose.override.yaml"))]
+    return [*program, *(f"--file={file}" for file in files), "run", "--rm", "-T"]
+
+
+@pytest.mark.parametrize("stage", ARGUMENTS)
+def test_make_and_compose_give_what_a_local_run_gives(stage, compose_run, tmp_path, assert_same_results):
+    run(["make", stage, "RUNTIME=local"], tmp_path / "local", ARGUMENTS[stage])
+    assert "Running in the container" in run(["make", stage], tmp_path / "by make, é", ARGUMENTS[stage])
+    run([*compose_run, stage], tmp_path / "by compose", ARGUMENTS[stage])
+    for out in (tmp_path / "by make, é", tmp_path / "by compose"):
+        assert_same_results(out, tmp_path / "local")
+        assert {file.stat().st_uid for file in out.rglob("*")} == {USER}
+
+
+@pytest.mark.parametrize(
+    ("stage", "present", "absent"),
+    [
+        ("preprocess", "tensorflow diffusers", "mujoco timm lerobot robostage.train"),
+        ("train", "mujoco libero", "tensorflow diffusers timm lerobot robostage.pbrl"),
+        ("pbrl", "timm", "tensorflow mujoco diffusers lerobot robostage.train"),
+    ],
+)
+def test_an_image_holds_its_own_stage_and_is_not_root(engine, tmp_path, stage, present, absent):
+    names = f"{present} {absent}".split()
+    code = f"import os, importlib.util as u; print(os.getuid(), *filter(u.find_spec, {names}))"
+    printed = run([engine, "run", "--rm", f"robostage-{stage}", "python", "-c", code], tmp_path)
+    assert f"1000 {present}" in printed.splitlines()
+
+
+def test_the_train_image_draws_and_compiles(tmp_path):
+    code = (
+        "import torch; from robostage.sim import check_renderer;"
+        "print(check_renderer(), torch.compile(lambda x: x * 2 + 1)(torch.ones(2)).tolist())"
+    )
+    assert "[3.0, 3.0]" in run(["tools/run.sh", "train", "python", "-c", code], tmp_path)
+
+
+def test_a_stopped_train_container_saves_and_then_resumes(engine, compose_run, tmp_path, assert_same_results):
+    arguments = "--num-train-steps 300 --batch-size 4 --save-interval 1000 --log-interval 5 --device cpu"
+    out, name = tmp_path / "stopped", f"robostage-test-{uuid.uuid4().hex[:8]}"
+    folder = out / "sample/checkpoints/pi05_tiny/pi05_online_sliding_range_wide_text"
+    metrics = folder / "metrics.jsonl"
+    with subprocess.Popen([*compose_run, "--name", name, "train"], cwd=ROOT, env=environment(out, arguments)) as first:
+        while first.poll() is None and not (metrics.exists() and '"loss"' in metrics.read_text()):
+            time.sleep(0.1)
+        subprocess.run([engine, "stop", "--time", "120", name], check=True)
+    (stopped_at,) = saved_steps(folder)
+    assert first.returncode != 0 and 0 < stopped_at < 300
+    assert f"step {stopped_at}" in run([*compose_run, "train"], out, arguments)
+    run(["make", "train"], tmp_path / "whole", arguments)
+    shutil.rmtree(folder / str(stopped_at), ignore_errors=True)
+    assert_same_results(out, tmp_path / "whole")

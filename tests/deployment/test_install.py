@@ -1,0 +1,67 @@
+"""Each stage alone, in a new environment outside the checkout. Run with `make test-install`; git gives HEAD."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.install
+
+ROOT = Path(__file__).resolve().parents[2]
+# Each stage's job on the sample, a file that the job makes, and packages that the stage must not bring.
+STAGES = {
+    "preprocess": (
+        "preprocess run --rlds-dir demos --output-dir out --svd-path stand-in --episodes 0-2",
+        "meta_info/out/stat.json",
+        {"mujoco", "robosuite", "lerobot", "timm"},
+    ),
+    "train": (
+        "train ablate --only range_wide --train-config pi05_tiny --data-root demos --project-root out "
+        "--num-train-steps 2",
+        "checkpoints/pi05_tiny/pi05_online_sliding_range_wide_text/2/model.safetensors",
+        {"mujoco", "tensorflow-cpu", "lerobot", "diffusers"},
+    ),
+    "pbrl": (
+        "pbrl build --dataset-1 demos --episodes-1 0 2 4 6 --n-demos-for-preference 3 --num-queries 100 "
+        "--feature-extractor timm:resnet18.a1_in1k --output-dir out",
+        "pairs.npz",
+        {"mujoco", "tensorflow-cpu", "tensorflow", "lerobot"},
+    ),
+}
+
+
+def run(*command, cwd):
+    clean = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    result = subprocess.run(command, cwd=cwd, env=clean, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def wheels(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheels")
+    run("uv", "build", "--all-packages", "--wheel", "--out-dir", folder, cwd=ROOT)
+    return folder
+
+
+@pytest.mark.parametrize("origin", ["wheels", "git"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_stage_installs_alone_and_runs(stage, origin, wheels, tmp_path):
+    job, product, unwanted = STAGES[stage]
+    if origin == "wheels":
+        requirements = [next(wheels.glob(f"robostage_{name}-*.whl")) for name in ("core", stage)]
+    else:
+        requirements = [f"git+{ROOT.as_uri()}#subdirectory=packages/{name}" for name in ("core", stage)]
+    run("uv", "venv", "--python", sys.executable, cwd=tmp_path)
+    run("uv", "pip", "install", "--constraint", ROOT / "requirements/pins.txt", *requirements, cwd=tmp_path)
+    installed = {package["name"] for package in json.loads(run("uv", "pip", "list", "--format=json", cwd=tmp_path))}
+    assert {name for name in installed if "robostage" in name} == {"robostage-core", f"robostage-{stage}"}
+    assert not installed & unwanted
+
+    robostage = tmp_path / ".venv/bin/robostage"
+    run(robostage, "sample", "demos", "--format", "rlds" if stage == "preprocess" else "lerobot", cwd=tmp_path)
+    run(robostage, *job.split(), cwd=tmp_path)
+    assert (tmp_path / "out" / product).stat().st_size
