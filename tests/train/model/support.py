@@ -3,9 +3,13 @@
 import dataclasses
 import io
 
+import numpy as np
 import sentencepiece
 import torch
+from safetensors.torch import save_file
 
+from robostage.train import RunOptions, get_config, train
+from robostage.train.data import DataConfig
 from robostage.train.model import Pi05Config, VisionConfig, build_model
 
 # lerobot's architecture, which fixes eight heads, at a size that runs in milliseconds.
@@ -65,3 +69,29 @@ def train_sentencepiece(path):
     )
     path.write_bytes(model.getvalue())
     return path
+
+
+def scrambled_checkpoint(root, dataset, model, **data):
+    """The checkpoint of one training step from `scrambled_model`'s weights."""
+    config = dataclasses.replace(
+        get_config("pi05_tiny"),
+        model=model,
+        data=DataConfig(repo_id=dataset, online_sliding_speeds=(0.5, 1, 2), held_out_share=0, **data),
+        batch_size=1,
+        num_train_steps=1,
+    )
+    tokenizer = None if model.is_tiny else str(train_sentencepiece(root / "pieces.model"))
+    base = root / "base.safetensors"
+    save_file(scrambled_model(model).state_dict(), base)
+    options = RunOptions("run", root, base, tokenizer, wandb_enabled=False, device="cpu")
+    return train(config, options).checkpoint.path
+
+
+def random_request(size=32, prompt="lift the cube"):
+    rng = np.random.default_rng(0)
+    return {
+        "observation/image": rng.integers(0, 256, (size, size, 3), np.uint8),
+        "observation/wrist_image": rng.integers(0, 256, (size, size, 3), np.uint8),
+        "observation/state": rng.uniform(0, 0.05, 8).astype(np.float32),
+        "prompt": prompt,
+    }

@@ -24,6 +24,7 @@ TOKENIZER_FILE = "tokenizer.model"
 _STATE_BINS = 256
 _BIN_EDGES = np.linspace(-1, 1, _STATE_BINS + 1)[:-1]
 _SPEED_SENTENCE = re.compile(r"Perform the task at (\d+(?:\.\d+)?(?:e[+-]\d{1,2})?)x speed\.")
+_LONGEST_PROMPT = 20_000
 _LARGEST_FILE = 64 * 2**20
 _GIVE_A_FILE = f"pass --tokenizer with PaliGemma's {TOKENIZER_FILE} (openpi calls it paligemma_tokenizer.model)."
 
@@ -35,6 +36,15 @@ class TokenizerError(RobostageError):
 def speed_prompt(task: str, speed: float) -> str:
     """The prompt of `text` conditioning."""
     return f"Perform the task at {speed:g}x speed. {task}"
+
+
+def clean(prompt: str) -> str:
+    # A lone surrogate, which JSON allows, is not text that any tokenizer can take.
+    return prompt.strip().replace("_", " ").replace("\n", " ").encode(errors="replace").decode()
+
+
+def with_state(prompt: str, state_bins: list[int]) -> str:
+    return f"Task: {prompt}, State: {' '.join(map(str, state_bins))};\nAction: "
 
 
 class Tokenizer(ABC):
@@ -50,7 +60,9 @@ class Tokenizer(ABC):
     def encode(self, task: str, speed: float = 1.0, state: ArrayLike | None = None) -> list[int]:
         """Unpadded ids. `state` is normalised, at its own width, and ignored by a model without state input."""
         self.config.check_speed(speed)
-        text = self.prompt(task, speed).strip().replace("_", " ").replace("\n", " ")
+        text = clean(self.prompt(task.strip(), speed))
+        if len(text) > _LONGEST_PROMPT:
+            raise TokenizerError(f"A prompt of {len(text)} characters is too long for any model.", "Shorten it.")
         tokens = self._encode(text, _state_bins(state) if self.config.state_input else None)
         if len(tokens) > self.config.max_tokens:
             shown = text if len(text) <= 80 else f"{text[:77]}..."
@@ -100,7 +112,7 @@ class PaliGemmaTokenizer(Tokenizer):
     def _encode(self, text: str, state_bins: list[int] | None) -> list[int]:
         if state_bins is None:
             return self._pieces.encode(text, add_bos=True) + self._pieces.encode("\n")
-        return self._pieces.encode(f"Task: {text}, State: {' '.join(map(str, state_bins))};\nAction: ", add_bos=True)
+        return self._pieces.encode(with_state(text, state_bins), add_bos=True)
 
     def save(self, folder: str | Path) -> None:
         with atomic_file(Path(folder) / TOKENIZER_FILE) as partial:

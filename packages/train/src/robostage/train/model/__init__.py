@@ -1,8 +1,8 @@
 """Our PI0.5. Names are imported on first use, so that reading a config does not load torch."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from robostage.core.lazy import lazy_names
 from robostage.train.model.config import Pi05Config, VisionConfig
 
 if TYPE_CHECKING:
@@ -26,11 +26,11 @@ __all__ = [
     "pad_tokens",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for part in ("inputs", "pi05", "weights"):
-            module = importlib.import_module(f"{__name__}.{part}")
-            if hasattr(module, name):
-                return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "inputs": ("Chunks", "FlowNoise", "Losses", "Observation", "Targets", "pad_tokens"),
+        "pi05": ("Pi05",),
+        "weights": ("BaseWeights", "WeightsError", "build_model", "check_base_weights"),
+    },
+)

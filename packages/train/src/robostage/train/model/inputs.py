@@ -112,6 +112,12 @@ class FlowNoise(_Batch):
             tracks=torch.randn(*chunk, config.track_head_dim, generator=generator) if config.track_head_dim else None,
         )
 
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        tracks = [part.tracks for part in parts if part.tracks is not None]
+        time, actions = torch.cat([part.time for part in parts]), torch.cat([part.actions for part in parts])
+        return cls(time, actions, torch.cat(tracks) if tracks else None)
+
 
 class Losses(NamedTuple):
     """Each chunk's mean squared error over its valid entries, as (B, [V]) float32.

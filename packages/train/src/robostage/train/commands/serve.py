@@ -1,0 +1,53 @@
+import signal
+import threading
+from pathlib import Path
+
+import click
+
+from robostage.core import cli
+
+
+@cli.command("serve")
+@click.argument("checkpoint", type=click.Path(path_type=Path))
+@click.option("--host", default="127.0.0.1", help="0.0.0.0 lets in anyone who can reach the port, with no password.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes any free port.")
+@click.option("--device", default="auto", help="auto, cpu, cuda or cuda:<number>.")
+@click.option("--seed", type=int, default=0, help="Of the sampling noise.")
+@click.option(
+    "--max-request-mb", type=click.FloatRange(0, 1000, min_open=True), default=32, help="Larger requests are refused."
+)
+@click.option(
+    "--calibration",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="For a track policy: the cameras' calibration, in place of the one in the checkpoint.",
+)
+def command(
+    checkpoint: Path, host: str, port: int, device: str, seed: int, max_request_mb: float, calibration: Path | None
+) -> None:
+    """Serve CHECKPOINT, a run or one of its steps, to openpi's websocket client. Each request may give a speed."""
+    from robostage.core.files import read_json
+    from robostage.core.progress import say
+    from robostage.train.checkpoint import Checkpoint
+
+    opened = Checkpoint.open(checkpoint)
+
+    from robostage.train.policy import Policy
+    from robostage.train.serving.server import PolicyServer, listen
+    from robostage.train.tracks import Calibration
+
+    listen(host, port).close()  # A port that is taken should not cost the minute that loading can take.
+    cameras = None if calibration is None else Calibration.from_json(read_json(calibration), calibration)
+    policy = Policy(opened, device=device, seed=seed, calibration=cameras)
+
+    with PolicyServer(policy, host=host, port=port, max_request_mb=max_request_mb) as server:
+        stopped = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stopped.set())
+        say(f"Policy: {opened.path}, on {policy.device}{', the tiny stand-in and not PI0.5' * opened.stand_in}")
+        say(f"Trained at the speeds {', '.join(f'{speed:g}' for speed in opened.config.data.speeds)}")
+        say(f"Controller: {opened.controller}. Requests need: {', '.join(policy.request_keys)}")
+        if not server.is_local:
+            say("Warning: other machines can connect, and the server checks no password.")
+        click.echo(f"Serving on {server.url}")
+        while not stopped.wait(0.5):  # With no timeout, a signal that lands on another thread would go unseen.
+            pass

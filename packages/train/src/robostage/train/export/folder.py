@@ -1,0 +1,123 @@
+"""What both layouts share: which checkpoints fit them, and the weights under their published names."""
+
+import math
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from robostage.core.errors import RobostageError, SettingsError, choices_hint
+from robostage.core.files import atomic_folder, write_json
+from robostage.core.progress import say
+from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint
+from robostage.train.export.lerobot_files import write_lerobot_files
+from robostage.train.model import BaseWeights, Pi05Config, check_base_weights, layouts
+from robostage.train.model.weights import WEIGHTS_FILE
+from robostage.train.retime.settings import check_speed
+
+FORMATS = ("lerobot", "openpi")
+FORMAT_VERSION = 1
+
+
+class ExportError(RobostageError):
+    """The other library could not give the same actions from this checkpoint, or the folder cannot be written."""
+
+
+def export_checkpoint(
+    checkpoint: str | Path,
+    out: str | Path,
+    *,
+    format: str = "lerobot",
+    speed: float | None = None,
+    device: str = "auto",
+) -> Path:
+    """Write a run's newest step, or the step given, to the new folder `out`, and return its absolute path.
+
+    For lerobot, `speed` goes into tasks whose text names none, and `device` is where its processors put a batch.
+    """
+    if format not in FORMATS:
+        raise SettingsError(f"Unknown format {format!r}.", choices_hint(format, FORMATS))
+    opened, out = Checkpoint.open(checkpoint), Path(out).expanduser().resolve()
+    config = opened.config
+    _require_published_model(opened)
+    if speed is not None and (format != "lerobot" or config.model.speed_integration != "text"):
+        raise SettingsError("--speed works only for lerobot, and only with text conditioning.", "Leave it out.")
+    weights = check_base_weights(config.model, opened.weights_path)
+
+    with atomic_folder(out) as folder:
+        if format == "lerobot":
+            write_lerobot_files(opened, folder, out, 1.0 if speed is None else check_speed(speed), device)
+        else:
+            _write_openpi_files(opened, folder)
+        origin = {
+            "format_version": FORMAT_VERSION,
+            "config": config.name,
+            "step": opened.step,
+            "speed_integration": config.model.speed_integration,
+            "speeds": config.data.speeds,
+            "controller": opened.controller,
+        }
+        write_json(folder / "robostage.json", origin)
+        _write_weights(config.model, weights, folder, layouts.LEROBOT_PREFIX if format == "lerobot" else "")
+    if format == "openpi" and config.model.speed_integration == "text":
+        say(f"openpi does not add the speed. Write prompts as {opened.tokenizer().prompt('<task>', 1.5)!r}.")
+    return out
+
+
+def _require_published_model(checkpoint: Checkpoint) -> None:
+    model = checkpoint.config.model
+    obstacles = {
+        "it is the tiny stand-in, and their PI0.5 has fixed sizes": model.is_tiny,
+        f"its speed enters by {model.speed_integration}": model.speed_integration not in ("none", "text"),
+        "it reads point tracks": checkpoint.config.data.query_points or model.track_head_dim > 0,
+        "its layers differ from the published ones": model.prediction != "velocity" or bool(model.vision.stem_widths),
+    }
+    if reason := next((reason for reason, applies in obstacles.items() if applies), None):
+        raise ExportError(
+            f"Neither lerobot nor openpi can run {checkpoint.path}: {reason}.",
+            "Export takes a full-size checkpoint with text conditioning or none. `robostage train serve` takes any.",
+        )
+
+
+def _write_openpi_files(checkpoint: Checkpoint, folder: Path) -> None:
+    model = checkpoint.config.model
+    settings = {
+        "action_dim": model.action_dim,
+        "action_horizon": model.action_horizon,
+        "paligemma_variant": "gemma_2b",
+        "action_expert_variant": "gemma_300m",
+        "precision": "bfloat16" if checkpoint.config.precision == "bfloat16" else "float32",
+        "pi05": True,
+        "discrete_state_input": model.state_input,
+        "max_token_len": model.max_tokens,
+    }
+    write_json(folder / "config.json", settings)
+    assets = folder / "assets" / (checkpoint.config.data.asset_id or checkpoint.config.name)
+    checkpoint.statistics().save(assets / STATISTICS_FILE)
+
+
+def _write_weights(config: Pi05Config, weights: BaseWeights, folder: Path, prefix: str) -> None:
+    # Both libraries insist on weights that no action depends on. Zeros in bf16 satisfy them at the least cost.
+    unread = layouts.unread_shapes(config) | {layouts.EXPERT_HEAD: (config.vocab_size, config.expert_width)}
+    needed = weights.file.stat().st_size + 2 * sum(map(math.prod, unread.values()))
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise ExportError(
+            f"The export takes {needed / 1e9:.1f} GB, and {folder.parent} has {free / 1e9:.1f} GB free.",
+            "Free some space, or choose another folder.",
+        )
+    say(f"Writing {needed / 1e9:.1f} GB of weights")
+    tensors = {str(layouts.published_name(name)): tensor for name, tensor in weights.tensors()}
+    # openpi's strict loader wants exactly one of two tied tensors, and lerobot's looks for this one.
+    tensors[layouts.LANGUAGE_HEAD] = tensors.pop(layouts.WORD_EMBEDDING)
+    tensors |= {key: torch.zeros(shape, dtype=torch.bfloat16) for key, shape in unread.items()}
+    try:
+        save_file({prefix + key: tensor for key, tensor in tensors.items()}, folder / WEIGHTS_FILE, {"format": "pt"})
+    except SafetensorError as error:
+        raise ExportError(
+            f"The weights could not be written: {error}.", "Check the disk, then export again."
+        ) from error
+    # safetensors writes for its owner alone, whatever the umask.
+    for file in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", file)

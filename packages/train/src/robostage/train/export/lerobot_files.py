@@ -1,0 +1,78 @@
+"""lerobot's config and its two processor pipelines, written with its built-in steps only and without importing it."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from robostage.core.devices import choose_device
+from robostage.core.files import write_json
+from robostage.train.checkpoint import Checkpoint
+from robostage.train.export.hub_tokenizer import write_hub_tokenizer
+
+_IMAGES, _STATE, _ACTION = "observation.images.", "observation.state", "action"
+_NORMALISATION = {"VISUAL": "IDENTITY", "STATE": "QUANTILES", "ACTION": "QUANTILES"}
+_STATISTICS_FILE = "policy_statistics.safetensors"
+_TOKENIZER_FOLDER = "tokenizer"
+
+
+def write_lerobot_files(checkpoint: Checkpoint, folder: Path, final_path: Path, speed: float, device: str) -> None:
+    """Write all but the weights into `folder`, which will be renamed to `final_path`."""
+    model, statistics = checkpoint.config.model, checkpoint.statistics()
+    device = choose_device(device).type if device == "auto" else device
+    size = model.image_size
+    cameras = [name if name.startswith(_IMAGES) else _IMAGES + name for name in checkpoint.config.data.cameras or ()]
+    inputs = {name: {"type": "VISUAL", "shape": [3, size, size]} for name in cameras}
+    inputs[_STATE] = {"type": "STATE", "shape": [statistics.state.width]}
+    outputs = {_ACTION: {"type": "ACTION", "shape": [statistics.actions.width]}}
+    settings = {
+        "type": "pi05",
+        "input_features": inputs,
+        "output_features": outputs,
+        "normalization_mapping": _NORMALISATION,
+        "device": device,
+        "dtype": "bfloat16" if checkpoint.config.precision == "bfloat16" and device != "cpu" else "float32",
+        "push_to_hub": False,
+        "chunk_size": model.action_horizon,
+        "n_action_steps": model.action_horizon,
+        "max_action_dim": model.action_dim,
+        "num_inference_steps": model.sampling_steps,
+        "image_resolution": [size, size],
+        "tokenizer_max_length": model.max_tokens,
+    }
+    write_json(folder / "config.json", settings)
+
+    # Our formula adds a small constant to each range and lerobot's does not, so the range that it gets includes it.
+    vectors = {}
+    for key, column in ((_STATE, statistics.state), (_ACTION, statistics.actions)):
+        low, high = column.denormalize(np.array([[-1.0], [1.0]]))
+        vectors |= {f"{key}.q01": low, f"{key}.q99": high, f"{key}.mean": column.mean, f"{key}.std": column.std}
+    save_file({key: np.array(vector, np.float32) for key, vector in vectors.items()}, folder / _STATISTICS_FILE)
+
+    write_hub_tokenizer(checkpoint, folder / _TOKENIZER_FOLDER, speed)
+    before = [
+        _step("rename_observations_processor", rename_map={}),
+        _step("to_batch_processor"),
+        _normaliser("normalizer_processor", inputs | outputs),
+        *([_step("pi05_prepare_state_tokenizer_processor_step")] if model.state_input else []),
+        _step(
+            "tokenizer_processor",
+            tokenizer_name=str(final_path / _TOKENIZER_FOLDER),
+            max_length=model.max_tokens,
+            padding="max_length",
+            padding_side="right",
+        ),
+        _step("device_processor", device=device),
+    ]
+    after = [_normaliser("unnormalizer_processor", outputs), _step("device_processor", device="cpu")]
+    for name, steps in (("policy_preprocessor", before), ("policy_postprocessor", after)):
+        write_json(folder / f"{name}.json", {"name": name, "steps": steps})
+
+
+def _step(name: str, **settings: Any) -> dict[str, Any]:
+    return {"registry_name": name, "config": settings}
+
+
+def _normaliser(name: str, features: dict[str, Any]) -> dict[str, Any]:
+    return _step(name, features=features, norm_map=_NORMALISATION) | {"state_file": _STATISTICS_FILE}

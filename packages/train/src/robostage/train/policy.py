@@ -1,0 +1,168 @@
+"""A checkpoint as a function from raw observations to raw actions, through the transforms that trained it."""
+
+import contextlib
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from robostage.core.devices import choose_device
+from robostage.core.errors import RobostageError, SettingsError
+from robostage.train.checkpoint import Checkpoint
+from robostage.train.data import Transforms
+from robostage.train.model import FlowNoise
+from robostage.train.retime.settings import check_speed
+from robostage.train.tracks import Calibration, CalibrationSet, query_points
+
+__all__ = ["Policy", "request_speed"]
+
+type Request = Mapping[str, Any]
+
+_ROBOT_STATE = "observation/state"
+_ROBOT_STATE_WIDTH = 8
+_SPEED_LABEL = re.compile(r"(\d{1,6}(?:[p.]\d{1,12})?)x?")
+
+
+def request_speed(request: Request) -> float:
+    """The speed that a request asks for, as `speed` or as a `speed_label` such as "0p75x". With neither it is 1."""
+    speed, label = _scalar(request.get("speed")), _scalar(request.get("speed_label"))
+    if speed is not None and (isinstance(speed, bool) or not isinstance(speed, numbers.Real)):
+        raise SettingsError(f"The speed {speed!r:.60} is not a number.", "Send one such as 1.5.")
+    if label is None:
+        return 1.0 if speed is None else check_speed(float(speed))
+    match = _SPEED_LABEL.fullmatch(label.strip().lower()) if isinstance(label, str) else None
+    if match is None:
+        raise SettingsError(f"The speed_label {label!r:.60} cannot be read.", "Send one such as '0p75x' or '2x'.")
+    labelled = check_speed(float(match[1].replace("p", ".")))
+    if speed is not None and not np.isclose(float(speed), labelled):
+        raise SettingsError(f"The speed {speed} and the speed_label {label!r} disagree.", "Send only one of them.")
+    return labelled
+
+
+class Policy:
+    """Answers requests in openpi's form: `request_keys`, and optionally `speed` or `speed_label`."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        *,
+        device: str = "auto",
+        seed: int = 0,
+        calibration: Calibration | None = None,
+    ) -> None:
+        """`calibration` replaces the checkpoint's own, from which a track policy's query points are worked out."""
+        config = checkpoint.config
+        self.checkpoint = checkpoint
+        self.device = choose_device(device)
+        self.transforms = Transforms(config.data, config.model, checkpoint.statistics(), checkpoint.tokenizer())
+        if calibration is not None and not config.data.query_points:
+            raise SettingsError(f"{checkpoint.path} reads no points, so a calibration has no use.", "Leave it out.")
+        self._calibrations = None
+        if config.data.query_points:
+            self._calibrations = CalibrationSet({"": calibration}, {}) if calibration else checkpoint.calibrations()
+        self._generator = _seeded(seed)
+        # A GPU computes as it did in training. Most CPUs are slower in bf16 than in float32.
+        precision = config.precision if self.device.type == "cuda" else "float32"
+        self._mixed_precision = precision == "mixed"
+        self.model = checkpoint.load_model(self.device, torch.bfloat16 if precision == "bfloat16" else torch.float32)
+
+    @classmethod
+    def load(
+        cls, path: str | Path, *, device: str = "auto", seed: int = 0, calibration: Calibration | None = None
+    ) -> Self:
+        """From a step's folder, or from the newest step of a run's folder."""
+        return cls(Checkpoint.open(path), device=device, seed=seed, calibration=calibration)
+
+    @property
+    def request_keys(self) -> tuple[str, ...]:
+        keys = self.transforms.request_keys
+        if self._calibrations is None:
+            return keys
+        return tuple(_ROBOT_STATE if key == self.transforms.state_key else key for key in keys)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What a client should know of this policy, as plain values."""
+        config = self.checkpoint.config
+        return {
+            "config": config.name,
+            "step": self.checkpoint.step,
+            "stand_in": self.checkpoint.stand_in,
+            "request_keys": list(self.request_keys),
+            "image_size": config.model.image_size,
+            "action_horizon": config.model.action_horizon,
+            "action_dim": self.transforms.action_dim,
+            "action_space": config.data.action_space,
+            "controller": self.checkpoint.controller,
+            "speed_integration": config.model.speed_integration,
+            "speeds": list(config.data.speeds),
+            "predicts_tracks": config.model.track_head_dim > 0,
+        }
+
+    def infer(self, request: Request, seed: int | None = None) -> dict[str, np.ndarray]:
+        """`actions` as (horizon, action_dim) in the data's units; with a track head, `tracks` as (horizon, 39, 2).
+
+        Without `seed`, the noise continues the stream that the policy's own seed began.
+        """
+        return self.infer_batch([request], None if seed is None else [seed])[0]
+
+    def infer_batch(
+        self, requests: Sequence[Request], seeds: Sequence[int] | None = None
+    ) -> list[dict[str, np.ndarray]]:
+        """`infer` for several requests in one pass. Up to rounding, a seeded reply does not depend on the others."""
+        if seeds is not None and len(seeds) != len(requests):
+            raise SettingsError(f"There are {len(requests)} requests and {len(seeds)} seeds.", "Give one for each.")
+        if not requests:
+            return []
+        requests = [self._with_query_points(request) for request in requests]
+        observation = self.transforms.observe(requests, [request_speed(request) for request in requests])
+        generators = [self._generator] * len(requests) if seeds is None else [_seeded(seed) for seed in seeds]
+        noise = FlowNoise.concatenate([FlowNoise.draw(self.model.config, (1,), each) for each in generators])
+        with torch.autocast("cuda", torch.bfloat16) if self._mixed_precision else contextlib.nullcontext():
+            chunks = self.model.sample(observation, noise)
+
+        outputs = {"actions": self.transforms.raw_actions(chunks.actions.cpu().numpy())}
+        if not np.isfinite(outputs["actions"]).all():
+            raise RobostageError(f"{self.checkpoint.path} gave NaN or infinite actions.", "Use another checkpoint.")
+        if chunks.tracks is not None:
+            queries = [np.ravel(request[self.transforms.state_key]) for request in requests]
+            outputs["tracks"] = self.transforms.raw_tracks(chunks.tracks.cpu().numpy(), np.stack(queries))
+        return [{name: values[row] for name, values in outputs.items()} for row in range(len(requests))]
+
+    def _with_query_points(self, request: Request) -> Request:
+        key = self.transforms.state_key
+        if not self.checkpoint.config.data.query_points or request.get(key) is not None:
+            return request
+        if self._calibrations is None:
+            raise SettingsError(
+                f"The request has no {key!r}, and without the cameras' calibration it cannot be worked out.",
+                "Send its 78 numbers, or give a calibration (`serve --calibration FILE`).",
+            )
+        calibration = self._calibrations.for_task(self.transforms.request_prompt(request))
+        return {**request, key: query_points(_robot_state(request), calibration).ravel()}
+
+
+def _robot_state(request: Request) -> np.ndarray:
+    with contextlib.suppress(TypeError, ValueError):
+        state = np.asarray(request.get(_ROBOT_STATE), dtype=np.float64)
+        if state.shape == (_ROBOT_STATE_WIDTH,) and np.isfinite(state).all():
+            return state
+    raise SettingsError(
+        f"The query points are worked out from {_ROBOT_STATE!r}, which is missing or malformed.",
+        f"Send {_ROBOT_STATE_WIDTH} finite numbers: the position, the axis-angle rotation and the two fingers.",
+    )
+
+
+def _scalar(value: Any) -> Any:
+    """Clients wrap single values in arrays, and some send text as bytes."""
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _seeded(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(int(seed) % 2**63)
