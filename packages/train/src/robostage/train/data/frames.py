@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 
+from robostage.core.episodes import Episode
 from robostage.train.data.demonstrations import Demonstrations
 from robostage.train.data.images import fitted_shape, resize_to_fit
 
@@ -32,12 +33,12 @@ class FrameStore:
         """One frame for each camera. Do not write to them."""
         if number not in self._locks:
             episode = self._demos.handle(number)
-            return [resize_to_fit(episode.frames(camera, [step])[0], self._size) for camera in self._cameras]
+            return [frame for camera in self._cameras for frame in self._decode(episode, camera, [step])]
         with self._locks[number]:
             if number not in self._kept:
                 episode = self._demos.handle(number)
-                self._kept[number] = [
-                    np.stack([resize_to_fit(frame, self._size) for frame in episode.iter_frames(camera)])
-                    for camera in self._cameras
-                ]
+                self._kept[number] = [np.stack(self._decode(episode, camera, None)) for camera in self._cameras]
         return [frames[step] for frames in self._kept[number]]
+
+    def _decode(self, episode: Episode, camera: str, steps: list[int] | None) -> list[np.ndarray]:
+        return [resize_to_fit(frame, self._size) for frame in episode.iter_frames(camera, steps)]

@@ -1,7 +1,7 @@
 """Batches as a pure function of the seed and the step, so that resuming is exact and any split between ranks agrees."""
 
 import functools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -95,8 +95,7 @@ class Loader:
             )
         share = self.batch_size // world
         first = step * self.batch_size + rank * share
-        samples = [self._training_sample(position) for position in range(first, first + share)]
-        return self._collate(samples, self.demos.config.shared_prefix)
+        return self._collate(self._training_sample, range(first, first + share), self.demos.config.shared_prefix)
 
     def batches(
         self, start: int, stop: int, *, rank: int = 0, world: int = 1, workers: int = 0
@@ -118,13 +117,14 @@ class Loader:
         share = -(-min(count, len(self._held_out)) // world)
         batch_size = batch_size or max(1, self.batch_size // world)
         places = range(rank * share, (rank + 1) * share)
+
+        def make(place: int) -> Sample:
+            episode, frame = self._held_out[(2 * place + 1) * len(self._held_out) // (2 * share * world)]
+            rng = np.random.default_rng([self.seed, _HELD_OUT_STREAM, place])
+            return self.maker.make(episode, frame, (speed,), rng, training=False)
+
         for first in range(0, share, batch_size):
-            samples = []
-            for place in places[first : first + batch_size]:
-                episode, frame = self._held_out[(2 * place + 1) * len(self._held_out) // (2 * share * world)]
-                rng = np.random.default_rng([self.seed, _HELD_OUT_STREAM, place])
-                samples.append(self.maker.make(episode, frame, (speed,), rng, training=False))
-            yield self._collate(samples, speed_axis=False)
+            yield self._collate(make, places[first : first + batch_size], speed_axis=False)
 
     def _draw_order(self, epoch: int) -> np.ndarray:
         return np.random.default_rng([self.seed, _ORDER_STREAM, epoch]).permutation(len(self._training))
@@ -139,7 +139,14 @@ class Loader:
             speeds = (speeds[int(rng.random() * len(speeds))],)
         return self.maker.make(episode, frame, speeds, rng, training=True)
 
-    def _collate(self, samples: list[Sample], speed_axis: bool) -> Batch:
+    def _collate(self, make: Callable[[int], Sample], places: range, speed_axis: bool) -> Batch:
+        images, samples = self.transforms.empty_images(len(places)), []
+        for row, sample in enumerate(map(make, places)):
+            # Moving each sample's pixels in at once lets the next reuse its memory, and a batch hold them only once.
+            for view, image in enumerate(sample.images):
+                images[view, row] = image
+            sample.images = list(images[:, row])
+            samples.append(sample)
         states = np.stack([sample.state for sample in samples])
         parts = [
             np.array([[chunk.actions for chunk in sample.chunks] for sample in samples]),
@@ -150,7 +157,7 @@ class Loader:
             parts.append(np.stack([sample.track_mask for sample in samples]))
         pick = slice(None) if speed_axis else 0
         observation = self.transforms.observation(
-            [sample.images for sample in samples],
+            images,
             states,
             [sample.episode.prompt for sample in samples],
             np.array([sample.speeds for sample in samples])[:, pick],

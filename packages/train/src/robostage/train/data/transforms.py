@@ -65,21 +65,21 @@ class Transforms:
         if not requests or len(requests) != len(speeds):
             raise SettingsError(f"There are {len(requests)} requests and {len(speeds)} speeds.", "Give one of each.")
         size = self.model.image_size
-        images = [
-            [pad_to_square(resize_to_fit(_frame(self._get(request, key), key), size), size) for key in self.image_keys]
-            for request in requests
-        ]
+        images = self.empty_images(len(requests))
+        for row, request in enumerate(requests):
+            for view, key in enumerate(self.image_keys):
+                images[view, row] = pad_to_square(resize_to_fit(_frame(self._get(request, key), key), size), size)
         states = np.stack([self._request_state(request) for request in requests]) if self.model.state_input else None
-        return self.observation(images, states, [self._request_prompt(request) for request in requests], speeds)
+        return self.observation(images, states, [self.request_prompt(request) for request in requests], speeds)
+
+    def empty_images(self, count: int) -> np.ndarray:
+        """Room for `count` samples' square images, as (views, count, size, size, 3)."""
+        return np.empty((len(self.image_keys), count, self.model.image_size, self.model.image_size, 3), np.uint8)
 
     def observation(
-        self,
-        images: Sequence[Sequence[np.ndarray]],
-        states: np.ndarray | None,
-        prompts: Sequence[str],
-        speeds: ArrayLike,
+        self, images: np.ndarray, states: np.ndarray | None, prompts: Sequence[str], speeds: ArrayLike
     ) -> Observation:
-        """A batch from each sample's square images, raw state and prompt. `speeds` is (B,) or (B, V)."""
+        """A batch from filled `empty_images`, raw states and prompts. `speeds` is (B,) or (B, V)."""
         speeds = np.asarray(speeds, dtype=np.float64)
         states = None if states is None else self.normalize_states(states)
         first_speeds = speeds.reshape(len(prompts), -1)[:, 0].tolist()
@@ -89,9 +89,8 @@ class Transforms:
                 for row, (prompt, speed) in enumerate(zip(prompts, first_speeds, strict=True))
             ]
         )
-        views = zip(self.image_keys, zip(*images, strict=True), strict=True)
         return Observation(
-            images={VIEWS[key]: torch.from_numpy(np.stack(frames)) for key, frames in views},
+            images={VIEWS[key]: torch.from_numpy(images[view]) for view, key in enumerate(self.image_keys)},
             tokens=tokens,
             token_mask=token_mask,
             speed=torch.from_numpy(speeds.astype(np.float32)),
@@ -148,7 +147,8 @@ class Transforms:
             raise SettingsError(f"{self.state_key} has NaN or infinite values.", "Send finite numbers.")
         return state
 
-    def _request_prompt(self, request: Mapping[str, Any]) -> str:
+    def request_prompt(self, request: Mapping[str, Any]) -> str:
+        """The request's task text, or the config's default where it has none."""
         default = self.data.default_prompt
         prompt = default if default is not None and request.get("prompt") is None else self._get(request, "prompt")
         if isinstance(prompt, np.ndarray) and prompt.size == 1:
