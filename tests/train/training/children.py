@@ -1,4 +1,4 @@
-"""What the processes of `support.fork` do. It runs this file, with the call to make in CALL."""
+"""What the processes of `support.fork` do."""
 
 import os
 import signal
@@ -60,7 +60,7 @@ def expect_error(config, options, message):
         train(config, options)
 
 
-function, arguments, environment = globals()["CALL"]
-os.environ.update(environment)
-torch.set_num_threads(1)
-globals()[function](*arguments)
+def call(environment, function, *arguments):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    function(*arguments)

@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import runpy
 import socket
 import subprocess
 import sys
@@ -19,11 +18,13 @@ from robostage.train import RunOptions, get_config, train
 from robostage.train.checkpoint import STATE_FILE, WEIGHTS_FILE, Checkpoint, read_metrics, run_folder
 from robostage.train.configs import AdamW, LearningRate
 from robostage.train.model import VisionConfig
+from tests.train.training import children
 
 REPOSITORY = Path(__file__).parents[3]
 PATIENCE = 600  # seconds; only a hang comes near it
 ROBOSTAGE = [sys.executable, "-m", "robostage.core"]
 
+_SLOW_IMPORTS = ["robostage.train.training.run", "robostage.core.readers.lerobot", "torch._dynamo", "pandas", "pytest"]
 _SIZES = {
     "vision": VisionConfig(image_size=32, patch_size=16, width=16, depth=1, heads=2, mlp_width=24, stem_widths=(4,)),
     "depth": 2,
@@ -130,12 +131,10 @@ def started(command, log, **variables):
 
 
 def fork(function, *arguments):
-    """Start the `function` of children.py in a new process, from a server that imports torch once for all of them."""
+    """Start `function` in a new process, from a server that imports torch once for all of them."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["robostage.train.training.run", "torch._dynamo", "pyarrow.parquet"])
-    # By path, since only pytest can import the test folders.
-    script, call = str(Path(__file__).with_name("children.py")), (function, arguments, loopback_environment())
-    process = context.Process(target=runpy.run_path, args=(script, {"CALL": call}), daemon=True)
+    context.set_forkserver_preload(_SLOW_IMPORTS)
+    process = context.Process(target=children.call, args=(loopback_environment(), function, *arguments), daemon=True)
     process.start()
     return process
 
@@ -149,5 +148,7 @@ def finish(process):
 def run_ranks(count, launches, per_node=None, sigterm=False):
     """Make each launch, a (config, options), in turn on `count` processes; return their exit codes."""
     port = free_port()
-    ranks = [fork("train_as_rank", rank, count, per_node or count, port, launches, sigterm) for rank in range(count)]
+    ranks = [
+        fork(children.train_as_rank, rank, count, per_node or count, port, launches, sigterm) for rank in range(count)
+    ]
     return [finish(process) for process in ranks]

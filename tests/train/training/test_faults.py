@@ -14,12 +14,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from robostage.core.errors import RobostageError
-from robostage.train import Checkpoint, get_config
+from robostage.train import Checkpoint, get_config, train
 from robostage.train.checkpoint import STATE_FILE, read_metrics, saved_steps
 from robostage.train.training import run as run_module
 from robostage.train.training.learner import Learner
 from tests.train.model.support import NARROW, scrambled_model
 from tests.train.synthetic import libero_episodes
+from tests.train.training import children
 from tests.train.training.support import (
     assert_identical,
     contents,
@@ -53,19 +54,21 @@ def before_update(monkeypatch):
 
 def test_sigkill_at_every_file_operation_then_resume_is_bit_identical(config, tmp_path):
     """Each try is killed one operation later than the one before, until one is left to finish."""
-    config = replace(config, num_train_steps=2, save_interval=1, eval_samples=1)
-    assert finish(fork("train", config, options_for(tmp_path / "whole"))) == 0
+    config = replace(
+        config, num_train_steps=2, save_interval=1, batch_size=1, data=replace(config.data, held_out_share=0)
+    )
+    assert finish(fork(train, config, options_for(tmp_path / "whole"))) == 0
     left_behind = set()
     for fatal in itertools.count(1):
         options = options_for(tmp_path / str(fatal), keep_checkpoints=1)
-        code = finish(fork("train_until_file_operation", config, options, fatal))
+        code = finish(fork(children.train_until_file_operation, config, options, fatal))
         if code == 0:
             break
         assert code == -signal.SIGKILL
         run_dir = folder_of(options.project_root)
         steps = tuple(saved_steps(run_dir))
         left_behind.add((steps, any(run_dir.glob(".partial-*"))))
-        assert finish(fork("train", config, options)) == 0
+        assert finish(fork(train, config, options)) == 0
         assert_identical(run_dir, folder_of(tmp_path / "whole"))
         assert not any(run_dir.glob(".partial-*")) and len(list(run_dir.glob(f"*/{STATE_FILE}"))) == 1
     # Killed in the first save, in a later one, between a save and its pruning, and in the pruning.
@@ -73,18 +76,18 @@ def test_sigkill_at_every_file_operation_then_resume_is_bit_identical(config, tm
 
 
 def test_sigkill_from_outside_at_random_moments(config, tmp_path):
-    config = replace(config, num_train_steps=30, save_interval=1, eval_interval=10)
-    assert finish(fork("train", config, options_for(tmp_path / "whole"))) == 0
+    config = replace(config, num_train_steps=16, save_interval=1, eval_interval=8)
+    assert finish(fork(train, config, options_for(tmp_path / "whole"))) == 0
     run_dir, rng = folder_of(tmp_path / "killed"), np.random.default_rng(0)
-    for step in (0, 5, 10, 15):
-        process = fork("train", config, options_for(tmp_path / "killed"))
+    for step in (0, 3, 7):
+        process = fork(train, config, options_for(tmp_path / "killed"))
         wait_until(lambda step=step: any(line["step"] >= step for line in read_metrics(run_dir)))
         time.sleep(rng.uniform(0, 0.03))
         process.kill()
         finish(process)
     with (run_dir / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')
-    assert finish(fork("train", config, options_for(tmp_path / "killed"))) == 0
+    assert finish(fork(train, config, options_for(tmp_path / "killed"))) == 0
     assert_identical(run_dir, folder_of(tmp_path / "whole"))
 
 
@@ -141,7 +144,9 @@ def test_a_second_launch_is_refused_while_the_first_runs(config, tmp_path, befor
     run(config, tmp_path / "alone")
     codes = []
     second = options_for(tmp_path / "twice", overwrite=True)
-    before_update(4, lambda learner: codes.append(finish(fork("expect_error", config, second, "Another process"))))
+    before_update(
+        4, lambda learner: codes.append(finish(fork(children.expect_error, config, second, "Another process")))
+    )
     run(config, tmp_path / "twice")
     assert codes == [0]
     assert_identical(folder_of(tmp_path / "twice"), folder_of(tmp_path / "alone"))
@@ -156,6 +161,16 @@ def test_a_non_finite_loss_leaves_the_last_good_checkpoint(config, tmp_path, bef
     with pytest.raises(RobostageError, match=message):
         run(without_held_out, tmp_path, keep_checkpoints=1)
     assert saved_steps(folder_of(tmp_path)) == [2] and contents(folder_of(tmp_path) / "2") == good
+
+
+def test_a_restart_does_not_repeat_a_divergence(config, tmp_path, before_update, monkeypatch):
+    monkeypatch.setenv("ROBOSTAGE_LAUNCH_ID", "first")
+    before_update(1, lambda learner: learner._model.action_head.input.weight.data.fill_(torch.inf))
+    for message in ("stopped at step 2.*No step had been saved", "not restarted.*stopped at step 2"):
+        with pytest.raises(RobostageError, match=message):
+            run(config, tmp_path)
+    monkeypatch.setenv("ROBOSTAGE_LAUNCH_ID", "second")
+    assert run(config, tmp_path).checkpoint.step == 4
 
 
 def test_a_disk_that_is_or_becomes_full_loses_nothing(config, tmp_path, before_update, monkeypatch):

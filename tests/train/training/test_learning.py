@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -196,13 +197,11 @@ class FakeWandb:
     project = "robostage"
     Settings = dict
 
-    def __init__(self, failure=None):
-        self.failure, self.starts, self.lines = failure, [], []
+    def __init__(self):
+        self.starts, self.lines = [], []
 
     def init(self, **settings):
         self.starts.append(settings)
-        if self.failure:
-            raise self.failure
         return self
 
     def log(self, line):
@@ -234,8 +233,9 @@ def test_wandb_goes_offline_without_a_login_and_keeps_its_id(plain, tmp_path, no
     assert "made-up" not in capsys.readouterr().err
 
 
-def test_a_broken_wandb_does_not_stop_the_run(plain, tmp_path, no_login, capsys):
-    no_login.failure = ConnectionError("the server's address")
+@pytest.mark.parametrize("broken", ["init", "log", "finish"])
+def test_a_broken_wandb_does_not_stop_the_run(plain, tmp_path, no_login, capsys, broken):
+    setattr(no_login, broken, mock.Mock(side_effect=ConnectionError("the server's address")))
     assert run(plain.config, tmp_path, wandb_enabled=True).checkpoint.step == 4
     printed = capsys.readouterr().err
-    assert "wandb did not start" in printed and "server's address" not in printed
+    assert "Metrics still go to" in printed and "server's address" not in printed

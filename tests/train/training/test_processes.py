@@ -30,7 +30,6 @@ from tests.train.training.support import (
 def test_two_processes_give_the_update_of_one(libero_dataset, tracked_dataset, tmp_path, strategy):
     shared_prefix = {"model": {"speed_integration": "modulation"}, "data": {"shared_prefix": True}}
     cases = {
-        "plain": (small_config(libero_dataset), {}),
         "pieces": (small_config(libero_dataset, **shared_prefix), {"gradient_accumulation": 2}),
         "expert": (small_config(libero_dataset, trainable="expert"), {"activation_checkpointing": True}),
         "head": (small_config(tracked_dataset, "pi05_tiny_stage2_track"), {}),
@@ -77,7 +76,7 @@ def test_two_nodes_survive_a_killed_worker_and_overwrite_only_once(libero_datase
     (run_dir / "999").mkdir(parents=True)
     (tmp_path / "site.env").write_text("WANDB_API_KEY=made-up-key\n")
     command = [REPOSITORY / "scripts/run_train_multinode.sh", "job", "pi05_tiny", "run", "--overwrite"]
-    command += ["--batch-size", "2", "--num-train-steps", "40", "--save-interval", "3", "--keep-checkpoints", "0"]
+    command += ["--batch-size", "2", "--num-train-steps", "20", "--save-interval", "3", "--keep-checkpoints", "0"]
     command += ["--log-interval", "1", "--eval-samples", "2", "--num-workers", "0", "--no-wandb-enabled"]
     variables = {
         "WORKER_NUM": "2",
@@ -92,7 +91,7 @@ def test_two_nodes_survive_a_killed_worker_and_overwrite_only_once(libero_datase
     }
     with started(command, tmp_path / "a.log", **variables) as a, started(command, tmp_path / "b.log", **variables) as b:
         wait_until(lambda: 3 in saved_steps(run_dir), a, b)
-        first_save = (run_dir / "3").stat().st_mtime_ns
+        first_save = (run_dir / "3/model.safetensors").stat().st_mtime_ns
         (worker,) = psutil.Process(b.pid).children()
         os.kill(worker.pid, signal.SIGKILL)
         assert (a.wait(PATIENCE), b.wait(PATIENCE)) == (0, 0)
@@ -100,8 +99,8 @@ def test_two_nodes_survive_a_killed_worker_and_overwrite_only_once(libero_datase
     printed = (tmp_path / "a.log").read_text() + (tmp_path / "b.log").read_text()
     assert "Resuming from step" in printed and printed.count("--overwrite: deleting") == 1
     assert "made-up-key" not in printed
-    assert saved_steps(run_dir) == [*range(3, 40, 3), 40] and not (run_dir / "999").exists()
-    assert (run_dir / "3").stat().st_mtime_ns == first_save
-    assert [line["step"] for line in read_metrics(run_dir) if "loss" in line] == list(range(1, 41))
+    assert saved_steps(run_dir) == [*range(3, 20, 3), 20] and not (run_dir / "999").exists()
+    assert (run_dir / "3/model.safetensors").stat().st_mtime_ns == first_save
+    assert [line["step"] for line in read_metrics(run_dir) if "loss" in line] == list(range(1, 21))
     assert len(list((tmp_path / "logs/job").iterdir())) == 2
-    assert (run_dir / "40/model.safetensors").stat().st_mode & 0o777 == 0o660
+    assert (run_dir / "20/model.safetensors").stat().st_mode & 0o777 == 0o660

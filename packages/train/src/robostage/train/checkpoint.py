@@ -7,6 +7,7 @@ checkpoints/<config>/<run name>/
         model.safetensors            the weights to use: the moving average, if the run keeps one
         norm_stats.json
         tokenizer/                   absent for the tiny model, whose tokenizer has no file
+        calibration.json             the cameras, for a track config whose dataset records them
         training_state.safetensors   the optimiser and the live weights; in the newest step only
 """
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from robostage.train.data import Demonstrations, Statistics
     from robostage.train.model import Pi05
     from robostage.train.tokenizer import Tokenizer
+    from robostage.train.tracks import CalibrationSet
 
 __all__ = ["Checkpoint", "CheckpointError", "read_metrics", "run_folder", "saved_steps"]
 
@@ -35,6 +37,7 @@ WEIGHTS_FILE = "model.safetensors"
 STATE_FILE = "training_state.safetensors"
 STATISTICS_FILE = "norm_stats.json"
 TOKENIZER_FOLDER = "tokenizer"
+CALIBRATION_FILE = "calibration.json"
 METRICS_FILE = "metrics.jsonl"
 
 
@@ -121,6 +124,13 @@ class Checkpoint:
 
         return load_tokenizer(self.config.model, self.tokenizer_path)
 
+    def calibrations(self) -> "CalibrationSet | None":
+        """The cameras that the dataset's points were labelled with, where that is known."""
+        from robostage.train.tracks import CalibrationSet
+
+        path = self.path / CALIBRATION_FILE
+        return CalibrationSet.from_json(read_json(path), path) if path.exists() else None
+
     def load_model(self, device: "torch.device | str" = "cpu", dtype: "torch.dtype | None" = None) -> "Pi05":
         """The model with the weights to use, in float32 unless told otherwise."""
         import torch
@@ -142,10 +152,13 @@ def write_description(
     demos: "Demonstrations",
     statistics: "Statistics",
     tokenizer: "Tokenizer",
+    calibrations: "CalibrationSet | None",
 ) -> None:
     """Write all of a checkpoint but its tensors."""
     statistics.save(folder / STATISTICS_FILE)
     tokenizer.save(folder / TOKENIZER_FOLDER)
+    if calibrations is not None:
+        write_json(folder / CALIBRATION_FILE, calibrations.to_json())
     description = {
         "format_version": FORMAT_VERSION,
         "step": step,

@@ -15,6 +15,7 @@ from robostage.train.data import Batch, Loader
 from robostage.train.model import FlowNoise
 from robostage.train.training.learner import LOSS_NAMES, Learner
 from robostage.train.training.metrics import Metrics
+from robostage.train.training.run_folder import Claim
 from robostage.train.training.saver import Saver
 from robostage.train.training.signals import deferred_stop
 from robostage.train.training.world import World
@@ -41,11 +42,12 @@ class Loop:
     loader: Loader
     metrics: Metrics | None
     saver: Saver
+    claim: Claim
 
-    def run(self, start: int, batches: Iterable[Batch]) -> int:
-        """Train on from `start` steps. Return 0 at the end, or the signal that stopped it; either way, saved."""
+    def run(self, batches: Iterable[Batch]) -> int:
+        """Train on from the claimed step. Return 0 at the end, or the signal that stopped it; either way, saved."""
         config, world, learner = self.config, self.world, self.learner
-        last, stop_signal = config.num_train_steps, 0
+        start, last, stop_signal = self.claim.start, config.num_train_steps, 0
         with (
             deferred_stop() as stop,
             Progress("Training", last, "steps", done=start, enabled=world.is_lead) as progress,
@@ -132,12 +134,14 @@ class Loop:
         def report() -> None:
             self.saver.wait()
             shown = ", ".join(f"{name} {value:g}" for name, value in values.items())
-            raise NonFiniteLossError(
+            error = NonFiniteLossError(
                 f"Training stopped at step {step}, where the loss or its gradient is not finite ({shown}). "
                 f"{self.saver.describe_newest()}",
-                "Resuming would repeat it. Start a run of another name with a lower --lr-schedule.peak-lr; "
+                "Resuming is likely to repeat it. Start a run of another name with a lower --lr-schedule.peak-lr; "
                 "--pytorch-weight-path can name a checkpoint of this one.",
             )
+            self.claim.refuse_restarts(str(error))
+            raise error
 
         self.world.on_lead(report)
 

@@ -56,7 +56,7 @@ class MemoryPlan:
         layout = f"FSDP over {self.shards}" if self.shards > 1 else "DDP" if self.devices.count > 1 else "one process"
         parts = ", ".join(f"{name} {_size(size)}" for name, size in self.parts.items() if size)
         return (
-            f"Model: {self.parameters / 1e6:,.1f}M parameters, {self.trained_parameters / 1e6:,.2f}M of them trained\n"
+            f"Model: {self.parameters:,} parameters, {self.trained_parameters:,} of them trained\n"
             f"Each step: {self.devices.count} x {self.devices.kind} ({layout}), {self.pieces} x {self.piece_size} "
             f"samples each, activation checkpointing {'on' if self.checkpointing else 'off'}\n"
             f"Memory plan: about {_size(self.total)} of each device's {_size(self.devices.memory)} ({parts})\n"

@@ -3,7 +3,7 @@
 import json
 import netrc
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlparse
@@ -12,7 +12,7 @@ from robostage.core.files import write_text
 from robostage.core.progress import say
 from robostage.train.checkpoint import METRICS_FILE, read_metrics
 
-_WANDB_START_SECONDS = 60
+_WANDB_WAIT_SECONDS = 60
 
 
 class Metrics:
@@ -28,15 +28,21 @@ class Metrics:
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
-        if self._wandb is not None:
-            self._wandb.finish(exit_code=int(kind is not None))
+        self._tell_wandb(lambda run: run.finish(exit_code=int(kind is not None)))
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         line = {"step": step, **values}
         with self._path.open("a", encoding="utf-8") as file:
             file.write(f"{json.dumps(line)}\n")
-        if self._wandb is not None:
-            self._wandb.log(line)
+        self._tell_wandb(lambda run: run.log(line))
+
+    def _tell_wandb(self, call: Callable[[Any], object]) -> None:
+        try:
+            if self._wandb is not None:
+                call(self._wandb)
+        except Exception as error:  # such as when the SIGTERM that asks for a save has ended wandb's own process
+            self._wandb = None
+            say(f"wandb stopped working ({type(error).__name__}). Metrics still go to {self._path}.")
 
     def start_wandb(self, *, project: str, name: str, run_id: str, config: Mapping[str, Any]) -> None:
         """Send later metrics to wandb too. No fault of wandb's stops or stalls the run."""
@@ -44,6 +50,7 @@ class Metrics:
         if mode == "disabled":
             return
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(_WANDB_WAIT_SECONDS))
         try:
             key = _key_from_file()
             if mode == "online" and not (key or _has_login()):
@@ -59,7 +66,7 @@ class Metrics:
                 mode=mode,
                 config=dict(config),
                 dir=os.environ.get("WANDB_DIR") or self._path.parent,
-                settings=wandb.Settings(api_key=key, init_timeout=_WANDB_START_SECONDS, console="off", silent=True),
+                settings=wandb.Settings(api_key=key, init_timeout=_WANDB_WAIT_SECONDS, console="off", silent=True),
             )
             # wandb's own step may never go back, and a resumed run's does.
             self._wandb.define_metric("*", step_metric="step")

@@ -14,6 +14,7 @@ from robostage.train.configs import TrainConfig
 from robostage.train.data import Demonstrations, Loader, Statistics, Transforms
 from robostage.train.model import BaseWeights, check_base_weights
 from robostage.train.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
+from robostage.train.tracks import CalibrationSet, read_calibrations
 from robostage.train.training.options import RunOptions
 
 _SAMPLED_PLACES, _SAMPLED_BYTES = 64, 4096
@@ -29,6 +30,7 @@ class Inputs:
     tokenizer: Tokenizer
     loader: Loader
     base: BaseWeights | None
+    calibrations: CalibrationSet | None
 
     def identity(self) -> dict[str, Any]:
         """What makes this the same run as one that saved a checkpoint."""
@@ -93,7 +95,8 @@ def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations
     tokenizer = load_tokenizer(config.model, options.tokenizer or found)
     transforms = Transforms(config.data, config.model, statistics, tokenizer)
     loader = Loader(demos, transforms, batch_size=config.batch_size, seed=config.seed, eval_speeds=config.eval_speeds)
-    return Inputs(config, demos, statistics, tokenizer, loader, base)
+    calibrations = read_calibrations(demos.source.path) if config.data.query_points else None
+    return Inputs(config, demos, statistics, tokenizer, loader, base, calibrations)
 
 
 def _base_weights(config: TrainConfig, options: RunOptions, run_dir: Path, resumable: bool) -> BaseWeights | None:

@@ -51,7 +51,7 @@ def train(config: TrainConfig, options: RunOptions) -> RunResult:
             workers = options.loader_workers(on_gpu=world.device.type == "cuda", processes=local_processes())
             steps = (claim.start, config.num_train_steps)
             with inputs.loader.batches(*steps, rank=world.rank, world=world.size, workers=workers) as batches:
-                stop_signal = Loop(config, world, learner, inputs.loader, metrics, saver).run(claim.start, batches)
+                stop_signal = Loop(config, world, learner, inputs.loader, metrics, saver, claim).run(batches)
         result = world.on_lead(lambda: RunResult.read(run_dir, stop_signal))
         world.say(result.describe())
         return result
@@ -102,6 +102,7 @@ def _saver(claim: Claim, inputs: Inputs, options: RunOptions) -> Saver:
         demos=inputs.demos,
         statistics=inputs.statistics,
         tokenizer=inputs.tokenizer,
+        calibrations=inputs.calibrations,
     )
     return Saver(claim.run_dir, options.keep_checkpoints, describe)
 

@@ -14,7 +14,7 @@ from robostage.core.progress import say
 from robostage.train.checkpoint import METRICS_FILE, Checkpoint, require_known_version, saved_steps
 
 LOCK_FILE = ".lock"
-_RECORD_FILE = ".overwrite.json"
+_RECORD_FILE = ".launch.json"
 _RECORD_VERSION = 1
 
 
@@ -59,7 +59,15 @@ class Claim:
         for folder in folders:
             discard(folder)
         (self.run_dir / METRICS_FILE).unlink(missing_ok=True)
-        _record(self, cleared=True)
+        self.record(cleared=True)
+
+    def refuse_restarts(self, reason: str) -> None:
+        """torchrun restarts after any failure. After this one it would only pay for the same steps again."""
+        self.record(cleared=True, failure=reason)
+
+    def record(self, *, cleared: bool, failure: str = "") -> None:
+        record = {"format_version": _RECORD_VERSION, "launches": self.launches, "cleared": cleared, "failure": failure}
+        write_json(self.run_dir / _RECORD_FILE, record)
 
 
 def claim_folder(
@@ -73,6 +81,8 @@ def claim_folder(
     # torchrun counts restarts per node, and not those that follow a change of members, so launches have names too.
     earlier = record.get("launches", ())
     seen_before = not set(earlier).isdisjoint(launch_ids)
+    if seen_before and record["failure"]:
+        raise RobostageError(f"This launch is not restarted. {record['failure']}")
     clears = overwrite and (not record["cleared"] if seen_before else not is_restart)
     if overwrite and not clears:
         say("This is a restart, so --overwrite clears nothing and the run resumes.")
@@ -80,13 +90,8 @@ def claim_folder(
     launches = tuple(sorted({*launch_ids, *(earlier if seen_before else ())}))
     made = Claim(run_dir, resumed.run_id if resumed else uuid.uuid4().hex[:12], launches, clears, resumed)
     if overwrite:
-        _record(made, cleared=not clears)
+        made.record(cleared=not clears)
     return made
-
-
-def _record(made: Claim, *, cleared: bool) -> None:
-    record = {"format_version": _RECORD_VERSION, "launches": made.launches, "cleared": cleared}
-    write_json(made.run_dir / _RECORD_FILE, record)
 
 
 def checkpoint_to_resume(run_dir: Path, identity: Mapping[str, Any]) -> Checkpoint | None:

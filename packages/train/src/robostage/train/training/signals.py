@@ -18,10 +18,12 @@ class StopRequest:
 
 @contextmanager
 def deferred_stop() -> Iterator[StopRequest]:
-    """Within the block, a signal to stop is only recorded."""
+    """Within the block, a signal to stop is only recorded. A second Ctrl-C does interrupt."""
     request = StopRequest()
 
     def record(number: int, frame: object) -> None:
+        if number == request.number == signal.SIGINT:
+            raise KeyboardInterrupt
         request.number = request.number or number
 
     # Only the main thread may set handlers. What `nohup` or a shell's `&` ignores stays ignored.

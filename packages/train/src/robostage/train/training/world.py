@@ -20,13 +20,6 @@ from robostage.core.progress import say
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
-class ReportedByLead(SystemExit):
-    """The run failed, and the lead process prints why."""
-
-    def __init__(self) -> None:
-        super().__init__(1)
-
-
 class World:
     """One process's view of the run. Every process must call the methods below in the same order."""
 
@@ -49,7 +42,7 @@ class World:
         return gather_object([value])
 
     def agree[T](self, work: Callable[[], T]) -> T:
-        """Run `work` in every process. If it meets a user's error in any, all of them stop, with one message."""
+        """Run `work` in every process. If it meets a user's error in any, all exit, with one message on each node."""
         error: Exception | None = None
         try:
             result = work()
@@ -59,9 +52,13 @@ class World:
         if not errors:
             return result
         rank, error = errors[0]
-        if not self.is_lead:
-            raise ReportedByLead
-        raise error if rank == 0 else RobostageError(f"On rank {rank}: {error}")
+        if self.size == 1:
+            raise error
+        # torchrun ends the others as soon as one exits, so the message has to be out before any does.
+        if self.accelerator.is_local_main_process:
+            say(f"Error{f' on rank {rank}' if rank else ''}: {error}")
+        self.gather(None)
+        raise SystemExit(1)
 
     def on_lead[T](self, work: Callable[[], T]) -> T:
         """Run `work` in the lead process alone, and give its result, or its failure, to all."""

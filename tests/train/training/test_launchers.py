@@ -1,0 +1,278 @@
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from click.testing import CliRunner
+from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
+
+from robostage.core.main import main
+from robostage.train import Checkpoint, train
+from robostage.train.ablation import sweep
+from robostage.train.checkpoint import read_metrics, run_folder, saved_steps
+from robostage.train.commands.run import parse_arguments
+from robostage.train.training import torchrun
+from tests.train.training.support import PATIENCE, REPOSITORY, ROBOSTAGE, contents, started, wait_until
+
+MANIFEST = "logs/online_sliding_ablations/online_sliding_ablation_manifest.json"
+WIDE = (0.5, 0.75, 1, 1.25, 1.5, 1.75, 2)
+
+
+def trainer_settings(command):
+    return parse_arguments(command[command.index("run") + 1 :])
+
+
+def run_dir(root, experiment):
+    return run_folder(root, "pi05_tiny", f"pi05_online_sliding_{experiment}_text")
+
+
+@pytest.fixture
+def tiny_sweep(libero_dataset, tmp_path):
+    return [
+        *("train", "ablate", "--train-config", "pi05_tiny", "--device", "cpu", "--no-wandb", "--batch-size", "2"),
+        *("--data-root", str(libero_dataset), "--project-root", str(tmp_path), "--extra-train-arg", "--eval-samples 2"),
+    ]
+
+
+@pytest.fixture
+def ablate(tiny_sweep, monkeypatch):
+    """The command, with its trainers run in this process. Those of the experiments in `ablate.broken` fail."""
+
+    def launch(command, changes, stop):
+        config, options = trainer_settings(command)
+        invoke.launched.append(options.exp_name)
+        return 1 if any(name in options.exp_name for name in invoke.broken) else train(config, options).stop_signal
+
+    def invoke(*flags):
+        invoke.launched = []
+        return CliRunner().invoke(main, [*tiny_sweep, "--num-train-steps", "1", *flags], catch_exceptions=False)
+
+    invoke.broken = ()
+    monkeypatch.setattr(sweep, "_run", launch)
+    return invoke
+
+
+def test_dry_run_prints_every_command_and_writes_nothing(tmp_path):
+    root = tmp_path / "my $project"
+    flags = ["--project-root", root, "--data-root", "/data", "--pi05-base", "/base", "--cuda-devices", "2,3"]
+    result = CliRunner().invoke(
+        main, ["train", "ablate", "--dry-run", "--include-shared-norm-controls", *map(str, flags)]
+    )
+    commands = [shlex.split(line) for line in result.stdout.splitlines()]
+    assert not root.exists() and sum("norm-stats" in command for command in commands) == 7
+    runs = {options.exp_name: (config, options) for config, options in map(trainer_settings, commands[7:])}
+    speeds = {
+        "range_base": (1,),
+        "range_mid_pilot": (0.75, 1, 1.25),
+        "range_mid": (0.75, 1, 1.25, 1.5),
+        "range_wide": WIDE,
+        "stride_0p5": (0.75, 1, 1.5),
+        "stride_0p125": (0.75, 0.875, 1, 1.125, 1.25, 1.375, 1.5),
+    }
+    wanted = {name: (speeds[name], f"online_sliding_{name}_pi05") for name in speeds}
+    for name in ("range_base", "range_mid", "range_wide"):
+        wanted[f"{name}_shared_norm"] = (speeds[name], "online_sliding_shared_wide_norm_pi05")
+    assert {name: (config.data.speeds, config.data.asset_id) for name, (config, _) in runs.items()} == {
+        f"pi05_online_sliding_{name}_text": value for name, value in wanted.items()
+    }
+    for config, options in runs.values():
+        assert (config.name, config.model.speed_integration) == ("pi05_libero_various_speed_all", "text")
+        assert (config.batch_size, config.num_train_steps, config.log_interval, config.save_interval) == (
+            64,
+            30_000,
+            100,
+            1000,
+        )
+        assert (options.project_root, options.overwrite, options.compile_mode) == (root, False, None)
+    assert commands[-1][:5] == ["env", "-u", "WANDB_API_KEY", "-u", "WANDB_API_KEY_FILE"]
+    assert {"CUDA_VISIBLE_DEVICES=2,3", "--nproc-per-node=2", "WANDB__SERVICE_WAIT=300"} <= set(commands[-1])
+
+
+def test_wandb_keys_can_be_kept_and_are_never_printed(ablate, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "made-up")
+    output = ablate("--dry-run", "--keep-wandb-env", "--wandb-service-wait", "7").output
+    assert "WANDB__SERVICE_WAIT=7" in output and "WANDB_API_KEY" not in output and "made-up" not in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (
+            ["--only", "range_wid"],
+            "no experiment named 'range_wid'. Did you mean 'range_wide'? Choose from: range_base",
+        ),
+        (["--only", "range_base", "--exclude", "range_base"], "leave no experiment"),
+        (["--train-config", "pi0"], "no config named 'pi0'"),
+        (["--data-root", "/absent/data"], "/absent/data"),
+        (["--stage", "train"], "There are no statistics"),
+        (["--num-gpus", "3"], "3 processes cannot share evenly"),
+        (["--extra-train-arg=--sed=1"], "--sed"),
+        (["--extra-train-arg=--exp-name=one"], "Several experiments"),
+        (["--train-config", "pi05_libero", "--device", "auto"], "finds no GPU"),
+        (["--train-config", "pi05_libero"], "--pi05-base"),
+    ],
+)
+def test_a_mistake_is_one_message_before_anything_is_launched(ablate, monkeypatch, flags, message):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    result = ablate(*flags)
+    assert (result.exit_code, result.stderr.count("Error:"), ablate.launched) == (1, 1, [])
+    assert message in result.stderr
+
+
+def test_data_flags_reach_the_statistics_the_printed_command_and_the_trainer(ablate, tmp_path):
+    flags = [
+        "--only",
+        "range_base_shared_norm,range_base",
+        "--norm-source",
+        "retimed",
+        "--data.action-space",
+        "absolute",
+    ]
+    flags += ["--data.gripper-columns", "none", "--extra-train-arg=--data.episodes=0-3"]
+    printed = shlex.split(ablate(*flags, "--dry-run").stdout.splitlines()[0])
+    assert CliRunner().invoke(main, printed[printed.index("train") :]).exit_code == 0
+    pasted = contents(tmp_path / "assets")
+    result = ablate(*flags)
+    assert result.exit_code == 0 and result.stderr.count("Wrote the statistics") == 1
+    assert pasted.items() < contents(tmp_path / "assets").items()
+    shared, own = (Checkpoint.open(run_dir(tmp_path, name)) for name in ("range_base_shared_norm", "range_base"))
+    assert (own.config.data.action_space, own.config.data.episodes) == ("absolute", (0, 1, 2, 3))
+    assert shared.statistics().fingerprint() != own.statistics().fingerprint()
+
+
+def test_stages_and_the_manifest(ablate, tmp_path, libero_dataset):
+    assert ablate("--stage", "norm", "--exclude", "range_mid,stride_0p5").stderr.count("Wrote the statistics") == 4
+    assert (
+        tmp_path / "assets/pi05_tiny/online_sliding_range_wide_pi05/norm_stats.json"
+    ).exists() and not ablate.launched
+    assert "Wrote" not in ablate("--stage", "norm", "--only", "range_wide").stderr
+    assert "Wrote" in ablate("--stage", "norm", "--only", "range_wide", "--force-norm").stderr
+    ending = ablate("--stage", "train", "--only", "range_wide", "--num-workers", "0").stderr.splitlines()[-2:]
+    assert "at step 0 -> " in ending[0] and f"{run_dir(tmp_path, 'range_wide')}/1 (the tiny stand-in" in ending[1]
+    experiment = {
+        "name": "range_wide",
+        "speeds": list(WIDE),
+        "asset_id": "online_sliding_range_wide_pi05",
+        "exp_name": "pi05_online_sliding_range_wide_text",
+        "status": "finished",
+    }
+    assert json.loads((tmp_path / MANIFEST).read_text()) == {
+        "format_version": 1, "train_config": "pi05_tiny", "stand_in": True, "data_root": str(libero_dataset),
+        "pi05_base": None, "num_gpus": 1, "device": "cpu", "cuda_devices": None, "batch_size": 2, "num_workers": 0,
+        "num_train_steps": 1, "train_mode": "resume", "experiments": [experiment],
+    }
+
+
+def test_train_modes(ablate, tmp_path):
+    def sweep_in(mode, steps):
+        return ablate("--only", "range_base", "--train-mode", mode, "--num-train-steps", str(steps))
+
+    folder = run_dir(tmp_path, "range_base")
+    assert sweep_in("fail-if-exists", 1).exit_code == 0
+    assert sweep_in("fail-if-exists", 1).exit_code == 1 and not ablate.launched
+    assert "unfinished, at step 1 of 2" in sweep_in("skip-existing", 2).stderr and not ablate.launched
+    assert sweep_in("resume", 2).exit_code == 0 and saved_steps(folder) == [1, 2]
+    assert (
+        "seed: was 42, now 1" in ablate("--only", "range_mid,range_base", "--seed", "1").stderr and not ablate.launched
+    )
+    assert sweep_in("overwrite", 1).exit_code == 0 and saved_steps(folder) == [1]
+
+
+def test_a_failed_experiment_fails_the_sweep_which_says_what_finished(ablate, tmp_path):
+    ablate.broken = ["range_wide"]
+    result = ablate("--only", "range_wide,range_base")
+    assert result.exit_code == 1 and "Failed: range_wide. Finished: range_base." in result.stderr
+    assert [item["status"] for item in json.loads((tmp_path / MANIFEST).read_text())["experiments"]] == [
+        "failed",
+        "finished",
+    ]
+
+
+def test_sigterm_to_the_sweep_reaches_both_ranks_through_torchrun(tiny_sweep, tmp_path):
+    flags = ["--only", "range_base,range_mid", "--num-gpus", "2", "--num-train-steps", "99999", "--log-interval", "1"]
+    folder = run_dir(tmp_path, "range_base")
+    with started([*ROBOSTAGE, *tiny_sweep, *flags, "--save-interval", "99999"], tmp_path / "log") as process:
+        wait_until(lambda: len(read_metrics(folder)) > 1, process)
+        descendants = psutil.Process(process.pid).children(recursive=True)
+        process.terminate()
+        assert process.wait(PATIENCE) == 128 + signal.SIGTERM
+    printed = (tmp_path / "log").read_text()
+    assert "Stopped: range_base. Finished: none. Not started: range_mid." in printed and "Traceback" not in printed
+    assert saved_steps(folder) == [read_metrics(folder)[-1]["step"]]
+    assert not any(descendant.is_running() for descendant in descendants)
+    assert len(list(tmp_path.glob(f"logs/online_sliding_ablations/torchrun/{folder.name}/**/stderr.log"))) == 2
+
+
+def test_torchrun_waits_for_a_save_but_not_after_a_crash(monkeypatch):
+    waits = []
+
+    def agent():
+        PContext.close(None)
+        try:
+            raise SignalException("told to stop", signal.SIGTERM)
+        except SignalException:
+            PContext.close(None, signal.SIGTERM)
+            raise
+
+    monkeypatch.setattr(PContext, "close", lambda self, death_sig, timeout: waits.append(timeout))
+    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
+    monkeypatch.setattr(torchrun.run, "main", agent)
+    assert (torchrun.main(), waits) == (143, [30, 900])
+
+
+def multinode(*arguments, **variables):
+    environment = {
+        "PATH": os.environ["PATH"],
+        "DRY_RUN": "1",
+        "ENV_FILE": str(REPOSITORY / "scripts/multinode.env.example"),
+    }
+    script = REPOSITORY / "scripts/run_train_multinode.sh"
+    return subprocess.run([script, *arguments], env=environment | variables, capture_output=True, text=True)
+
+
+def test_multinode_defaults_and_trailing_flags():
+    site = {"WORKER_NUM": "4", "MASTER_ADDR": "127.0.0.1", "DATA_ROOT": "/my data", "PI05_BASE": "/base"}
+    command = shlex.split(multinode("job", "pi05_libero", "exp", **site).stdout)
+    wanted = {"--nnodes=4", "--nproc-per-node=8", "--max-restarts=3", "--rdzv-endpoint=127.0.0.1:1106"}
+    assert wanted | {"--local-ranks-filter=0", "--rdzv-conf=join_timeout=10800,read_timeout=10800"} <= set(command)
+    config, options = trainer_settings(command)
+    assert (config.batch_size, config.num_train_steps, config.save_interval, options.num_workers) == (
+        512,
+        30_000,
+        5000,
+        8,
+    )
+    assert config.data.speeds == config.eval_speed_set == (0.75, 1, 1.25, 1.5)
+    assert config.data.asset_id == "online_sliding_speed_embed_0p75_1p0_1p25_1p5_pi05"
+    assert (config.data.repo_id, options.overwrite) == ("/my data", False)
+
+    flags = ["--batch-size", "32", "--eval-speed-set", "1", "2"]
+    command = shlex.split(
+        multinode("job", "pi05_libero", "exp", *flags, **site, LAUNCHER="dlrover", SPEEDS="1 3").stdout
+    )
+    config, _ = trainer_settings(command)
+    assert command[:2] == ["dlrover-run", "--network-check"]
+    assert (config.batch_size, config.data.speeds, config.eval_speeds) == (32, (1, 3), (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [({"DATA_ROOT": ""}, "DATA_ROOT"), ({"WORKER_NUM": "2"}, "MASTER_ADDR"), ({"NGPU": "all"}, "NGPU is 'all'")],
+)
+def test_multinode_names_a_bad_variable(variables, message):
+    result = multinode("job", "pi05_libero", "exp", **{"DATA_ROOT": "/data"} | variables)
+    assert result.returncode == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize("script", ["train_pytorch.py", "run_online_sliding_ablations.py"])
+def test_the_established_scripts_answer_help_without_torch(script):
+    command = [sys.executable, "-X", "importtime", REPOSITORY / "scripts" / script, "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--num-train-steps" in result.stdout
+    assert "torch" not in [line.split("|")[-1].strip() for line in result.stderr.splitlines()]

@@ -1,0 +1,159 @@
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from robostage.core.errors import SettingsError
+from robostage.train import TrainConfig, get_config
+from robostage.train.commands.run import parse_arguments
+from robostage.train.configs import CONFIG_NAMES, AdamW, LearningRate
+from robostage.train.model import FlowNoise, Observation, Pi05, Targets, pad_tokens
+from robostage.train.training.learner import average_weight
+from robostage.train.training.memory import Devices, SampleShape, activation_bytes, plan_memory
+from robostage.train.training.saver import space_for_run
+from tests.train.training.support import options_for
+
+CARD, LIBERO_SAMPLE = 80 * 10**9, SampleShape(cameras=2, text_tokens=40)
+
+
+@pytest.mark.parametrize(
+    ("name", "speed", "batch", "rate", "warmup", "horizon", "trainable", "track_width", "action_weight"),
+    [
+        ("pi05_libero", "none", 64, 5e-5, 10_000, 10, "all", 0, 1),
+        ("pi05_libero_various_speed_all", "text", 64, 5e-5, 10_000, 10, "all", 0, 1),
+        ("pi05_libero_speed_embed_softprompt_p8", "soft_prompt", 512, 1e-4, 10_000, 10, "all", 0, 1),
+        ("pi05_libero_stage1_align", "none", 256, 5e-5, 10_000, 16, "all", 0, 1),
+        ("pi05_libero_stage2_track", "none", 256, 3e-5, 5000, 16, "track_head", 78, 0),
+        ("pi05_libero_stage2p5_joint", "none", 16, 2e-5, 5000, 16, "all", 78, 1),
+    ],
+)
+def test_published_presets(name, speed, batch, rate, warmup, horizon, trainable, track_width, action_weight):
+    config, staged = get_config(name), "stage" in name
+    assert (config.batch_size, config.lr_schedule, config.optimizer) == (batch, LearningRate(rate, warmup), AdamW())
+    assert (config.num_train_steps, config.seed, config.ema_decay, config.controller) == (30_000, 42, 0.999, "stock")
+    for twin in (config, get_config(name.replace("libero", "tiny"))) if staged else (config,):
+        model = twin.model
+        assert (model.speed_integration, model.action_horizon, model.track_head_dim) == (speed, horizon, track_width)
+        assert (twin.trainable, twin.action_loss_weight) == (trainable, action_weight)
+        assert (model.state_input, model.max_tokens) == (staged, 400 if staged else 200)
+        assert (twin.data.include_track_targets, twin.data.speeds) == (track_width > 0, (1,))
+
+
+@pytest.mark.parametrize("name", CONFIG_NAMES)
+def test_configs_survive_json(name):
+    assert TrainConfig.from_dict(json.loads(json.dumps(get_config(name).to_dict()))) == get_config(name)
+
+
+def test_the_established_flags():
+    config, options = parse_arguments(
+        """pi05_libero --exp_name e --pytorch-weight-path /base --batch-size 8 --num-workers 0 --num-train-steps 9
+        --log-interval 2 --save-interval 3 --seed 0 --overwrite --no-wandb-enabled --eval-speed-set 1 1.25
+        --data.repo-id /data --data.assets.asset-id a --data.online-sliding-chunks --data.online-sliding-speeds 0.5 1 2
+        --data.speed-integration soft_prompt --model.soft-prompt-p 4 --model.soft-prompt-speeds 0.5 2
+        --model.pytorch-compile-mode None --lr-schedule.peak_lr 1e-4""".split()  # noqa: SIM905
+    )
+    assert (config.batch_size, config.num_train_steps, config.log_interval, config.save_interval) == (8, 9, 2, 3)
+    assert (config.seed, config.eval_speeds, config.lr_schedule.peak_lr) == (0, (1, 1.25), 1e-4)
+    assert (config.data.repo_id, config.data.asset_id, config.data.speeds) == ("/data", "a", (0.5, 1, 2))
+    assert (config.model.soft_prompt_p, config.model.soft_prompt_speeds) == (4, (0.5, 2))
+    assert (options.exp_name, str(options.pytorch_weight_path), options.num_workers) == ("e", "/base", 0)
+    assert (options.overwrite, options.wandb_enabled, options.compile_mode) == (True, False, None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data.online-sliding-speeds 1 0", "speed of 0"),
+        ("--eval-speed-set -1", "speed of -1"),
+        ("--batch-size 0", "--batch-size is 0"),
+        ("--save-interval 0", "--save-interval is 0"),
+        ("--lr-schedule.peak-lr nan", "peak-lr is nan"),
+        ("--precision fp16", "mixed, bfloat16, float32"),
+        ("--trainable track_head", "no track head"),
+        ("--resume --overwrite", "contradict"),
+        ("--model.soft-prompt-p 2", "no soft prompt"),
+        ("--data.speed-integration soft_prompt --data.online-sliding-speeds 1 2 --eval-speed-set 3", "outside"),
+    ],
+)
+def test_flags_that_cannot_work(flags, message):
+    with pytest.raises(SettingsError, match=message):
+        parse_arguments(["pi05_tiny", "--exp-name", "e", *flags.split()])
+
+
+def test_learning_rates():
+    flat = get_config("pi05_libero").lr_schedule
+    assert [flat.at(step, 30_000) for step in (0, 10_000, 29_999)] == pytest.approx([5e-5 / 10_001, 5e-5, 5e-5])
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    reference = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=20, eta_min=0.1)
+    for step in range(5, 25):
+        assert LearningRate(1.0, 5, 0.1).at(step, 25) == pytest.approx(reference.get_last_lr()[0])
+        optimizer.step()
+        reference.step()
+    assert LearningRate(1.0, 5, 0.1, decay_steps=10).at(20, 25) == 0.1
+
+
+def test_the_average_starts_at_the_first_update_and_settles_at_its_decay():
+    assert average_weight(0.999, 1) == 0.9
+    assert average_weight(0.999, 9000) == average_weight(0.999, 30_000) == pytest.approx(0.001)
+
+
+@given(saved=st.integers(0, 6), to_save=st.integers(0, 8), keep=st.integers(0, 4))
+def test_the_disk_check_is_the_peak_of_saving_then_pruning(saved, to_save, keep):
+    weights, states = saved, min(saved, 1)
+    before = peak = 10 * weights + 31 * states
+    for _ in range(to_save):
+        peak = max(peak, 10 * (weights + 1) + 31 * (states + 1))
+        weights, states = min(weights + 1, keep or math.inf), 1
+    assert space_for_run(10, 31, saved=saved, to_save=to_save, keep=keep) == peak - before
+
+
+@pytest.mark.parametrize("name", ["pi05_libero_various_speed_all", "pi05_libero_speed_embed_softprompt_p8"])
+@pytest.mark.parametrize(("gpus", "per_node"), [(1, 1), (8, 8), (32, 8)])
+def test_defaults_fit_80_gb_cards(name, gpus, per_node):
+    config = get_config(name)
+    plan = plan_memory(config, options_for("."), Devices("cuda", CARD, gpus, per_node), LIBERO_SAMPLE)
+    assert plan.total < 0.93 * CARD and plan.shards == per_node
+    assert plan.pieces * plan.piece_size >= config.batch_size // gpus
+    assert plan.checkpointing == (gpus == 1)
+    assert plan.weights_file_bytes + plan.state_file_bytes == 16 * plan.parameters
+
+
+def test_a_small_card_is_refused_unless_only_the_expert_trains():
+    config, card = get_config("pi05_libero"), Devices("cuda", 24 * 10**9)
+    with pytest.raises(SettingsError, match="(?s)does not fit.*--trainable expert"):
+        plan_memory(config, options_for("."), card, LIBERO_SAMPLE)
+    assert plan_memory(replace(config, trainable="expert"), options_for("."), card, LIBERO_SAMPLE).total < card.memory
+
+
+@pytest.mark.parametrize("precision", ["float32", "mixed"])
+def test_the_activation_estimate_covers_what_autograd_keeps(precision):
+    preset = get_config("pi05_libero").model
+    sizes = {"prefix_width": 64, "prefix_mlp_width": 512, "expert_width": 32, "expert_mlp_width": 128, "head_dim": 8}
+    vision = replace(preset.vision, image_size=56, width=36, heads=2, mlp_width=134)
+    config = replace(
+        get_config("pi05_libero"), precision=precision, model=replace(preset, vision=vision, vocab_size=9, **sizes)
+    )
+    model = Pi05(config.model)
+
+    def kept(count):
+        storages = {}
+        images = {camera: torch.zeros(count, 56, 56, 3, dtype=torch.uint8) for camera in "ab"}
+        observation = Observation(images, *pad_tokens([[1] * 8] * count), torch.ones(count))
+        targets = Targets(torch.zeros(count, 10, 32), torch.ones(count, 10, dtype=torch.bool))
+
+        def pack(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+        with (
+            torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed),
+            torch.autocast("cpu", enabled=precision == "mixed"),
+        ):
+            model(observation, targets, FlowNoise.draw(config.model, [count]))
+        return sum(storage.nbytes() for storage in storages.values())
+
+    estimate = activation_bytes(config, SampleShape(2, 8), checkpointing=False)
+    assert 1 <= estimate / (kept(3) - kept(2)) < 1.5
