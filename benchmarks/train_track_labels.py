@@ -4,8 +4,10 @@ The truth for a grid point is the spot on a body that a ray through its pixel hi
 """
 
 import argparse
+import os
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +16,10 @@ import numpy as np
 from benchmarks.common import hardware, print_table
 from robostage.core import open_dataset
 from robostage.core.episodes import Episode
+from robostage.core.writers import EpisodeData, write_dataset
 from robostage.sim import Env, RecordSettings, make_env, record, recorded_start
 from robostage.sim.runtime import mujoco
-from robostage.train.tracks import columns
+from robostage.train.tracks import columns, label_tracks
 
 _VISIBLE_GROUP = np.array([0, 1, 0, 0, 0, 0], np.uint8)
 # The labeller's seven points, in the frames of the bodies that carry them.
@@ -75,13 +78,13 @@ def true_tracks(env: Env, episode: Episode, steps: int) -> tuple[np.ndarray, np.
     return np.array([true_gripper_points(env, now) for now in history]), np.array(grid)
 
 
-def measure(labelled: Path, steps: int = 16) -> dict[str, float]:
+def measure(labelled: Path, libero_assets: Path | None = None, steps: int = 16) -> dict[str, float]:
     """Errors in pixels of a 256 x 256 image. Every point that the labeller kept counts, in view or not."""
     envs: dict[str, Env] = {}
     gripper, errors, motion, kept, in_view = [], [], [], [], []
     for episode in open_dataset(labelled):
         name = episode.metadata["task_name"]
-        envs[name] = envs.get(name) or make_env(name)
+        envs[name] = envs.get(name) or make_env(name, libero_assets=libero_assets)
         true_gripper, true_grid = true_tracks(envs[name], episode, steps)
         names = (columns.AGENT_GRIPPER_COLUMN, columns.WRIST_GRIPPER_COLUMN)
         gripper.append(np.concatenate([episode.column(name) for name in names], axis=1) - true_gripper)
@@ -101,28 +104,53 @@ def measure(labelled: Path, steps: int = 16) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    from robostage.train.tracks import TrackSettings, label_tracks
+def record_libero_sweeps(out: Path, assets: Path) -> Path:
+    """Two sweeps of the hand over a real LIBERO scene, whose table has far less texture than ours."""
+    episodes = []
+    with make_env("libero_10:2", libero_assets=assets) as env:
+        for number, side in enumerate((1, -1)):
+            env.reset(start := env.start(number))
+            phase = np.linspace(0, np.pi, 48)[:, None]
+            motion = np.sin(phase) * (0.5, 0, -0.4, 0, 0, 0.1 * side) + np.sin(2 * phase) * (0, 0.6 * side, 0, 0, 0, 0)
+            actions, seen = np.column_stack([motion, np.where(phase > 2, 1, -1)]), []
+            for action in actions:
+                seen.append((env.state(), env.render("wrist")))
+                env.step(action)
+            states, frames = map(np.stack, zip(*seen, strict=True))
+            metadata = {"task_name": env.task.name, "scene": env.scene, "start": start.to_json()}
+            episodes.append(EpisodeData("", {"state": states, "action": actions}, {"wrist_image": frames}, metadata))
+    write_dataset(out, episodes)
+    return out
 
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=4, help="of each task")
     parser.add_argument("--seed", type=int, default=100)
+    parser.add_argument("--libero-assets", type=Path, help="default: libero_assets in ROBOSTAGE_TEST_DATA, if set")
     arguments = parser.parse_args()
+    assets = arguments.libero_assets
+    if assets is None and (data := os.environ.get("ROBOSTAGE_TEST_DATA")):
+        assets = Path(data) / "libero_assets"
+
     chosen = {"episodes": arguments.episodes, "seed": arguments.seed}
+    makers: dict[str, Callable[[Path], Path]] = {
+        "Our demonstrations": lambda out: record(out, RecordSettings(**chosen)),
+        "Our noisy rollouts": lambda out: record(out, RecordSettings.rollouts(**chosen)),
+    }
+    if assets is not None:
+        makers["Sweeps over libero_10:2"] = lambda out: record_libero_sweeps(out, assets)
     rows = []
-    for label, settings in (
-        ("demonstrations", RecordSettings(**chosen)),
-        ("rollouts", RecordSettings.rollouts(**chosen)),
-    ):
+    for label, make in makers.items():
         with tempfile.TemporaryDirectory() as folder:
-            source = record(Path(folder) / "source", settings)
+            source = make(Path(folder) / "source")
             frames = sum(episode.length for episode in open_dataset(source))
             began = time.perf_counter()
-            labelled = label_tracks(source, Path(folder) / "labelled", TrackSettings())
+            labelled = label_tracks(source, Path(folder) / "labelled")
             rate = frames / (time.perf_counter() - began)
-            found = measure(labelled)
+            found = measure(labelled, assets)
         errors = [f"{found[name]:.2f}" for name in ("grid", "grid_p95", "still")]
-        rows.append([label, frames, f"{found['gripper']:.4f}", *errors, f"{found['kept']:.0%}", f"{rate:.0f}"])
+        rows.append([label, frames, f"{found['gripper']:.3f}", *errors, f"{found['kept']:.0%}", f"{rate:.0f}"])
     print_table(
         f"Track labels from 256 x 256 H.264, in pixels; the grid after 16 steps ({hardware()})",
         ["Episodes", "Frames", "Gripper", "Grid", "Grid, 95%", "Grid, if still", "Kept", "Frames/s"],

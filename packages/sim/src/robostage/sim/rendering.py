@@ -36,7 +36,7 @@ def _open_context() -> tuple[str, Any]:
         raise RendererError(
             f"Camera images cannot be drawn: {backend} did not start ({type(error).__name__}: {error}).", _REMEDY
         ) from error
-    atexit.register(context.free)  # left to the garbage collector, it would outlive the module that frees it
+    atexit.register(_open_context.cache_clear)  # or the context outlives the module that frees it
     return backend, context
 
 

@@ -39,4 +39,4 @@ def command(out: Path, no_cameras: bool, rollouts: bool, workers: int | None, **
         chosen["cameras"] = ()
     settings = RecordSettings.rollouts(**chosen) if rollouts else RecordSettings(**chosen)
     record(out, settings, workers=workers)
-    say(f"{out} holds {settings.episodes} episodes of each task: {', '.join(settings.tasks)}.")
+    say(f"{out} holds {settings.episodes * len(settings.tasks)} episodes of {' and '.join(settings.tasks)}.")

@@ -13,7 +13,6 @@ from robostage.core.fingerprints import to_jsonable
 
 RECORD_FILE = Path("meta/tracks.json")
 FORMAT_VERSION = 1
-FROM_FILE = "file"  # the scene's name, where the user gave the calibration
 _NEAREST = 1e-3  # metres
 
 type Matrix = tuple[tuple[float, ...], ...]
@@ -127,14 +126,6 @@ class CalibrationSet:
             raise DatasetError(f"{where} cannot be used. {error.problem}", error.remedy) from error
         except (KeyError, TypeError, AttributeError) as error:
             raise DatasetError(f"{where} is damaged ({error!r}).", "Run `robostage train tracks` again.") from error
-
-    @classmethod
-    def from_file(cls, path: str | Path) -> Self:
-        """Read one calibration, as `robostage train tracks` takes it, or a labelled dataset's meta/tracks.json."""
-        value = read_json(path)
-        if isinstance(value, dict) and "scenes" in value:
-            return cls.from_json(value, path)
-        return cls({FROM_FILE: Calibration.from_json(value, path)}, {})
 
 
 def read_calibrations(dataset: str | Path) -> CalibrationSet | None:

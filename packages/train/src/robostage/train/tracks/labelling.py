@@ -21,7 +21,7 @@ from robostage.core.progress import Progress, say
 from robostage.core.readers.lerobot import LeRobotEpisode, LeRobotSource
 from robostage.core.roles import choose_column, is_wrist_camera
 from robostage.train.tracks import columns, copying
-from robostage.train.tracks.calibration import FROM_FILE, RECORD_FILE, Calibration, CalibrationSet, read_calibrations
+from robostage.train.tracks.calibration import RECORD_FILE, Calibration, CalibrationSet, read_calibrations
 from robostage.train.tracks.flow import in_image
 from robostage.train.tracks.gripper import STATE_WIDTH, query_points
 from robostage.train.tracks.labels import Labels, empty_columns, label_episode
@@ -31,6 +31,7 @@ from robostage.train.tracks.scenes import ANY_LIBERO_SCENE, SCENE_NAMES, libero_
 PREVIEW_FILE = Path("tracks_preview.png")
 _WORK_FOLDER = ".labels"
 _WRITER_MARKER = Path("meta/robostage.json")  # it would let `sim record` append unlabelled episodes to the copy
+_FROM_FILE = "file"  # the scene's name, where the user gave the calibration
 _LONGEST_WINDOW = 256
 _LEAST_IN_VIEW = 0.25
 
@@ -103,7 +104,7 @@ def _choose_wrist_camera(source: LeRobotSource, chosen: str | None) -> str:
 
 def _choose_scene(episode: LeRobotEpisode, hand: np.ndarray, settings: TrackSettings) -> str:
     if settings.calibration is not None:
-        return FROM_FILE
+        return _FROM_FILE
     if settings.scene == ANY_LIBERO_SCENE:
         if (found := libero_scene_at(hand)) is None:
             raise DatasetError(
