@@ -84,6 +84,13 @@ def test_the_fingerprint_follows_the_data_and_not_its_path(libero_dataset, make_
     assert any(line.startswith("states_and_actions") for line in changes)
 
 
+def test_a_hub_id_means_lerobots_downloaded_copy(libero_dataset, monkeypatch):
+    monkeypatch.setenv("HF_LEROBOT_HOME", str(libero_dataset.parents[1]))
+    assert demos_of("/".join(libero_dataset.parts[-2:])).config.repo_id == str(libero_dataset)
+    with pytest.raises(DatasetError, match="does not exist"):
+        demos_of("someone/absent")
+
+
 def test_a_partial_download_names_its_missing_files(libero_dataset, tmp_path):
     path = shutil.copytree(libero_dataset, tmp_path / "partial")
     (path / "data/chunk-000/episode_000004.parquet").unlink()

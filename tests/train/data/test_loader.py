@@ -220,6 +220,13 @@ def test_a_column_whose_range_collapses_gets_a_warning(make_loader, make_dataset
     assert not make_loader(libero_dataset, online_sliding_speeds=WIDE).warnings
 
 
+def test_an_absolute_angle_that_wraps_gets_a_warning(make_loader, make_dataset):
+    episodes = libero_episodes(count=2)
+    episodes[1].columns["action"][:, 3] = np.angle(np.exp(1j * np.linspace(2, 4, 31)))
+    (warning,) = make_loader(make_dataset(episodes), action_space="absolute", online_sliding_speeds=WIDE).warnings
+    assert "column 3 jumps by 6.2" in warning
+
+
 def test_push_t_interpolates_its_absolute_targets(make_loader, real_data):
     path, settings = real_data / "pusht.zarr", {"episodes": (0, 1), "held_out_share": 0, "shuffle": False}
     with pytest.raises(SettingsError, match="stay close to the state.*--data.action-space absolute"):

@@ -3,8 +3,9 @@
 Names load on first use, so that reading a config or computing statistics never imports torch.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from robostage.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from robostage.train.data.assets import ensure_statistics, require_statistics, statistics_path
@@ -26,20 +27,14 @@ __all__ = [
     "statistics_path",
 ]
 
-_MODULES = {
-    "Batch": "loader",
-    "DataConfig": "config",
-    "Demonstrations": "demonstrations",
-    "Loader": "loader",
-    "Statistics": "statistics",
-    "Transforms": "transforms",
-    "ensure_statistics": "assets",
-    "require_statistics": "assets",
-    "statistics_path": "assets",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "assets": ("ensure_statistics", "require_statistics", "statistics_path"),
+        "config": ("DataConfig",),
+        "demonstrations": ("Demonstrations",),
+        "loader": ("Batch", "Loader"),
+        "statistics": ("Statistics",),
+        "transforms": ("Transforms",),
+    },
+)

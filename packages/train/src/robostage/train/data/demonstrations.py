@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -163,7 +164,11 @@ def _dataset_path(repo_id: str | None) -> Path:
         return sample_path("demos")
     if not repo_id.strip():
         raise SettingsError("The dataset's path is empty.", "Give a path, or leave the flag out to use the sample.")
-    return Path(repo_id).expanduser()
+    path = Path(repo_id).expanduser()
+    hub_home = Path(os.environ.get("HF_HOME") or "~/.cache/huggingface")
+    downloaded = Path(os.environ.get("HF_LEROBOT_HOME") or hub_home / "lerobot").expanduser() / path
+    # A Hub id such as physical-intelligence/libero means the copy that lerobot downloaded.
+    return downloaded if not os.path.exists(path) and os.path.isdir(downloaded) else path
 
 
 def _read_episodes(source: EpisodeSource, config: DataConfig) -> tuple[tuple[Demonstration, ...], np.ndarray]:

@@ -81,7 +81,7 @@ class Loader:
     @functools.cached_property
     def warnings(self) -> list[str]:
         """What will not stop a run but may spoil it. Print these once."""
-        found = preflight.scale_warnings(self.demos, self.transforms)
+        found = preflight.scale_warnings(self.demos, self.transforms) + preflight.wrapping_warnings(self.demos)
         if self.demos.config.held_out_share > 0 and not self.split.held_out:
             found.append("There is only one episode, so nothing is held out.")
         return found

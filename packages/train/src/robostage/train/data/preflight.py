@@ -64,3 +64,18 @@ def scale_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:
         "widen that range in norm_stats.json, or leave out the episodes that exceed it."
         for column in np.flatnonzero(largest > _ALARMING_TARGET)
     ]
+
+
+def wrapping_warnings(demos: Demonstrations) -> list[str]:
+    """A line for each absolute column that looks like an angle and jumps by a turn, which interpolation would cross."""
+    config = demos.config
+    if config.action_space != "absolute" or config.speeds == (1,):
+        return []
+    largest = np.max([np.abs(episode.actions).max(axis=0) for episode in demos.episodes], axis=0)
+    jumps = np.max([np.abs(np.diff(e.actions, axis=0)).max(axis=0, initial=0) for e in demos.episodes], axis=0)
+    return [
+        f"Action column {column} jumps by {jumps[column]:.3g} in one step, as an angle does where it wraps. Retiming "
+        "interpolates through such a jump: unwrap the column, or list it in --data.gripper-columns to have it copied."
+        for column in np.flatnonzero((jumps > 1.5 * np.pi) & (largest <= 2.01 * np.pi))
+        if column not in (config.gripper_columns or ())
+    ]
