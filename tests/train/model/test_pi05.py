@@ -55,11 +55,14 @@ def test_a_sample_does_not_depend_on_its_batch(config):
 
 
 @VARIANTS
-@pytest.mark.parametrize("pure", [False, True], ids=["autocast", "pure"])
-def test_bf16_is_close_to_float32(config, pure):
+@pytest.mark.parametrize("mode", ["autocast", "layers as FSDP gathers them", "pure"])
+def test_bf16_is_close_to_float32(config, mode):
+    pure = mode == "pure"
     batch = batch_for(config)
     expected = build_model(config)(*batch)
     model = build_model(config, dtype=torch.bfloat16 if pure else torch.float32)
+    for layer in model.layers() if mode != "autocast" else ():
+        layer.bfloat16()
     model.set_checkpointing(True)
     with torch.autocast("cpu", torch.bfloat16, enabled=not pure):
         losses = model(*batch)

@@ -89,6 +89,7 @@ def test_a_request_reaches_the_model_as_the_same_frame_does_in_training(libero_d
     np.testing.assert_array_equal(policy.infer(request, 5)["actions"], policy.transforms.raw_actions(expected)[0])
 
 
+@pytest.mark.filterwarnings("ignore:.*connect.*:DeprecationWarning")
 def test_the_server_works_out_query_points_from_the_checkpoints_calibration(make_dataset, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     dataset, near, far = make_dataset(tracks=True), calibration_at(0.5), calibration_at(2)

@@ -36,6 +36,13 @@ def _gelu(x: Tensor) -> Tensor:
     return functional.gelu(x, approximate="tanh")
 
 
+class LayerNorm(nn.LayerNorm):
+    """Takes float32 input with bf16 weights, as FSDP gathers them under mixed precision. On a CPU torch's does not."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.layer_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.bias.to(x.dtype), self.eps)
+
+
 class RMSNorm(nn.Module):
     """Gemma's norm, whose weight is stored less one."""
 
@@ -116,11 +123,11 @@ class VisionLayer(Layer):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         self.heads = config.heads
-        self.attention_norm = nn.LayerNorm(config.width, eps=NORM_EPSILON)
+        self.attention_norm = LayerNorm(config.width, eps=NORM_EPSILON)
         self.attention = nn.ModuleDict(
             {name: nn.Linear(config.width, config.width) for name in ("q_proj", "k_proj", "v_proj", "out_proj")}
         )
-        self.mlp_norm = nn.LayerNorm(config.width, eps=NORM_EPSILON)
+        self.mlp_norm = LayerNorm(config.width, eps=NORM_EPSILON)
         self.fc1 = nn.Linear(config.width, config.mlp_width)
         self.fc2 = nn.Linear(config.mlp_width, config.width)
 
