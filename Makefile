@@ -74,7 +74,8 @@ report: ## One HTML page across all runs and evaluations
 
 inspect: ## Check a config's loader before paying for a run (CONFIG, DATA_ROOT)
 	$(if $(value DATA_ROOT),,$(call using_sample,DATA_ROOT))
-	@$(RUN) train robostage train inspect --config-name $(config) --repo-id $(data) --project-root $(train_root) $(ARGS)
+	@$(RUN) train robostage train inspect --config-name $(config) --repo-id $(data) --project-root $(train_root) \
+	  --inspect-sample --picture $(train_root)/inspect/$(config).png $(ARGS)
 
 own_pools = $(value DATASET_1)$(value DATASET_2)
 pairs = $(if $(own_pools),$(out)/pbrl/$(call name_of,DATASET_1),$(sample_out)/pbrl)

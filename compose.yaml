@@ -94,7 +94,7 @@ services:
 
 volumes:
   cache:
-    name: robostage-cache
+    name: ${CACHE_VOLUME:-robostage-cache}
 
 secrets:
   ca_bundle:

@@ -3,6 +3,7 @@
 #   RUNTIME             see engine.sh
 #   HOST_UID, HOST_GID  whom the container runs as; you, by default
 #   SHM_SIZE            its shared memory
+#   CACHE_VOLUME        where it keeps downloaded models
 #   RUN_ARGS            more flags for the engine's run command
 set -euo pipefail
 cd -P "$(dirname "$0")/.."
@@ -31,7 +32,7 @@ source tools/mounts.sh
 mount_arguments "${command[@]}"
 
 flags=(--rm --init --workdir "$PWD" --shm-size "${SHM_SIZE:-16g}" --stop-timeout 900 --security-opt label=disable)
-flags+=(--volume robostage-cache:/home/robostage/.cache)
+flags+=(--volume "${CACHE_VOLUME:-robostage-cache}:/home/robostage/.cache")
 [ ! -t 0 ] || [ ! -t 1 ] || flags+=(--interactive --tty)
 
 user=${HOST_UID:-$(id -u)}:${HOST_GID:-$(id -g)}

@@ -87,7 +87,7 @@ class LeRobotSource(EpisodeSource):
         return LeRobotEpisode(self, index)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=4096)
 def _episode_numbers(file: ParquetRows) -> np.ndarray:
     return to_numpy(file.read("episode_index", range(len(file))), (), f"Column 'episode_index' of {file.path}")
 
@@ -138,9 +138,13 @@ class LeRobotEpisode(EpisodeWithVideos):
         return self.source.path / info[template].format(**fields)
 
     @cached_property
+    def _data(self) -> ParquetRows:
+        return parquet_rows(self.data_file())
+
+    @cached_property
     def rows(self) -> range:
         """Where this episode lies in its data file."""
-        file = parquet_rows(self.data_file())
+        file = self._data
         rows = range(len(file))
         if self._shares_files and len(file):
             places = np.flatnonzero(_episode_numbers(file) == self.index)
@@ -153,7 +157,7 @@ class LeRobotEpisode(EpisodeWithVideos):
         return rows
 
     def _column(self, name: str) -> np.ndarray:
-        file = parquet_rows(self.data_file())
+        file = self._data
         where = f"Column {name!r} of episode {self.index} in {file.path}"
         return to_numpy(file.read(name, self.rows), self.source.columns[name].shape, where)
 
@@ -175,7 +179,7 @@ class LeRobotEpisode(EpisodeWithVideos):
 
     def _encoded(self, camera: str, indices: Iterable[int]) -> Iterator[bytes | memoryview]:
         rows = (self.rows[index] for index in indices)
-        return encoded_images(parquet_rows(self.data_file()), camera, rows, self.source.path)
+        return encoded_images(self._data, camera, rows, self.source.path)
 
     def _stored_frames(self, camera: str, indices: np.ndarray) -> Iterator[np.ndarray]:
         if video := self.video_file(camera):

@@ -64,7 +64,7 @@ class ParquetRows:
         return _ROW_GROUPS.get((self.path, self.version, name, group), lambda: self.read_group(name, group))
 
 
-_cached_rows = lru_cache(maxsize=256)(ParquetRows)
+_cached_rows = lru_cache(maxsize=4096)(ParquetRows)  # LIBERO has 1,693 files
 
 
 def parquet_rows(path: Path) -> ParquetRows:
