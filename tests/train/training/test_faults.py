@@ -294,3 +294,13 @@ class TestBeforeTheModelLoads:
     def test_an_over_long_prompt(self, libero_dataset, tmp_path):
         with pytest.raises(RobostageError, match="limit is 15"):
             run(small_config(libero_dataset, model={"max_tokens": 15}), tmp_path)
+
+
+def test_too_little_memory_names_a_remedy(config, tmp_path, before_update, monkeypatch):
+    before_update(3, mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.")))
+    with pytest.raises(RobostageError, match="(?s)allocate 2 GiB.*--gradient-accumulation 2"):
+        run(config, tmp_path)
+    assert saved_steps(folder_of(tmp_path)) == [2]
+    monkeypatch.setattr(run_module, "host_memory", mock.Mock(side_effect=[10**9, 1000]))
+    with pytest.raises(RobostageError, match="host memory"):
+        run(config, tmp_path)

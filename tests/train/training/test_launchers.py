@@ -163,9 +163,19 @@ def test_stages_and_the_manifest(ablate, tmp_path, libero_dataset):
         "status": "finished",
     }
     assert json.loads((tmp_path / MANIFEST).read_text()) == {
-        "format_version": 1, "train_config": "pi05_tiny", "stand_in": True, "data_root": str(libero_dataset),
-        "pi05_base": None, "num_gpus": 1, "device": "cpu", "cuda_devices": None, "batch_size": 2, "num_workers": 0,
-        "num_train_steps": 1, "train_mode": "resume", "experiments": [experiment],
+        "format_version": 1,
+        "train_config": "pi05_tiny",
+        "stand_in": True,
+        "data_root": str(libero_dataset),
+        "pi05_base": None,
+        "num_gpus": 1,
+        "device": "cpu",
+        "cuda_devices": None,
+        "batch_size": 2,
+        "num_workers": 0,
+        "num_train_steps": 1,
+        "train_mode": "resume",
+        "experiments": [experiment],
     }
 
 

@@ -92,8 +92,8 @@ def test_unequal_pieces_count_each_sample_once(libero_dataset, tmp_path):
 def test_compile_mode_reaches_every_layer(plain, tmp_path, monkeypatch):
     modes = []
     monkeypatch.setattr(torch, "compile", lambda function, mode: modes.append(mode) or function)
-    run(replace(plain.config, num_train_steps=1), tmp_path, compile_mode="max-autotune")
-    assert modes == ["max-autotune"] * 5
+    run(replace(plain.config, num_train_steps=1), tmp_path, compile_mode="max-autotune-no-cudagraphs")
+    assert modes == ["max-autotune-no-cudagraphs"] * 5
 
 
 @pytest.mark.parametrize(("precision", "stored"), [("mixed", torch.float32), ("bfloat16", torch.bfloat16)])

@@ -104,3 +104,12 @@ def test_two_nodes_survive_a_killed_worker_and_overwrite_only_once(libero_datase
     assert [line["step"] for line in read_metrics(run_dir) if "loss" in line] == list(range(1, 21))
     assert len(list((tmp_path / "logs/job").iterdir())) == 2
     assert (run_dir / "20/model.safetensors").stat().st_mode & 0o777 == 0o660
+
+
+def test_a_worker_whose_torchrun_was_killed_saves_and_frees_the_run(libero_dataset, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+    config = small_config(libero_dataset, save_interval=100)
+    parent = os.getppid()
+    monkeypatch.setattr(os, "getppid", lambda: -1 if read_metrics(folder_of(tmp_path)) else parent)
+    result = run(config, tmp_path)
+    assert (result.stop_signal, result.checkpoint.step) == (signal.SIGHUP, 1)

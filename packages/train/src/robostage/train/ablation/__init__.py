@@ -1,1 +1,1 @@
-"""The sweep over speed sets: `settings.AblationSettings` and `sweep.run_ablation`."""
+"""The sweep over speed sets. `sweep` carries it out, and `jobs` makes each experiment's commands."""

@@ -20,6 +20,8 @@ from robostage.train.training.signals import StopRequest, deferred_stop
 if TYPE_CHECKING:
     from robostage.train.data import Demonstrations, Statistics
 
+__all__ = ["AblationSettings", "SweepError", "run_ablation"]
+
 MANIFEST_FILE = "online_sliding_ablation_manifest.json"
 _MANIFEST_VERSION = 1
 _POLL_SECONDS = 0.25

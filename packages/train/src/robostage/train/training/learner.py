@@ -84,7 +84,8 @@ class Learner:
     def _summed_losses(self, network: nn.Module, piece: tuple[Any, ...]) -> Tensor:
         """The losses of `LOSS_NAMES`, added over the samples."""
         config, device = self._config, self._world.device
-        with torch.autocast(device.type, torch.bfloat16, enabled=config.precision != "float32"):
+        # Each weight is cast once anyway, and the cache would keep every bf16 copy alive despite checkpointing.
+        with torch.autocast(device.type, torch.bfloat16, enabled=config.precision != "float32", cache_enabled=False):
             losses = network(*piece)
         actions, tracks = (
             torch.zeros((), device=device) if loss is None else loss.reshape(len(loss), -1).mean(dim=1).sum()

@@ -61,7 +61,7 @@ class Loop:
                 losses = learner.backward(batch.observation, batch.targets, noise)
                 norm = learner.clip_gradients()
                 request = stop.number or signal.SIGHUP * world.orphaned
-                means, requests, save_failed = self._share(losses, request)
+                means, requested, save_failed = self._share(losses, request)
                 values = means | {"grad_norm": norm.item()}
                 if not np.isfinite(list(values.values())).all():
                     self._diverged(step, values)
@@ -70,7 +70,7 @@ class Loop:
 
                 window.add(values)
                 progress.advance(note=f"loss {values['loss']:.4f}")
-                stop_signal = 0 if step == last else requests
+                stop_signal = 0 if step == last else requested
                 if step % config.log_interval == 0 or step == last:
                     self._log(step, window.summary(config.batch_size) | {"learning_rate": learning_rate})
                     window = _Window()

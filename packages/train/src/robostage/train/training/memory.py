@@ -1,19 +1,24 @@
 """What a run needs of each device's memory, and the cheapest way to make it fit."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
+import psutil
 import torch
 
-from robostage.core.errors import SettingsError
+from robostage.core.errors import RobostageError, SettingsError
 from robostage.train.configs import TrainConfig
 from robostage.train.model import Pi05, Pi05Config
 from robostage.train.training.options import RunOptions
 
-# The rest is for the driver, communication buffers, fragmentation and the error of the estimates here.
-_USABLE_SHARE = 0.92
+_USABLE_SHARE = 0.92  # the rest is for the driver, communication buffers and fragmentation
+_ESTIMATE_MARGIN = 1.2
 # Smaller pieces leave a GPU idle, which costs more than checkpointing's second forward pass.
 _SMALLEST_EFFICIENT_PIECE = 4
+_WAYS_TO_SHRINK = "any of --trainable expert, --precision bfloat16 and --ema-decay 0"
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,36 @@ class MemoryPlan:
         )
 
 
+def host_memory() -> int:
+    """The machine's memory, or the container's limit where that is lower."""
+    total = psutil.virtual_memory().total
+    try:
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # no such file, or the limit is "max"
+        return total
+
+
+def require_room_to_save(plan: MemoryPlan, memory: int) -> None:
+    """A save is copied to the lead's host memory. Without room there, the first one would kill the run."""
+    if (needed := plan.weights_file_bytes + plan.state_file_bytes) > memory:
+        raise SettingsError(
+            f"A save passes through {_size(needed)} of host memory, and this machine has {_size(memory)}.",
+            f"Ask for more memory, or use {_WAYS_TO_SHRINK}.",
+        )
+
+
+@contextmanager
+def explained_out_of_memory(plan: MemoryPlan) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RobostageError(
+            f"The GPU ran out of memory with {plan.piece_size} samples at a time. torch says: {error}\n",
+            f"Check that nothing else uses it, then add --gradient-accumulation {2 * plan.pieces} or "
+            "--activation-checkpointing. Neither changes the result, and the run resumes from what it saved.",
+        ) from error
+
+
 def _size(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
@@ -92,7 +127,7 @@ def plan_memory(config: TrainConfig, options: RunOptions, devices: Devices, samp
     # Autocast keeps the bf16 copy of each weight for the backward pass. FSDP and checkpointing make them anew.
     casts = 2 * (in_layers if config.trainable == "all" else trained) * (config.precision == "mixed" and shards == 1)
     per_sample = {on: activation_bytes(config, sample, checkpointing=on) for on in (False, True)}
-    fitting = {on: int((room - casts * (not on)) // per_sample[on]) for on in (False, True)}
+    fitting = {on: int((room - casts * (not on)) // (per_sample[on] * _ESTIMATE_MARGIN)) for on in (False, True)}
 
     share = config.batch_size // devices.count
     if (options.gradient_accumulation or 1) > share:
@@ -123,7 +158,7 @@ def plan_memory(config: TrainConfig, options: RunOptions, devices: Devices, samp
     if plan.total - parts["activations"] > devices.memory:
         raise SettingsError(
             f"This run does not fit its devices.\n{plan.describe()}\n",
-            "Use more GPUs, or any of --trainable expert, --precision bfloat16 and --ema-decay 0.",
+            f"Use more GPUs, or {_WAYS_TO_SHRINK}.",
         )
     return plan
 

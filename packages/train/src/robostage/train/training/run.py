@@ -5,7 +5,6 @@ import math
 from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
 import torch
 
 from robostage.core.errors import RobostageError
@@ -15,7 +14,15 @@ from robostage.train.configs import TrainConfig
 from robostage.train.data import Demonstrations, ensure_statistics, statistics_path
 from robostage.train.training.learner import Learner, load_model
 from robostage.train.training.loop import Loop
-from robostage.train.training.memory import Devices, MemoryPlan, SampleShape, plan_memory
+from robostage.train.training.memory import (
+    Devices,
+    MemoryPlan,
+    SampleShape,
+    explained_out_of_memory,
+    host_memory,
+    plan_memory,
+    require_room_to_save,
+)
 from robostage.train.training.metrics import Metrics
 from robostage.train.training.options import RunOptions
 from robostage.train.training.preflight import Inputs, check_batch, check_inputs, training_device
@@ -38,6 +45,7 @@ def train(config: TrainConfig, options: RunOptions) -> RunResult:
         world.say("\n".join(inputs.notes()))
         plan = _plan(inputs, options, world)
         world.say(plan.describe())
+        held.enter_context(explained_out_of_memory(plan))
         claim = _claim(run_dir, inputs, options, world, held)
         saver = held.enter_context(_saver(claim, inputs, options))
         world.on_lead(lambda: _check_disk(claim, saver, config, options, plan))
@@ -70,13 +78,15 @@ def _plan(inputs: Inputs, options: RunOptions, world: World) -> MemoryPlan:
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
-        memory = psutil.virtual_memory().total // local_processes()
+        memory = host_memory() // local_processes()
     devices = Devices(device.type, min(world.gather(memory)), world.size, local_processes())
 
     def plan() -> MemoryPlan:
         first = inputs.loader.batch(0, rank=0, world=config.batch_size).observation
         tokens = min(first.tokens.shape[1] + _LONGER_PROMPT_TOKENS, config.model.max_tokens)
-        return plan_memory(config, options, devices, SampleShape(len(first.images), tokens, first.speed.numel()))
+        made = plan_memory(config, options, devices, SampleShape(len(first.images), tokens, first.speed.numel()))
+        require_room_to_save(made, host_memory())
+        return made
 
     return world.on_lead(plan)
 
