@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +21,7 @@ from robostage.core.readers.tfrecord import Record, scan_shard
 
 _SHARD = re.compile(r"(?P<stem>[^.].*)-(?P<split>[^-]+)\.tfrecord-(?P<number>\d+)-of-(?P<count>\d+)")
 _VERSION = re.compile(r"\d+(\.\d+)+")
+_SCHEMAS_TO_TRY = 4
 _INSTRUCTIONS = (
     "steps/language_instruction",
     "steps/observation/natural_language_instruction",
@@ -56,12 +57,15 @@ class _Entry:
     record: Record | DatasetError  # the fault, for an episode that was lost with its shard
 
 
-def _list_shards(folder: Path) -> list[tuple[str, int, Path]]:
-    """Every shard that the names say there should be, as (split, number, path), with the training split first."""
+def _list_shards(folder: Path, lengths: Mapping[tuple[str, int], int]) -> list[tuple[str, int, Path]]:
+    """Every shard that names or `lengths` promise, as (split, number, path), with the training split first."""
     sets = defaultdict(set)
     for file in folder.iterdir():
         if match := _SHARD.fullmatch(file.name):
             sets[match["split"]].add((match["stem"], match["count"], len(match["number"])))
+    stem = min(stem for names in sets.values() for stem, _, _ in names)
+    for split, count in Counter(split for split, _ in lengths).items():
+        sets.setdefault(split, {(stem, f"{count:05d}", 5)})  # a split that has lost every shard
     shards = []
     for split in sorted(sets, key=lambda split: (split != "train", split)):
         if len(sets[split]) > 1:
@@ -107,7 +111,8 @@ class RldsSource(EpisodeSource):
         self.columns, self.cameras = self.schema.columns, self.schema.cameras
 
     def _list_episodes(self) -> Iterator[_Entry]:
-        shards, lengths = _list_shards(self.path), _shard_lengths(self.path)
+        lengths = _shard_lengths(self.path)
+        shards = _list_shards(self.path, lengths)
         for split, number, shard in shards:
             records, fault = scan_shard(shard)
             expected = lengths.get((split, number))
@@ -129,15 +134,22 @@ class RldsSource(EpisodeSource):
             yield from [_Entry(split, shard, fault)] * (expected - len(records))
 
     def _infer_schema(self) -> Schema:
-        faults = []
+        """The first schema that two episodes share, since one with a short column can pass for a narrower one."""
+        faults, schemas = [], []
         for episode in map(self._episode, self.indices):
             try:
-                return rlds_features.inferred_schema(episode.features, str(episode))
+                schema = rlds_features.inferred_schema(episode.features, str(episode))
             except DatasetError as error:
                 faults.append(error)
-        if faults:
+                continue
+            if schema in schemas:
+                return schema
+            schemas.append(schema)
+            if len(schemas) == _SCHEMAS_TO_TRY:
+                break
+        if faults and not schemas:
             raise faults[0]
-        return Schema()
+        return schemas[0] if schemas else Schema()
 
     def _episode(self, index: int) -> "RldsEpisode":
         return RldsEpisode(self, index)
