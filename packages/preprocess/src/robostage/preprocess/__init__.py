@@ -1,8 +1,8 @@
 """Turn demonstrations into a Ctrl-World dataset."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from robostage.core.lazy import lazy_names
 from robostage.preprocess.settings import PreprocessSettings
 
 if TYPE_CHECKING:
@@ -14,16 +14,12 @@ if TYPE_CHECKING:
 __all__ = ["Finding", "IncompleteError", "PreprocessSettings", "Summary", "Verdict", "preprocess", "preview", "verify"]
 
 # Imported on first use, so that `robostage preprocess --help` does not wait for torch.
-_MODULES = {
-    "inspection": ("Finding",),
-    "previews": ("preview",),
-    "run": ("IncompleteError", "Summary", "preprocess"),
-    "verification": ("Verdict", "verify"),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "inspection": ("Finding",),
+        "previews": ("preview",),
+        "run": ("IncompleteError", "Summary", "preprocess"),
+        "verification": ("Verdict", "verify"),
+    },
+)

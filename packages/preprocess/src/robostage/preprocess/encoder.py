@@ -34,8 +34,7 @@ class _Moments(nn.Module):
         self.encoder, self.quant_conv = vae.model.encoder, vae.model.quant_conv
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
-        # Frames are channels-last already, so the permutation moves nothing.
-        pixels = frames.permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
+        pixels = frames.float().div_(127.5).sub_(1).permute(0, 3, 1, 2)  # channels-last, with nothing moved
         return self.quant_conv(self.encoder(pixels.to(self.quant_conv.weight.dtype))).float().contiguous()
 
 
@@ -62,7 +61,9 @@ class Encoder:
         self.batch_size = batch_size
         self.half = self.compiled = False
         self._untried = tuning
-        self._exact = _Moments(vae).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._exact = _Moments(vae).to(device)
+        if device.type == "cuda":
+            self._exact.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._network: Network = self._exact
 
     @property
@@ -87,15 +88,20 @@ class Encoder:
             moments = fetch()
             if self.half and not np.isfinite(moments).all():
                 say("A batch overflowed in half precision, and was encoded again in float32.")
-                return self._launch(self._exact, frames, padded=False)()
+                return self._in_float32(frames)
             return moments
 
         return result
 
+    def _in_float32(self, frames: torch.Tensor) -> np.ndarray:
+        """In quarters, so that it does not run out of memory at a batch size that suits half precision."""
+        quarters = frames.split(max(1, self.batch_size // 4))
+        return np.concatenate([self._launch(self._exact, quarter, padded=False)() for quarter in quarters])
+
     def _tune(self, tuning: Tuning, frames: torch.Tensor) -> None:
         if not (tuning.half or tuning.compile):
             return
-        reference = self._launch(self._exact, frames, padded=False)()
+        reference = self._in_float32(frames)
         if tuning.half:
             half = copy.deepcopy(self._exact).half()
             self.half = self._adopt("half precision", half, frames, reference, padded=False)

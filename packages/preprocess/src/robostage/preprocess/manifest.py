@@ -65,10 +65,11 @@ def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Va
         "frame_stride": None if settings.preset else settings.frame_stride or 1,
         "down_sample": settings.rows_per_frame,
     }
-    records = {name: record for name, record in (saved["suites"] if saved else {}).items() if name in in_use}
-    changes = differences(saved["settings"], shared) if saved and records else []
+    records = dict(saved["suites"]) if saved else {}
+    binding = {name: record for name, record in records.items() if name in in_use}
+    changes = differences(saved["settings"], shared) if saved and binding else []
     for suite in suites:
-        changes += _suite_changes(suite, records, known=changes)
+        changes += _suite_changes(suite, binding, known=changes)
     if changes:
         raise SettingsError(
             f"{root} was made with other settings:{abridge(changes)}",

@@ -8,7 +8,7 @@ from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.progress import say
 from robostage.preprocess.drafts import ChangedSourceError, draft_episode
 from robostage.preprocess.encoder import Encoder
-from robostage.preprocess.layout import Entry, read_latents
+from robostage.preprocess.layout import VIEWS, Entry, read_latents
 from robostage.preprocess.settings import PreprocessSettings
 from robostage.preprocess.states import holds_quaternions
 from robostage.preprocess.suites import Job
@@ -76,19 +76,27 @@ def check_old_latents(jobs: Sequence[Job], encoder: Encoder, scaling_factor: flo
     remedy = "Use that script's VAE and the default cameras, crop and stride, or another --output-dir."
     if recipe.frame_stride != 1 or recipe.gripper_range is not None:
         raise SettingsError(f"{refusal} settings: it kept every frame and had no preset.", remedy)
-    for view in recipe.views:
+    for view in VIEWS:
         for job in jobs:
             path = job.entry.root / job.entry.latent_name(view)
             try:
                 old = read_latents(path)[:1].float().numpy() / scaling_factor
-                frame = next(recipe.frames(job.open(), view, 1))
+                frame = next(recipe.frames(job.open(), view, 1)) if view in recipe.views else None
             except DatasetError:
                 continue
-            mean, deviation = split_moments(encoder.encode(frame))
-            allowed = 1.5 * np.linalg.norm(deviation) + _ADOPTION_TOLERANCE * np.linalg.norm(mean)
-            if not np.linalg.norm(old - mean) <= allowed:
+            if frame is None and old.any():
+                raise SettingsError(
+                    f"{refusal} settings: {path} has pictures, and this run has no camera there.", remedy
+                )
+            if frame is not None and not _could_be_sampled(old, encoder.encode(frame)):
                 raise SettingsError(
                     f"{refusal} settings or data: {path} is not what this VAE makes of camera {recipe.views[view]!r}.",
                     remedy,
                 )
             break
+
+
+def _could_be_sampled(latents: np.ndarray, moments: np.ndarray) -> bool:
+    mean, deviation = split_moments(moments)
+    allowed = 1.5 * np.linalg.norm(deviation) + _ADOPTION_TOLERANCE * np.linalg.norm(mean)
+    return bool(np.linalg.norm(latents - mean) <= allowed)

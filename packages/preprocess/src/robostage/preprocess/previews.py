@@ -110,7 +110,7 @@ def _draw_episode(
         if not latents.any():
             continue
         try:
-            label, originals = _source_frames(entry, view, shown, manifest, rlds_dir)
+            label, originals = _source_frames(entry, states, view, shown, manifest, rlds_dir)
         except DatasetError as error:
             label, originals = _video_frames(entry, annotation, view, shown)
             notes.add(error.problem)
@@ -131,7 +131,12 @@ def _draw_episode(
 
 
 def _source_frames(
-    entry: Entry, view: int, shown: list[int], manifest: Manifest | None, rlds_dir: str | Path | None
+    entry: Entry,
+    states: np.ndarray,
+    view: int,
+    shown: list[int],
+    manifest: Manifest | None,
+    rlds_dir: str | Path | None,
 ) -> tuple[str, list[np.ndarray]]:
     name, number = split_id(entry.id) or ("", 0)
     if manifest is None or name not in manifest["suites"]:
@@ -145,7 +150,8 @@ def _source_frames(
     recipe = Recipe(**record["recipe"])
     episode = open_dataset(path, [number])[0]
     steps = [frame * recipe.frame_stride for frame in shown]
-    if view not in recipe.views or steps[-1] >= episode.length:
+    found_states = recipe.states(episode)
+    if view not in recipe.views or found_states.shape != states.shape or not np.allclose(found_states, states):
         raise DatasetError(f"{entry.id} was not made from {episode}.")
     camera = recipe.views[view]
     return f"camera {camera}", [fit_frame(frame, recipe.fit) for frame in episode.frames(camera, steps)]

@@ -1,6 +1,5 @@
 """The processes of one run: one, or as many as `accelerate launch` started."""
 
-import atexit
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -22,6 +21,8 @@ class Processes:
         self._on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             self._join(device)
+        elif self.device.type == "cuda" and self.device.index is not None:
+            torch.cuda.set_device(self.device)  # or pinning memory would claim some of GPU 0
 
     def _join(self, device: str) -> None:
         from accelerate import PartialState
@@ -33,8 +34,6 @@ class Processes:
                 f"{torch.cuda.device_count()} GPUs.",
                 "Start one process for each GPU, and choose GPUs with CUDA_VISIBLE_DEVICES.",
             )
-        if not torch.distributed.is_initialized():
-            atexit.register(lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group())
         state = PartialState(cpu=not on_gpus, timeout=_PATIENCE)
         self.rank, self.count = state.process_index, state.num_processes
         self.device = state.device if on_gpus else self.device
@@ -70,3 +69,12 @@ class Processes:
     def on_main[Value](self, step: Callable[[], Value]) -> Value:
         """Run `step` in the first process, and give its result or its error to all."""
         return self.gather(self.each(step if self.is_main else lambda: None))[0]  # type: ignore[return-value,arg-type]
+
+
+def leave_group() -> bool:
+    """End this process's part in an orderly way, and say whether it is the one to speak for all."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return True
+    is_main = torch.distributed.get_rank() == 0
+    torch.distributed.destroy_process_group()
+    return is_main

@@ -30,6 +30,7 @@ from robostage.preprocess.suites import Job, find_suites, open_suites, plan_jobs
 from robostage.preprocess.vae import STAND_IN_NOTICE, Vae, load_vae
 
 _SECONDS_TO_SEE_A_FILE = 90  # network file systems may cache a folder's listing for a minute
+_MAX_CPU_BATCH = 4  # more is no faster there, and a CPU that runs out of memory is killed, not told
 
 
 @dataclass(frozen=True)
@@ -117,13 +118,14 @@ def _claim_output(
         preflight.check_first_episode(group, settings)
 
     locks.enter_context(exclusive(root / ".lock", str(root)))
-    saved, annotated, started = read_manifest(root), annotated_entries(root), started_entries(root)
+    saved = read_manifest(root)
     recorded = {name for name, record in (saved["suites"] if saved else {}).items() if not record["adopted"]}
     # Our own latents count only with their annotation; the older script's count without.
-    in_use = {_suite_name(entry.id) for entry in annotated}
-    in_use |= {_suite_name(entry.id) for entry in started} - recorded
+    present = annotated_entries(root)
+    present += [entry for entry in started_entries(root) if _suite_name(entry.id) not in recorded]
+    in_use = {_suite_name(entry.id) for entry in present}
     manifest = next_manifest(settings, [group[0].suite for group in by_suite.values()], vae, in_use)
-    preflight.check_splits(jobs, [entry for entry in started if _suite_name(entry.id) in in_use])
+    preflight.check_splits(jobs, list(dict.fromkeys(present)))
     for name, group in by_suite.items():
         if manifest["suites"][name]["adopted"] and not (saved and name in saved["suites"]):
             preflight.check_old_latents(group, Encoder(vae, processes.device, 1), vae.scaling_factor)
@@ -160,7 +162,10 @@ def _convert(
 ) -> Tally:
     on_cuda = processes.device.type == "cuda"
     tuning = Tuning(half=on_cuda and settings.precision == "auto", compile=on_cuda and settings.compile)
-    encoder = Encoder(vae, processes.device, settings.vae_batch_size, tuning)
+    batch_size = settings.vae_batch_size
+    if processes.device.type == "cpu" and not vae.stand_in:
+        batch_size = min(batch_size, _MAX_CPU_BATCH)
+    encoder = Encoder(vae, processes.device, batch_size, tuning)
     adopted = {name for name, record in manifest["suites"].items() if record["adopted"]}
     conversion = Conversion(settings, encoder, vae.scaling_factor, adopted)
     who = f"Process 0 of {processes.count}" if processes.count > 1 else "Converting"

@@ -19,7 +19,6 @@ def seven_states(raw: np.ndarray, rotation: Rotation) -> np.ndarray:
 
     Angles pass through unwrapped: LIBERO's axis-angle norms cross pi, and wrapping would make them jump.
     """
-    raw = np.asarray(raw, np.float64)
     pose, fingers = np.split(raw, [pose_width(rotation)], axis=1)
     if not fingers.shape[1]:
         return np.pad(raw, ((0, 0), (0, STATE_WIDTH - raw.shape[1])))

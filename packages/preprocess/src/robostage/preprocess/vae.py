@@ -123,7 +123,8 @@ def _build_stand_in() -> Any:
     with torch.random.fork_rng(devices=[]):
         model = AutoencoderKLTemporalDecoder(block_out_channels=(32,), layers_per_block=1).eval().requires_grad_(False)
     model.encoder.mid_block.attentions[0] = None  # most of the cost at this width
-    model.encoder.register_forward_pre_hook(lambda _, inputs: functional.avg_pool2d(inputs[0], _SHRINK))
+    # Contiguous, since norms of one channel a group are several times slower channels-last.
+    model.encoder.register_forward_pre_hook(lambda _, inputs: functional.avg_pool2d(inputs[0], _SHRINK).contiguous())
     model.decoder.register_forward_hook(lambda _, __, image: functional.interpolate(image, scale_factor=_SHRINK))
 
     # Small seeded weights around a path that carries the three colours through, so that a preview shows the scene.

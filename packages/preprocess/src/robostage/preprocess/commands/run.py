@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 from typing import Any
 
@@ -91,19 +90,19 @@ def command(**flags: Any) -> None:
 
     Run it again to resume, to repair or to add suites. For several GPUs, run it under `accelerate launch`.
     """
-    # Every process gets the same summary and the same errors. The first one speaks, and fails, for them all.
-    speaks = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
     settings = PreprocessSettings(**flags)
 
+    from robostage.preprocess.processes import leave_group
     from robostage.preprocess.run import IncompleteError, preprocess
 
     try:
         summary = preprocess(settings)
     except (RobostageError, OSError) as error:
-        if not speaks:
+        # Every process has this error. If another failed first, the launcher would kill the one that explains it.
+        if not leave_group():
             return
         if isinstance(error, IncompleteError):
             click.echo(error.summary)
         raise
-    if speaks:
+    if leave_group():
         click.echo(summary)
