@@ -95,16 +95,16 @@ def main() -> None:
             "`train norm-stats`, start to finish": lambda: subprocess.run(command, check=True, capture_output=True),
             "all six with `--norm-source retimed`": lambda: _all_experiments(root, Path(scratch) / "re", "retimed"),
         }
-        results, seconds = [], []
+        results, clock, core = [], [], []
         for job in jobs.values():
-            started = time.perf_counter()
+            started, used = time.perf_counter(), sum(os.times()[:4])
             results.append(job())
-            seconds.append(time.perf_counter() - started)
-    targets = ("", "under 10", "under 10", "")
+            clock.append(time.perf_counter() - started)
+            core.append(sum(os.times()[:4]) - used)
     print_table(
         f"Statistics of {FRAMES:,} frames in {EPISODES:,} files ({hardware()})",
-        ("Work", "Seconds", "Over the baseline", "Target, seconds"),
-        [(name, s, s / seconds[0], target) for name, s, target in zip(jobs, seconds, targets, strict=True)],
+        ("Work", "Seconds", "Target", "Core-seconds", "Core-seconds over the baseline's"),
+        zip(jobs, clock, ("", "under 10", "under 10", ""), core, [used / core[0] for used in core], strict=True),
     )
     print(f"\nLargest difference from the baseline's quantiles: {np.abs(np.subtract(*results[:2])).max():.1g}")
 

@@ -192,6 +192,11 @@ def test_video_gives_the_same_frames_with_and_without_the_cache(make_loader, mak
     assert same(tensors(make_loader(path).batch(0)), tensors(make_loader(path, cache_mb=0).batch(0)))
 
 
+def test_hdf5_gives_the_same_batches_as_lerobot(make_loader, make_dataset, libero_dataset):
+    paths = (libero_dataset, make_dataset(format="hdf5"))
+    assert same(*(tensors(make_loader(path, online_sliding_speeds=WIDE).batch(0)) for path in paths))
+
+
 def test_the_frame_cache_keeps_to_its_budget(make_loader, libero_dataset):
     kept = {}
     for budget in (1, 2, 64):  # all the frames take 4.6 MB
