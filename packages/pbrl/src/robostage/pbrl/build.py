@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from robostage.pbrl.settings import PairSettings, VideoSettings
 from robostage.pbrl.storage import FILES, MANIFEST, SavedPairs
 
 TRUTHS = {"gain": "reward gained", "level": "discounted return"}
+_REPLACE = "Choose another --output-dir, or replace it with --overwrite."
 
 
 def build_pairs(
@@ -53,12 +53,9 @@ def build_pairs(
         drawn = maker.draw(), maker.draw(validation=True)
         episodes = storage.episode_arrays([pool.buffer for pool in pools])
         manifest["inputs"] = _inputs_fingerprint(maker, episodes, np.concatenate(drawn))
-        if earlier is not None:
-            same = all(earlier.manifest.get(key) == value for key, value in manifest.items())
-            if same and all(map(earlier.is_intact, FILES)):
-                say(f"{folder} already holds these pairs.")
-                return earlier.manifest
-            say(f"The inputs or the files of {folder} have changed, so it is built again.")
+        if earlier is not None and _is_current(earlier, manifest):
+            say(f"{folder} already holds these pairs.")
+            return earlier.manifest
         training, validation = maker.training_pairs(drawn[0]), maker.validation_pairs(drawn[1])
         length, buffers = maker.settings.sequence_length, [pool.buffer for pool in pools]
         files = {
@@ -121,33 +118,49 @@ def _describe(maker: PairMaker, task_name: str) -> dict[str, Any]:
         }
         for pool, count in zip(maker.pools, maker.counts, strict=True)
     ]
-    datasets = {f"dataset_{side}": pool.name for side, pool in enumerate(maker.pools, 1)}
-    settings = {"pairs": maker.settings, "video": video, **datasets}
+    settings = {"pairs": maker.settings, "video": video}
     return to_jsonable({"task_name": task_name, "settings": settings, "pools": pools, "references": references})
 
 
 def _earlier_build(folder: Path, settings: dict[str, Any], overwrite: bool) -> SavedPairs | None:
     """The dataset in `folder`, if it has these settings. Raises rather than lose anything that was not offered."""
+    if not (folder / MANIFEST).exists():
+        taken = [file for file in FILES if (folder / file).exists()]
+        # A build that was killed while it moved its files in also leaves its staged manifest.
+        if taken and not overwrite and not any(folder.glob(f".partial-*/{MANIFEST}")):
+            raise RobostageError(f"{folder} already has a file {taken[0]}, and no {MANIFEST} to say whose.", _REPLACE)
+        return None
+    if overwrite and all((folder / file).exists() for file in FILES):
+        return None
+    earlier = SavedPairs.open(folder)  # which refuses another tool's manifest, even with `overwrite`
     if overwrite:
         return None
-    remedy = "Choose another --output-dir, or replace it with --overwrite."
-    if not (folder / MANIFEST).exists():
-        # A build that was killed while it moved its files in also leaves its staged manifest.
-        if (taken := [file for file in FILES if (folder / file).exists()]) and not any(
-            folder.glob(f".partial-*/{MANIFEST}")
-        ):
-            raise RobostageError(f"{folder} already has a file {taken[0]}, and no {MANIFEST} to say whose.", remedy)
-        return None
-    earlier = SavedPairs.open(folder)
     if changes := differences(earlier.manifest["settings"], settings):
-        raise RobostageError(f"{folder} holds pairs that were built with other settings:{abridge(changes)}", remedy)
+        raise RobostageError(f"{folder} holds pairs that were built with other settings:{abridge(changes)}", _REPLACE)
     return earlier
+
+
+def _is_current(earlier: SavedPairs, manifest: dict[str, Any]) -> bool:
+    """A dataset that moved is the same dataset, one that changed in place is read again, and another is refused."""
+    same_inputs = earlier.manifest["inputs"] == manifest["inputs"]
+    if not same_inputs and (changes := differences(_paths(earlier.manifest), _paths(manifest))):
+        raise RobostageError(f"{earlier.folder} holds pairs of other datasets:{abridge(changes)}", _REPLACE)
+    if same_inputs and earlier.manifest["task_name"] == manifest["task_name"] and all(map(earlier.is_intact, FILES)):
+        return True
+    say(f"The inputs or the files of {earlier.folder} have changed, so it is built again.")
+    return False
+
+
+def _paths(manifest: dict[str, Any]) -> dict[str, str | None]:
+    paths = {f"dataset {side}": pool["path"] for side, pool in enumerate(manifest["pools"], 1)}
+    return paths | {"expert": (manifest["references"] or {}).get("path")}
 
 
 def _inputs_fingerprint(maker: PairMaker, episodes: storage.Arrays, drawn: np.ndarray) -> str:
     parts: list[object] = [(name, array.shape, bytes_fingerprint(array.tobytes())) for name, array in episodes.items()]
+    parts += [(pool.buffer.tasks, list(map(pool.buffer.number, range(len(pool))))) for pool in maker.pools]
     if maker.labeller is not None:
-        sides: Sequence[np.ndarray] = [segments(drawn, side) for side in (0, 1)]
+        sides = [segments(drawn, side) for side in (0, 1)]
         parts += [maker.labeller.cache.identity, maker.labeller.contents(maker.pools, sides)]
     return fingerprint(parts)
 

@@ -16,7 +16,7 @@ from robostage.pbrl.weights import Checkpoint, download_failed, load_strictly
 
 # Changing these or any preprocessing changes the features: raise features.FEATURES_VERSION with them.
 _PIXEL_GRID = 32
-_DEEP_GRID, _DEEP_CHANNELS = 8, 128
+_DEEP_GRID, _DEEP_CHANNELS = 8, 64
 _LARGEST_USEFUL_SIDE = 256
 
 
@@ -88,6 +88,11 @@ _NAMED = {
 }
 
 
+def hub_files() -> dict[str, tuple[str, str]]:
+    """The repository and file of each named encoder whose weights are on the Hugging Face Hub."""
+    return {name: named.checkpoint.hub_file for name, named in _NAMED.items() if named.checkpoint.hub_file}
+
+
 class Encoder:
     """From uint8 frames (N, height, width, 3) to arrays: `pooled`, and the maps that `Features` holds."""
 
@@ -109,7 +114,7 @@ class Encoder:
             pooled, deep = self._forward(inputs)
         if not pooled.isfinite().all():
             raise RobostageError(f"{self.name} gives NaN or infinity.", "Check its weights, or use another encoder.")
-        arrays = {"pooled": pooled, "pixels": _cells(pixels / 255, _PIXEL_GRID).half(), "deep": _compact(deep).half()}
+        arrays = {"pooled": pooled, "pixels": _cells(pixels, _PIXEL_GRID).round().byte(), "deep": _compact(deep).half()}
         return {name: array.contiguous().cpu().numpy() for name, array in arrays.items()}
 
     def _forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

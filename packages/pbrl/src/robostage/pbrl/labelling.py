@@ -1,6 +1,6 @@
 """Scores from video: choose the references, make a scorer of them, and score each drawn segment."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,11 @@ def shortest(lengths: np.ndarray, count: int, *, published: bool = False) -> np.
     if published and count < len(lengths):
         return np.argpartition(lengths, count)[:count]
     return np.argsort(lengths, kind="stable")[:count]
+
+
+def on_threads[Item, Result](score: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    workers = min(usable_cores(), _MOST_THREADS)
+    return prefetch(score, items, workers=workers, ahead=workers)
 
 
 class VideoLabeller:
@@ -108,10 +113,8 @@ class VideoLabeller:
 
         distinct = {video.content: video for video in videos}
         progress.advance(len(videos) - len(distinct))
-        workers, results = min(usable_cores(), _MOST_THREADS), {}
-        for content, result in zip(
-            distinct, prefetch(score, distinct.values(), workers=workers, ahead=workers), strict=True
-        ):
+        results = {}
+        for content, result in zip(distinct, on_threads(score, distinct.values()), strict=True):
             results[content] = result
             progress.advance()
         return [results[video.content] for video in videos]

@@ -58,9 +58,7 @@ class PairMaker:
         self.labeller = None
         if video is not None:
             expert = pools[0] if expert is None else expert
-            tasks = None
-            if self.by_task and any(expert.buffer.tasks):
-                tasks = sorted({pools[0].buffer.tasks[first] for first in self.partners})
+            tasks = self._tasks_of_references(expert)
             held_out = self._identities(training=False)
             self.labeller = VideoLabeller(expert, video, self.settings, held_out=held_out, tasks=tasks)
 
@@ -112,6 +110,17 @@ class PairMaker:
                 f"{', both of one task' if self.by_task else ''}. Raise val_ratio_data1 and val_ratio_data2."
             )
         return queries
+
+    def _tasks_of_references(self, expert: Pool) -> list[str] | None:
+        """The tasks that need references of their own, or None if one set serves all episodes."""
+        tasks = sorted({self.pools[0].buffer.tasks[first] for first in self.partners})
+        if self.by_task and any(expert.buffer.tasks):
+            return tasks
+        if len(set(expert.buffer.tasks)) > 1 and self.settings.same_task:
+            if any(tasks) and len({task for pool in self.pools for task in pool.buffer.tasks}) == 1:
+                return tasks
+            say(f"The references are of any task of {expert.name}. To choose among them, use --expert-episodes.")
+        return None
 
     def _truths(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         length, gamma = self.settings.sequence_length, self.settings.gamma
@@ -173,6 +182,8 @@ class PairMaker:
             say(f"Each pair is from one task; the pools share {len(first & second)}. --any-task pairs across tasks.")
             if first ^ second:
                 say(f"Left out, since only one pool has training episodes of them:{unmatched.rstrip()}")
+        elif self.settings.same_task and len({task for pool in self.pools for task in pool.buffer.tasks} - {""}) > 1:
+            say("The pools' task texts cannot be matched, so a pair may be from two tasks.")
         return partners
 
     def _validation_partners(self) -> dict[int, Sequence[int]]:

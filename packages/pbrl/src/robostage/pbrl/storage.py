@@ -18,6 +18,7 @@ from robostage.pbrl.pairs import Queries
 FORMAT, VERSION = "robostage-pbrl", 1
 MANIFEST, REPORT = "manifest.json", "report.html"
 FILES = ("pairs.npz", "val_pairs.npz", "queries.npz", "val_queries.npz", "episodes.npz", "previews.npz")
+_SECTIONS = {"task_name", "settings", "inputs", "pools", "references", "training", "validation", "files"}
 _REBUILD = "Run `robostage pbrl build` again, or restore the folder from a copy."
 
 type Arrays = dict[str, np.ndarray]
@@ -88,7 +89,7 @@ class SavedPairs:
                 f"{folder} has format version {manifest.get('version')}, and this robostage reads {VERSION}.",
                 "Upgrade robostage-pbrl.",
             )
-        if missing := {"settings", "inputs", "pools", "files"} - manifest.keys():
+        if missing := _SECTIONS - manifest.keys():
             raise DatasetError(f"{folder / MANIFEST} lacks {', '.join(sorted(missing))}.", _REBUILD)
         return cls(folder, manifest)
 

@@ -1,0 +1,150 @@
+"""How often each scorer's labels agree with the rewards, on Push-T and on robosuite, beside a guess with no pixels.
+
+Recordings and features are kept in the feature cache's folder, so only the first run pays for them.
+"""
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common import hardware, print_table
+from robostage.core.errors import RobostageError
+from robostage.pbrl import ReplayBuffer, VideoSettings, sampling, selection
+from robostage.pbrl.features import FeatureCache, default_cache_dir
+from robostage.pbrl.labelling import on_threads, shortest
+from robostage.pbrl.pairs import segments
+from robostage.pbrl.pools import Pool
+from robostage.pbrl.scorers import SCORERS, Features, segment_scores
+
+LENGTH, REFERENCES, PAIRS, KEEP, GAMMA, CUTS = 32, 10, 5000, 0.5, 0.999, 3
+ENCODER = "timm:resnet18.a1_in1k"
+BASELINE = "elapsed share (no pixels)"
+
+type Curves = Callable[[Features], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Clip:
+    task: str
+    features: Features
+    reward: np.ndarray
+
+    def cut(self, rng: np.random.Generator) -> "Clip":
+        """A part of any length from one segment to the whole, from anywhere, so that time gives nothing away."""
+        length = int(rng.integers(min(LENGTH, len(self.reward)), len(self.reward) + 1))
+        start = int(rng.integers(len(self.reward) - length + 1))
+        return Clip(self.task, self.features[start : start + length], self.reward[start : start + length])
+
+
+def read_clips(path: Path, episodes: Sequence[int] | None = None) -> list[Clip]:
+    pool, cache = (
+        Pool(ReplayBuffer.open(path, episodes=episodes)),
+        FeatureCache(VideoSettings(feature_extractor=ENCODER)),
+    )
+    videos = [pool.video(place) for place in range(len(pool))]
+    cache.fill(videos)
+    parts = zip(pool.buffer.tasks, videos, pool.buffer.episodes, strict=True)
+    return [Clip(task, cache.load(video, maps=True), episode["reward"]) for task, video, episode in parts]
+
+
+def split_references(clips: Sequence[Clip]) -> tuple[dict[str, list[Features]], list[Clip]]:
+    """Each task's shortest clips, and all the others."""
+    references, others = {}, []
+    for task in dict.fromkeys(clip.task for clip in clips):
+        own = [clip for clip in clips if clip.task == task]
+        chosen = shortest(np.array([len(clip.reward) for clip in own]), REFERENCES).tolist()
+        references[task] = [own[place].features for place in chosen]
+        others += [clip for place, clip in enumerate(own) if place not in chosen]
+    return references, others
+
+
+def elapsed_share(features: Features) -> np.ndarray:
+    return sampling.with_opening(np.linspace(0, 1, len(features))[None])
+
+
+def agreements(scorers: dict[str, Curves], pools: Sequence[Sequence[Clip]], seed: int) -> list[float]:
+    """Percent agreement of `level` with discounted return, and of `gain` with reward gained."""
+    partners = {
+        first: [second for second, other in enumerate(pools[1]) if other.task == clip.task]
+        for first, clip in enumerate(pools[0])
+    }
+    lengths = [[len(clip.reward) for clip in pool] for pool in pools]
+    rows = sampling.draw_pairs(partners, *lengths, count=PAIRS, length=LENGTH, seed=seed)
+    clips = {id(clip): clip for pool in pools for clip in pool}
+    found = on_threads(lambda clip: scorers[clip.task](clip.features), clips.values())
+    judged = dict(zip(clips, found, strict=True))
+    rewards = {key: sampling.with_opening(clip.reward[None]) for key, clip in clips.items()}
+
+    def scores(curves: dict[int, np.ndarray], target: str) -> np.ndarray:
+        tables = [[segment_scores(curves[id(clip)], target, LENGTH, GAMMA) for clip in pool] for pool in pools]
+        return np.stack([sampling.look_up(tables[side].__getitem__, segments(rows, side)) for side in (0, 1)], axis=1)
+
+    percents = []
+    for target in ("level", "gain"):
+        ours = scores(judged, target)
+        kept = selection.select(ours, keep=KEEP)
+        percents.append(selection.agreement(ours[kept], scores(rewards, target)[kept]).percent)
+    return percents
+
+
+def compare(title: str, demonstrations: Sequence[Clip], rollouts: Sequence[Clip] | None = None) -> None:
+    references, others = split_references(demonstrations)
+    whole, cuts = (others, rollouts or others), []
+    for rng in map(np.random.default_rng, range(CUTS)):
+        first = [clip.cut(rng) for clip in others]
+        cuts.append((first, [clip.cut(rng) for clip in rollouts] if rollouts else first))
+    rows = []
+    for name in (*SCORERS, BASELINE):
+        scorers = {
+            task: elapsed_share if name == BASELINE else SCORERS[name](features).curves
+            for task, features in references.items()
+        }
+        on_cuts = np.array([agreements(scorers, pools, seed) for seed, pools in enumerate(cuts)])
+        cut_cells = [f"{column.mean():.1f} ({column.min():.1f} to {column.max():.1f})" for column in on_cuts.T]
+        rows.append([name, *cut_cells, *(f"{percent:.1f}" for percent in agreements(scorers, whole, 42))])
+    print_table(title, ["scorer", "level, cut", "gain, cut", "level, whole", "gain, whole"], rows)
+
+
+def robosuite_clips(seed: int) -> tuple[list[Clip], list[Clip]]:
+    from robostage.sim import RecordSettings, record
+
+    look = {"cameras": ("agent",), "image_size": 128}
+    folder = default_cache_dir().parent / "benchmarks" / f"pbrl_seed_{seed}"
+    demonstrations = record(folder / "demos", RecordSettings(episodes=REFERENCES + 8, seed=seed, **look))
+    rollouts = record(folder / "rollouts", RecordSettings.rollouts(episodes=20, seed=seed + 1, **look))
+    return read_clips(demonstrations), read_clips(rollouts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--develop", action="store_true", help="Push-T's episodes 0-39 and other robosuite seeds.")
+    parser.add_argument("--demos", type=Path, help="Your own demonstrations, with rewards, in place of both.")
+    parser.add_argument("--rollouts", type=Path, help="Their second pool. Without it, both pools are --demos.")
+    arguments = parser.parse_args()
+    print(f"{hardware()}. {ENCODER}, L = {LENGTH}, {REFERENCES} references, {PAIRS} pairs, {KEEP:.0%} kept.")
+    print(f"Percent agreement, true ties left out. For cut episodes, the mean and range of {CUTS} random cuts.")
+    if arguments.demos:
+        compare(
+            str(arguments.demos), read_clips(arguments.demos), arguments.rollouts and read_clips(arguments.rollouts)
+        )
+        return
+    if data := os.environ.get("ROBOSTAGE_TEST_DATA"):
+        episodes = range(40) if arguments.develop else range(40, 80)
+        title = f"Push-T, episodes {episodes[0]}-{episodes[-1]} (targets when cut: level 93, gain 85)"
+        compare(title, read_clips(Path(data) / "pusht.zarr", episodes))
+    else:
+        print("Leaving out Push-T: set ROBOSTAGE_TEST_DATA to the folder that holds pusht.zarr.")
+    try:
+        clips = robosuite_clips(100 if arguments.develop else 2000)
+    except (ImportError, RobostageError) as error:
+        print(f"Leaving out robosuite: {error}")
+    else:
+        compare("robosuite, demonstrations against rollouts (target: gain 95)", *clips)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""Comparing each part of a picture with what the references show near that place, at each phase of the task.
+
+Parts are matched one by one, so a few references cover layouts that none of them has as a whole, and a small object
+in the wrong place is not drowned by a large arm in the right one.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+_COMPONENTS = 23  # with the one that carries the norm, a multiple of a vector register's width
+_FRAMES_AT_ONCE = 96
+
+
+@dataclass(frozen=True)
+class Match:
+    """How a video's frames fit each phase."""
+
+    misfit: np.ndarray  # (frames, phases): of all parts together
+    objection: np.ndarray  # (frames, phases): of the one part that fits this and every later phase worst
+    novelty: np.ndarray  # (frames,): how unlike the references the parts are, whatever the phase
+
+    @classmethod
+    def joined(cls, matches: Sequence["Match"]) -> "Match":
+        columns = zip(*((match.misfit, match.objection, match.novelty) for match in matches), strict=True)
+        return cls(*(np.concatenate(column, dtype=np.float64) for column in columns))
+
+
+def as_grid(cells: np.ndarray) -> np.ndarray:
+    """(..., cells, channels) as float32 (..., side, side, channels)."""
+    side = math.isqrt(cells.shape[-2])
+    return cells.astype(np.float32, copy=False).reshape(*cells.shape[:-2], side, side, -1)
+
+
+def patches(pixels: np.ndarray) -> np.ndarray:
+    """Overlapping 4x4 patches of (..., cells, 3) pictures, on a grid of half the side."""
+    grid = as_grid(pixels)
+    padded = np.pad(grid, [(0, 0)] * (grid.ndim - 3) + [(1, 1), (1, 1), (0, 0)], mode="edge")
+    windows = sliding_window_view(padded, (4, 4), axis=(-3, -2))[..., ::2, ::2, :, :, :]
+    return windows.reshape(*windows.shape[:-3], -1)
+
+
+class PartBank:
+    """The parts of key frames (references, phases, side, side, channels). A part may move by an eighth of a side."""
+
+    def __init__(self, keys: np.ndarray) -> None:
+        parts = keys.reshape(-1, keys.shape[-1])
+        self._mean = parts.mean(axis=0)
+        centred = parts - self._mean
+        self._basis = np.ascontiguousarray(np.linalg.eigh(centred.T @ centred)[1][:, -_COMPONENTS:])
+        reduced = self._reduce(keys).transpose(2, 3, 0, 1, 4)
+        # With a 1 appended to the query, one product gives the squared distance less the query's own norm.
+        self._bank = np.ascontiguousarray(np.concatenate([-2 * reduced, (reduced**2).sum(-1, keepdims=True)], axis=-1))
+        self._reach = keys.shape[2] // 8
+
+    def match(self, frames: np.ndarray, without: int | None = None) -> Match:
+        bank = self._bank if without is None else np.ascontiguousarray(np.delete(self._bank, without, axis=2))
+        found = []
+        for chunk in np.array_split(frames, math.ceil(len(frames) / _FRAMES_AT_ONCE)):
+            distances = self._distances(bank, chunk)
+            best = distances.min(axis=1, keepdims=True)
+            excess = distances - best
+            misfit = np.sqrt(np.mean(excess**2, axis=0))
+            for phase in reversed(range(excess.shape[1] - 1)):
+                np.minimum(excess[:, phase], excess[:, phase + 1], out=excess[:, phase])
+            found.append(Match(misfit.T, excess.max(axis=0).T, np.maximum(best, 0).mean(axis=(0, 1))))
+        return Match.joined(found)
+
+    def _reduce(self, frames: np.ndarray) -> np.ndarray:
+        return ((frames - self._mean).reshape(-1, len(self._mean)) @ self._basis).reshape(*frames.shape[:-1], -1)
+
+    def _distances(self, bank: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        """Each part's squared distance to its nearest neighbour of each phase, as (parts, phases, frames)."""
+        side, _, _, phases, width = bank.shape
+        reduced = self._reduce(frames).transpose(1, 2, 3, 0)
+        queries = np.ascontiguousarray(np.concatenate([reduced, np.ones_like(reduced[:, :, :1])], axis=2))
+        distances = np.empty((side, side, phases, len(frames)), np.float32)
+        near = [slice(max(place - self._reach, 0), place + self._reach + 1) for place in range(side)]
+        for row, column in np.ndindex(side, side):
+            window = bank[near[row], near[column]]
+            products = window.reshape(len(window), -1, width) @ queries[row, column]
+            products.reshape(-1, phases, len(frames)).min(axis=0, out=distances[row, column])
+        distances += (reduced**2).sum(axis=2, keepdims=True)
+        return distances.reshape(-1, phases, len(frames))
