@@ -15,18 +15,14 @@ import numpy as np
 from benchmarks.common import hardware, print_table
 from robostage.core import open_dataset
 from robostage.sim import RecordSettings, record
-from robostage.train.evaluation import ReplaySettings, Score, replay_dataset
+from robostage.train.evaluation import ReplaySettings, replay_dataset
+from robostage.train.evaluation.tables import brief_cell
 from robostage.train.retime import Retimer, RetimeSettings
 
 _TASKS = ("lift", "pick_place")
 _TABLE_SEED, _VARIANTS_SEED = 2001, 1002
 _VARIANT_SPEEDS = (2.0, 2.5, 3.0)
 _VARIANTS = [(0, 0.0, None), (4, 0.15, None), (8, 0.0, None), (8, 0.15, None), (8, 0.25, None), (8, 0.15, 2.0)]
-
-
-def _cell(score: Score) -> str:
-    realised = "" if score.realised_speed is None else f" at {score.realised_speed:.2f}"
-    return f"{score.successes}/{score.episodes}{realised}" + (f", {score.crashes} crashed" if score.crashes else "")
 
 
 def _recorded(folder: Path, episodes: int, seed: int, noise: float, workers: int | None) -> Path:
@@ -39,7 +35,7 @@ def _variant_rows(dataset: Path, folder: Path, workers: int | None) -> Iterator[
     for dwell, catch_up, limit in _VARIANTS:
         changes = {"gripper_dwell": dwell, "catch_up": catch_up, "action_limit": limit}
         results = replay_dataset(dataset, folder, ReplaySettings(_VARIANT_SPEEDS, changes=changes), workers=workers)
-        yield [dwell, catch_up, limit or "none", *(_cell(score) for one in results for score in one.scores[1:])]
+        yield [dwell, catch_up, limit or "none", *(brief_cell(score) for one in results for score in one.scores[1:])]
 
 
 def _microseconds_a_chunk(episodes: Sequence[np.ndarray], settings: RetimeSettings) -> float:
@@ -62,7 +58,7 @@ def _run(folder: Path, options: argparse.Namespace) -> None:
         "Replayed demonstrations that succeed, and their realised speed",
         ["Task", "Controller", "Scheme", *(f"{speed:g}x" for speed in settings.speeds)],
         [
-            [result.task, result.controller, result.retiming.scheme, *map(_cell, result.scores)]
+            [result.task, result.controller, result.retiming.scheme, *map(brief_cell, result.scores)]
             for result in replay_dataset(dataset, folder, settings, workers=options.workers)
         ],
     )

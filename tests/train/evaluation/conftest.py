@@ -20,7 +20,7 @@ def filmed_recording(tmp_path_factory):
         check_renderer()
     except RendererError as error:
         pytest.skip(str(error))
-    settings = RecordSettings(tasks=("lift",), episodes=1, image_size=32)
+    settings = RecordSettings(tasks=("lift",), episodes=1, image_size=32, video=False, object_state=True)
     return record(tmp_path_factory.mktemp("filmed") / "demos", settings, workers=0)
 
 
@@ -30,8 +30,8 @@ def train_briefly():
 
     def run(root, dataset, config="pi05_tiny", **data):
         [experiment], preset = select_experiments(["range_mid_pilot"]), get_config(config)
-        data = {"repo_id": dataset, "online_sliding_speeds": experiment.speeds, "held_out_share": 0} | data
-        data = dataclasses.replace(preset.data, **data)
+        data = {"repo_id": dataset, "online_sliding_speeds": experiment.speeds, "action_space": "delta"} | data
+        data = dataclasses.replace(preset.data, held_out_share=0, **data)
         short = dataclasses.replace(preset, data=data, batch_size=2, num_train_steps=2, log_interval=1, eval_samples=2)
         train(short, RunOptions(experiment.exp_name, root, wandb_enabled=False))
         return root / "checkpoints" / config / experiment.exp_name / "2"

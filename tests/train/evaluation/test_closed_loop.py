@@ -4,23 +4,28 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 
-from robostage.core.errors import RobostageError, SettingsError
+from robostage.core import open_dataset
+from robostage.core.errors import SettingsError
 from robostage.core.video import iter_video
-from robostage.sim import Env, RendererError, SimulatorError, make_env
+from robostage.sim import Env, RendererError, SimulatorError, make_env, recorded_start
 from robostage.sim.expert import Expert
 from robostage.train import Checkpoint, Policy
 from robostage.train.commands.eval import command
 from robostage.train.evaluation import EvalSettings, Evaluation, evaluate
 from robostage.train.evaluation.matching import senses_of, trained_tasks
 from robostage.train.retime import retime_episode
+from robostage.train.tracks import label_tracks
 
 BRIEF = EvalSettings(speeds=(2,), starts=1, max_steps=5, videos=0)
 
 
 class Scripted:
     """Stands in for `Policy`: `act(request)` gives a chunk. It keeps the requests."""
+
+    device = torch.device("cpu")
 
     def __init__(self, monkeypatch, act=lambda request: np.zeros((10, 7))):
         self.act, self.requests = act, []
@@ -29,6 +34,12 @@ class Scripted:
     def infer_batch(self, requests, seeds):
         self.requests += requests
         return [{"actions": self.act(request)} for request in requests]
+
+
+def watch_requests(monkeypatch):
+    requests, infer = [], Policy.infer_batch
+    monkeypatch.setattr(Policy, "infer_batch", lambda self, *args: requests.extend(args[0]) or infer(self, *args))
+    return requests
 
 
 def run(*arguments):
@@ -135,10 +146,30 @@ def test_no_renderer_is_said_before_anything_is_loaded_or_written(checkpoint, tm
     assert not list(tmp_path.iterdir())
 
 
-def test_nan_actions_stop_the_evaluation(checkpoint, tmp_path, monkeypatch):
-    Scripted(monkeypatch, lambda request: np.full((10, 7), np.nan))
-    with pytest.raises(RobostageError, match="NaN"):
-        evaluate(checkpoint, BRIEF, project_root=tmp_path, workers=0)
+@pytest.mark.parametrize("column", ["state", "joint_state", "object_poses", "state_with_objects"])
+def test_the_policy_is_shown_what_the_recording_holds(filmed_recording, train_briefly, tmp_path, column):
+    saved = Checkpoint.open(train_briefly(tmp_path, filmed_recording, state_column=f"observation.{column}"))
+    episode = open_dataset(filmed_recording)[0]
+    task, start = recorded_start(episode)
+    with make_env(task) as env:
+        env.reset(start)
+        request = senses_of(saved).request(env, 32)
+    np.testing.assert_array_equal(request["observation/state"], episode.column(f"observation.{column}")[0])
+    for view in ("image", "wrist_image"):
+        assert np.array_equal(request[f"observation/{view}"], episode.frames(f"observation.images.{view}", [0])[0])
+
+
+def test_a_track_policy_gets_the_query_points_of_its_labels(filmed_recording, train_briefly, tmp_path, monkeypatch):
+    labelled = label_tracks(filmed_recording, tmp_path / "labelled", workers=0)
+    path = train_briefly(tmp_path, labelled, "pi05_tiny_stage2p5_joint", online_sliding_speeds=())
+    episode = open_dataset(labelled)[0]
+    monkeypatch.setattr("robostage.sim.tabletop.TabletopEnv.start", lambda *_: recorded_start(episode)[1])
+    requests = watch_requests(monkeypatch)
+    evaluation = evaluate(path, dataclasses.replace(BRIEF, speeds=None), workers=0)
+    assert evaluation.path.is_relative_to(tmp_path / "evaluations")  # the checkpoint's own project
+    assert [(one.speed, one.steps, one.crash) for one in evaluation.outcomes] == [(1, 5, None)]
+    expected = episode.column("track_targets_raw")[0, 0].ravel()
+    np.testing.assert_allclose(requests[0]["observation/query_state"], expected, atol=1e-6)
 
 
 def test_runs_are_found_by_experiment_and_one_failure_spares_the_rest(checkpoint, tmp_path, monkeypatch):
@@ -192,8 +223,7 @@ def test_a_policy_for_another_robot_is_refused(checkpoint, change, message):
 
 
 def test_the_real_libero_task_runs_in_the_training_datas_conventions(checkpoint, real_data, tmp_path, monkeypatch):
-    requests, infer = [], Policy.infer_batch
-    monkeypatch.setattr(Policy, "infer_batch", lambda self, *args: requests.extend(args[0]) or infer(self, *args))
+    requests = watch_requests(monkeypatch)
     assets = str(real_data / "libero_assets")
     settings = dataclasses.replace(BRIEF, tasks=("libero_10:2",), speeds=(1,), controller="stock", libero_assets=assets)
     [outcome] = evaluate(checkpoint, settings, project_root=tmp_path, workers=0).outcomes

@@ -97,15 +97,20 @@ def test_loss_curves_alone_need_neither_torch_nor_the_simulator(tmp_path):
 
 def test_old_steps_are_hidden_and_doubtful_results_are_flagged(tmp_path):
     add_evaluation(tmp_path, WIDE, step=100)
-    (add_evaluation(tmp_path, WIDE, step=1000) / "summary.json").unlink()
+    folder = add_evaluation(tmp_path, WIDE, step=1000)
+    (folder / "summary.json").unlink()
+    with (folder / "episodes.jsonl").open("a") as episodes:
+        episodes.write('{"task": "pick_place", "start": 0, "speed": 1.0, "steps": 9}\n')
     add_evaluation(tmp_path, "future", format_version=2)
     write_report(tmp_path)
     page, content = read(tmp_path)
     assert {(one["step"], one["complete"]) for one in content["results"]} == {(1000, False)}
     assert "unfinished" in page
+    assert "not run equally often" in page
     assert "Upgrade robostage" in page
     write_report(tmp_path, ReportSettings(only=("range_wide",), all_steps=True))
     assert {one["step"] for one in read(tmp_path)[1]["results"]} == {100, 1000}
+    assert "<td>range_wide, step 100, widened</td><td>4/4 at 1.00</td><td>2/3 at 1.60, 1 crashed" in read(tmp_path)[0]
 
 
 def test_results_of_an_overwritten_run_are_left_out(tmp_path, checkpoint):

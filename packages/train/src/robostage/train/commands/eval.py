@@ -92,6 +92,8 @@ def command(
         for suite in evaluation.suites:
             title = f"{evaluation.run}, step {evaluation.step}: {evaluation.subject(suite)}"
             click.echo(score_table(f"{title}, {evaluation.controller} controller", evaluation.scores(suite)))
+            if not evaluation.is_even(suite):
+                say("With earlier results, these tasks were not run equally often. summary.json has each by itself.")
         click.echo(f"Results: {evaluation.path}\n")
         outcomes += evaluation.outcomes
     if failed:

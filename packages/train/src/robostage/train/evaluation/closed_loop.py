@@ -187,23 +187,19 @@ def _answering(checkpoint: Checkpoint, device: str) -> Iterator[Answer]:
     """The policy, as a function from the waiting (request, seed) pairs to their chunks of actions."""
     import torch
 
-    from robostage.core.devices import choose_device
     from robostage.train.policy import Policy
 
-    on_cpu = choose_device(device).type == "cpu"
     policy = Policy.load(checkpoint.path, device=device)
+    on_cpu = policy.device.type == "cpu"
 
     def answer(questions: list[tuple[dict[str, Any], int]]) -> list[np.ndarray]:
         # A batch rounds differently from its members alone. A CPU gains little by one, and without stays repeatable.
         batches = [[question] for question in questions] if on_cpu else [questions]
-        chunks = [
+        return [
             reply["actions"]
             for batch in batches
             for reply in policy.infer_batch([request for request, _ in batch], [seed for _, seed in batch])
         ]
-        if not all(np.isfinite(chunk).all() for chunk in chunks):
-            raise RobostageError(f"{checkpoint.path} gives NaN or infinite actions.", "Evaluate an earlier step.")
-        return chunks
 
     threads = torch.get_num_threads()
     if on_cpu and checkpoint.stand_in:

@@ -49,7 +49,7 @@ def senses_of(checkpoint: Checkpoint) -> Senses:
                 f"{checkpoint.path} reads the state {column!r} of {width} numbers, which the simulator does not give.",
                 _REMEDY,
             )
-    return Senses(tuple(zip(_IMAGE_KEYS, cameras, strict=False)), kind, width)
+    return Senses(tuple(zip(_IMAGE_KEYS, cameras, strict=False)), kind)
 
 
 def trained_tasks(checkpoint: Checkpoint) -> tuple["Task", ...]:

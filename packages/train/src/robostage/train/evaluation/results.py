@@ -7,6 +7,7 @@ evaluations/<config>/<run name>/<step>-<controller>[-<tag>]/
     summary.json        the scores, written last: it is absent while episodes are still to run
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,9 +83,18 @@ class Evaluation:
     def crashes(self) -> list[Outcome]:
         return [outcome for outcome in self.outcomes if outcome.crash is not None]
 
+    def tasks_of(self, suite: str) -> list[str]:
+        return [task for task in self.tasks if suite_of(task) == suite]
+
+    def is_even(self, suite: str) -> bool:
+        """Whether at each speed the suite's tasks were run equally often, so that its scores weigh them alike."""
+        counts = Counter((one.speed, one.task) for one in self.outcomes if suite_of(one.task) == suite)
+        tasks = self.tasks_of(suite)
+        return all(counts[speed, task] == counts[speed, tasks[0]] for speed, _ in counts for task in tasks)
+
     def subject(self, suite: str) -> str:
         """What a suite's scores are of, in words: its tasks if they are few, else their number."""
-        tasks = [task for task in self.tasks if suite_of(task) == suite]
+        tasks = self.tasks_of(suite)
         return " and ".join(tasks) if len(tasks) <= 2 else f"{len(tasks)} tasks of {suite}"
 
     def scores(self, task_or_suite: str | None = None) -> list[Score]:

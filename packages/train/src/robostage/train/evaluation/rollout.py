@@ -1,6 +1,7 @@
 """One closed-loop episode. This runs in the simulator's process, and asks for each chunk of actions."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,15 +21,20 @@ type StateKind = Literal["state", "joints", "objects", "state_with_objects", "qu
 _STEPS_A_VIDEO_FRAME = 2
 _VIDEO_SIZE = 192
 VIDEO_FPS = CONTROL_HZ / _STEPS_A_VIDEO_FRAME
+_STATES: dict[str, Callable[["Env"], np.ndarray]] = {
+    "state": lambda env: env.state(),
+    "joints": lambda env: env.joint_state(),
+    "objects": lambda env: env.object_poses(),
+    "state_with_objects": lambda env: np.concatenate([env.state(), env.object_poses()]),
+}
 
 
 @dataclass(frozen=True)
 class Senses:
-    """What the policy looks at: the camera behind each image key of a request, and the kind and width of its state."""
+    """What the policy looks at: the camera behind each image key of a request, and the kind of its state."""
 
     cameras: tuple[tuple[str, str], ...]
     state: StateKind | None
-    state_width: int
 
     def request(self, env: "Env", image_size: int) -> dict[str, Any]:
         request: dict[str, Any] = {key: env.render(camera, image_size) for key, camera in self.cameras}
@@ -37,15 +43,8 @@ class Senses:
 
             request["observation/query_state"] = query_points(env.state(), scene_calibration(env.scene)).ravel()
         elif self.state is not None:
-            request["observation/state"] = self._state(env)
+            request["observation/state"] = _STATES[self.state](env)
         return request | {"prompt": env.task.text}
-
-    def _state(self, env: "Env") -> np.ndarray:
-        if self.state in ("state", "joints"):
-            return env.state() if self.state == "state" else env.joint_state()
-        values = env.object_poses() if self.state == "objects" else np.concatenate([env.state(), env.object_poses()])
-        # Recordings pad the poses with zeros, so that tasks with fewer objects share the column.
-        return np.pad(values, (0, max(self.state_width - len(values), 0)))
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,12 @@ def score_cells(score: Score) -> tuple[str, ...]:
     )
 
 
+def brief_cell(score: Score) -> str:
+    """The successes and the realised speed alone, for a table with a column for each speed."""
+    realised = "" if score.realised_speed is None else f" at {score.realised_speed:.2f}"
+    return f"{score.successes}/{score.episodes}{realised}" + (f", {score.crashes} crashed" if score.crashes else "")
+
+
 def score_table(title: str, scores: Iterable[Score]) -> str:
     rows: list[Sequence[str]] = [SCORE_HEADER, *map(score_cells, scores)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -43,7 +43,7 @@ def realised_chart(series: Sequence[Series]) -> Figure:
     entries = _draw(axes, series, lambda score: (score.realised_speed, score.realised_interval))
     realised = [score.realised_speed for one in series for score in one.scores if score.realised_speed is not None]
     if not realised:
-        axes.text(0.5, 0.5, "No start succeeded at 1x", ha="center", transform=axes.transAxes)
+        axes.text(0.05, 0.92, "No start succeeded at 1x", transform=axes.transAxes)
     # A wide interval from two or three starts would otherwise flatten everything else.
     axes.set_ylim(0, 1.15 * max(ends[1], *realised, 0))
     axes.yaxis.set_major_formatter("{x:g}x")

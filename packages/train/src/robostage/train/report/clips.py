@@ -17,6 +17,7 @@ from robostage.train.evaluation.simulator import CONTROL_HZ
 _MOST_COLUMNS = 7
 _CAPTION_HEIGHT = 26
 _GAP = 4
+_FLICKER = 14  # of 255
 _SECONDS_HELD_AT_END = 1.5
 _PLAYING, _SUCCEEDED, _FAILED = "#1c2430", "#1a7f37", "#b42318"
 
@@ -36,9 +37,20 @@ def write_clip(path: Path, evaluation: Evaluation, outcomes: Sequence[Outcome], 
     videos = [list(iter_video(video_path(evaluation.path, one.task, one.start, one.speed))) for one in outcomes]
     write_video(path, map(np.asarray, _pictures(videos, outcomes)), VIDEO_FPS, crf=26)
     if gif:
-        first, *rest = _pictures(videos, outcomes)
-        with atomic_file(path.with_suffix(".gif")) as partial:
-            first.save(partial, save_all=True, append_images=rest, duration=1000 / VIDEO_FPS, loop=0)
+        _write_gif(path.with_suffix(".gif"), [np.asarray(picture) for picture in _pictures(videos, outcomes)])
+
+
+def _write_gif(path: Path, frames: Sequence[np.ndarray]) -> None:
+    """A GIF stores only the pixels that change, so all frames share a palette and the video's flicker is held still."""
+    samples = np.concatenate([frames[0], frames[len(frames) // 2], frames[-1]])
+    palette = Image.fromarray(samples).quantize(255, Image.Quantize.FASTOCTREE, kmeans=3)
+    shown, pictures = frames[0], []
+    for frame in frames:
+        moved = np.abs(frame.astype(np.int16) - shown).max(axis=2, keepdims=True) > _FLICKER
+        shown = np.where(moved, frame, shown)
+        pictures.append(Image.fromarray(shown).quantize(palette=palette, dither=Image.Dither.NONE))
+    with atomic_file(path) as partial:
+        pictures[0].save(partial, save_all=True, append_images=pictures[1:], duration=1000 / VIDEO_FPS, loop=0)
 
 
 def _pictures(videos: Sequence[Sequence[np.ndarray]], outcomes: Sequence[Outcome]) -> Iterator[Image.Image]:

@@ -112,6 +112,8 @@ def _caveats(evaluation: Evaluation, checkpoint: Checkpoint | None) -> list[str]
     caveats = []
     if not evaluation.is_complete:
         caveats.append("the evaluation is unfinished, so its figures cover only the episodes run so far.")
+    if uneven := [suite for suite in evaluation.suites if not evaluation.is_even(suite)]:
+        caveats.append(f"{evaluation.subject(uneven[0])} were not run equally often, so compare them task by task.")
     if crashes := evaluation.crashes:
         caveats.append(
             f"the simulator crashed in {len(crashes)} episodes, which count as neither success nor failure. "

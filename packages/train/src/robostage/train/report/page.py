@@ -9,8 +9,8 @@ from robostage.core.errors import DatasetError
 from robostage.core.files import atomic_file
 from robostage.core.html import file_uri, render_page
 from robostage.core.progress import say
-from robostage.train.evaluation.results import Evaluation, suite_of
-from robostage.train.evaluation.tables import SCORE_HEADER, score_cells
+from robostage.train.evaluation.results import Evaluation
+from robostage.train.evaluation.tables import SCORE_HEADER, brief_cell, score_cells
 from robostage.train.report import charts
 from robostage.train.report.clips import filmed_start, write_clip
 from robostage.train.report.findings import Findings, Run, gather
@@ -83,16 +83,19 @@ def write_report(
 def _suite_section(findings: Findings, suite: str, settings: ReportSettings, out: Path) -> dict[str, Any]:
     pairs = findings.evaluations_of(suite)
     series = [
-        charts.Series(run.label_of(one), findings.runs.index(run), run.evaluations.index(one), one.scores(suite))
-        for run, one in pairs
+        charts.Series(run.label_of(one), findings.runs.index(run), variant, one.scores(suite))
+        for run in findings.runs
+        for variant, one in enumerate(one for one in run.evaluations if suite in one.suites)
     ]
     subjects = list(dict.fromkeys(one.subject(suite) for _, one in pairs))
-    if len({frozenset(_tasks(one, suite)) for _, one in pairs}) > 1:
+    if len({frozenset(one.tasks_of(suite)) for _, one in pairs}) > 1:
         findings.notes.append(f"The evaluations on {'; '.join(subjects)} share a chart, but not their tasks.")
     figures = out / "figures"
     return {
         "title": subjects[0] if len(subjects) == 1 else f"{suite} tasks",
         "name": suite,
+        "speeds": sorted({score.speed for one in series for score in one.scores}),
+        "overview": [(one.label, {score.speed: brief_cell(score) for score in one.scores}) for one in series],
         "charts": [
             _saved(charts.success_chart(series), figures / f"success_{suite}.png", "Success by commanded speed"),
             _saved(charts.realised_chart(series), figures / f"realised_{suite}.png", "Realised and commanded speed"),
@@ -101,7 +104,7 @@ def _suite_section(findings: Findings, suite: str, settings: ReportSettings, out
             {
                 "label": run.label_of(one),
                 "evaluation": one,
-                "tasks": _tasks(one, suite),
+                "tasks": one.tasks_of(suite),
                 "clips": list(_clips(findings, run, one, suite, settings, out)),
             }
             for run, one in pairs
@@ -109,14 +112,10 @@ def _suite_section(findings: Findings, suite: str, settings: ReportSettings, out
     }
 
 
-def _tasks(evaluation: Evaluation, suite: str) -> list[str]:
-    return [task for task in evaluation.tasks if suite_of(task) == suite]
-
-
 def _clips(
     findings: Findings, run: Run, evaluation: Evaluation, suite: str, settings: ReportSettings, out: Path
 ) -> Iterator[dict[str, Any]]:
-    filmed = [filmed_start(evaluation, task, settings.clip_speeds) for task in _tasks(evaluation, suite)]
+    filmed = [filmed_start(evaluation, task, settings.clip_speeds) for task in evaluation.tasks_of(suite)]
     for outcomes in [outcomes for outcomes in filmed if outcomes][:_CLIPS_A_SUITE]:
         task = outcomes[0].task
         path = out / "clips" / run.config / run.name / f"{evaluation.path.name}-{task.replace(':', '-')}.mp4"
