@@ -1,4 +1,7 @@
-"""Steps a second of our environments beside stock robosuite and LIBERO, on the same actions."""
+"""Steps a CPU second of our environments beside stock robosuite and LIBERO, on the same actions.
+
+CPU time counts the software renderer's threads, and so gives the rate of one worker among many.
+"""
 
 import argparse
 import gc
@@ -20,10 +23,10 @@ _CAMERAS = ["agentview", "robot0_eye_in_hand"]
 
 def rate(step: Callable[[np.ndarray], object], actions: np.ndarray) -> float:
     step(actions[0])  # compiles, and uploads meshes
-    began = time.perf_counter()
+    began = time.process_time()
     for action in actions[1:]:
         step(action)
-    return (len(actions) - 1) / (time.perf_counter() - began)
+    return (len(actions) - 1) / (time.process_time() - began)
 
 
 def our_rate(env: Env, start: Start, actions: np.ndarray, *, looking: bool) -> float:
@@ -78,7 +81,7 @@ def main() -> None:
         theirs = rate(load_problem(get_task("libero_10:2"), assets).step, actions[:40])
         rates.append(("libero_10:2, no cameras", theirs, our_rate(env, env.start(0), actions[:40], looking=False)))
     print_table(
-        f"Steps a second in one process, drawing with {os.environ['MUJOCO_GL']} ({hardware()})",
+        f"Steps a CPU second, drawing with {os.environ['MUJOCO_GL']} ({hardware()})",
         ["Scene", "Stock", "robostage", "Ratio"],
         [[name, f"{theirs:.1f}", f"{ours:.0f}", f"{ours / theirs:.1f}x"] for name, theirs, ours in rates],
     )

@@ -104,7 +104,7 @@ def measure(labelled: Path, libero_assets: Path | None = None, steps: int = 16) 
     }
 
 
-def record_libero_sweeps(out: Path, assets: Path) -> Path:
+def libero_sweeps(assets: Path) -> list[EpisodeData]:
     """Two sweeps of the hand over a real LIBERO scene, whose table has far less texture than ours."""
     episodes = []
     with make_env("libero_10:2", libero_assets=assets) as env:
@@ -119,8 +119,7 @@ def record_libero_sweeps(out: Path, assets: Path) -> Path:
             states, frames = map(np.stack, zip(*seen, strict=True))
             metadata = {"task_name": env.task.name, "scene": env.scene, "start": start.to_json()}
             episodes.append(EpisodeData("", {"state": states, "action": actions}, {"wrist_image": frames}, metadata))
-    write_dataset(out, episodes)
-    return out
+    return episodes
 
 
 def main() -> None:
@@ -134,26 +133,28 @@ def main() -> None:
         assets = Path(data) / "libero_assets"
 
     chosen = {"episodes": arguments.episodes, "seed": arguments.seed}
-    makers: dict[str, Callable[[Path], Path]] = {
-        "Our demonstrations": lambda out: record(out, RecordSettings(**chosen)),
-        "Our noisy rollouts": lambda out: record(out, RecordSettings.rollouts(**chosen)),
+    makers: dict[str, Callable[[Path], object]] = {
+        "Our demonstrations, H.264": lambda out: record(out, RecordSettings(**chosen)),
+        "Our noisy rollouts, H.264": lambda out: record(out, RecordSettings.rollouts(**chosen)),
     }
     if assets is not None:
-        makers["Sweeps over libero_10:2"] = lambda out: record_libero_sweeps(out, assets)
+        sweeps = libero_sweeps(assets)
+        makers["Sweeps over libero_10:2, PNG"] = lambda out: write_dataset(out, sweeps, video=False)
+        makers["Sweeps over libero_10:2, H.264"] = lambda out: write_dataset(out, sweeps)
     rows = []
     for label, make in makers.items():
         with tempfile.TemporaryDirectory() as folder:
-            source = make(Path(folder) / "source")
+            make(source := Path(folder) / "source")
             frames = sum(episode.length for episode in open_dataset(source))
-            began = time.perf_counter()
+            began = np.array([time.perf_counter(), time.process_time()])
             labelled = label_tracks(source, Path(folder) / "labelled")
-            rate = frames / (time.perf_counter() - began)
+            rates = (frames / ([time.perf_counter(), time.process_time()] - began)).round().astype(int)
             found = measure(labelled, assets)
         errors = [f"{found[name]:.2f}" for name in ("grid", "grid_p95", "still")]
-        rows.append([label, frames, f"{found['gripper']:.3f}", *errors, f"{found['kept']:.0%}", f"{rate:.0f}"])
+        rows.append([label, frames, f"{found['gripper']:.3f}", *errors, f"{found['kept']:.0%}", *rates])
     print_table(
-        f"Track labels from 256 x 256 H.264, in pixels; the grid after 16 steps ({hardware()})",
-        ["Episodes", "Frames", "Gripper", "Grid", "Grid, 95%", "Grid, if still", "Kept", "Frames/s"],
+        f"Track labels at 256 x 256, in pixels; the grid after 16 steps ({hardware()})",
+        ["Episodes", "Frames", "Gripper", "Grid", "Grid, 95%", "Grid, if still", "Kept", "Frames/s", "Frames/CPU s"],
         rows,
     )
 

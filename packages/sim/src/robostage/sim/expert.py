@@ -42,7 +42,7 @@ class Expert:
         self._rng, self._noise, self._pace, self._mistake = rng, noise, pace, mistake
         self._stage, self._steps_in_stage = _Stage.REACH, 0
         self._motion, self._tremor = np.zeros(6), np.zeros(6)
-        self.intended_action = np.zeros(7, np.float32)  # the last action without its tremor
+        self.intended_action: np.ndarray = np.zeros(7, np.float32)  # the last action without its tremor
         self._yaw = 0.0
         self._dropped = self._closed = False
         self._stalled_steps = 0
@@ -97,7 +97,7 @@ class Expert:
             offset = np.array([tray[0], tray[1], _RESTING + 0.012]) - hand
             self._advance_if(np.linalg.norm(offset) < self._tolerance + 0.002, _Stage.RELEASE)
             # Sideways motion starts as the cube clears the table, and lasts while it comes down into the tray.
-            clearance = max((hand[2] - _RESTING - 0.01) / 0.06, 1 - np.linalg.norm(offset[:2]) / 0.05, 0)
+            clearance = max((hand[2] - _RESTING - 0.01) / 0.06, 1 - float(np.linalg.norm(offset[:2])) / 0.05, 0)
             offset = _from_above(offset, _CARRY_HEIGHT)
             return np.append(_limit(offset[:2], min(clearance, 1) * _PEAK / _GAIN), offset[2])
         if self._stage is _Stage.RELEASE:

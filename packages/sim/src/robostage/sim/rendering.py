@@ -36,7 +36,9 @@ def _open_context() -> tuple[str, Any]:
         raise RendererError(
             f"Camera images cannot be drawn: {backend} did not start ({type(error).__name__}: {error}).", _REMEDY
         ) from error
-    atexit.register(_open_context.cache_clear)  # or the context outlives the module that frees it
+    # Its finaliser would free it when the interpreter has already unloaded OpenGL, and print a traceback.
+    atexit.register(context.free)
+    context.free = lambda: None
     return backend, context
 
 

@@ -66,7 +66,7 @@ def _replace_visuals(root: ElementTree.Element) -> None:
             if geom.get("contype") == geom.get("conaffinity") == "0":
                 parent.remove(geom)
             elif (name := geom.get("name", "")) in _COLOURS:
-                shape = {key: geom.attrib[key] for key in ("type", "mesh", "size", "pos", "quat") if key in geom.attrib}
+                shape = {key: value for key, value in geom.items() if key in ("type", "mesh", "size", "pos", "quat")}
                 ElementTree.SubElement(parent, "geom", {**shape, **_VISUAL, "rgba": _COLOURS[name]})
 
     assets, world = _child(root, "asset"), _child(root, "worldbody")

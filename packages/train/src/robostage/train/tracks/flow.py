@@ -58,4 +58,4 @@ def track_grid(
 
 
 def in_image(points: np.ndarray) -> np.ndarray:
-    return ((points >= 0) & (points <= 1)).all(axis=-1)
+    return (points.min(axis=-1) >= 0) & (points.max(axis=-1) <= 1)
