@@ -44,7 +44,7 @@ def write_lerobot_files(checkpoint: Checkpoint, folder: Path, final_path: Path, 
     write_json(folder / "config.json", settings)
 
     # Our formula adds a small constant to each range and lerobot's does not, so the range that it gets includes it.
-    vectors = {}
+    vectors: dict[str, np.ndarray] = {}
     for key, column in ((_STATE, statistics.state), (_ACTION, statistics.actions)):
         low, high = column.denormalize(np.array([[-1.0], [1.0]]))
         vectors |= {f"{key}.q01": low, f"{key}.q99": high, f"{key}.mean": column.mean, f"{key}.std": column.std}

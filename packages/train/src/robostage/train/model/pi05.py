@@ -17,6 +17,12 @@ type Trainable = Literal["all", "expert", "track_head"]
 
 TRAINABLE: tuple[str, ...] = get_args(Trainable.__value__)
 
+# A CUDA graph reuses its output's memory, and the layers share a graph while the expert needs the keys of them all.
+_WITHOUT_CUDA_GRAPHS: dict[str | None, str] = {
+    "reduce-overhead": "default",
+    "max-autotune": "max-autotune-no-cudagraphs",
+}
+
 
 class _Context(NamedTuple):
     """All that the expert needs of an observation, worked out once however many denoising steps follow."""
@@ -76,11 +82,11 @@ class Pi05(nn.Module):
             layer.checkpointing = enabled
 
     def compile_layers(self, mode: str | None = None) -> None:
-        """Compile layer by layer: layers of a kind share their code, and the parameters keep their names."""
+        """Compile by layer, without CUDA graphs. Layers of a kind share their code, and parameters keep their names."""
         # The four kinds of layer share one `forward`, and with it one allowance of compiled variants.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
         for layer in self.layers():
-            layer.compile(mode=mode)
+            layer.compile(mode=_WITHOUT_CUDA_GRAPHS.get(mode, mode))
 
     def set_trainable(self, part: Trainable) -> None:
         """Freeze all but `part`. No backward pass enters a frozen prefix, unless a soft prompt is learning in it."""

@@ -26,6 +26,8 @@ _WHERE_TO_GET = (
     "or the result of `hf download lerobot/pi05_base --local-dir pi05_base`."
 )
 _FLOAT_TYPES = {"F64", "F32", "F16", "BF16"}
+# Pages that were read count as this process's memory until their mapping is dropped, so it is renewed this often.
+_BYTES_PER_MAPPING = 2**28
 
 
 class WeightsError(RobostageError):
@@ -47,10 +49,12 @@ class BaseWeights:
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each supplied parameter, by our name, mapped from the file."""
+        file, mapped = _open(self.file), 0
         for name, key in self.keys.items():
-            # Opened anew each time, so that the pages already read do not pile up in this process's memory.
-            with _open(self.file) as file:
-                tensor = file.get_tensor(key)
+            if mapped > _BYTES_PER_MAPPING:
+                file, mapped = _open(self.file), 0
+            tensor = file.get_tensor(key)
+            mapped += tensor.nbytes
             if not all(bound.isfinite() for bound in tensor.aminmax()):
                 raise WeightsError(f"{key} in {self.file} holds NaN or infinity.", "Use another copy of the weights.")
             yield name, tensor
