@@ -14,7 +14,7 @@ _GB = 10**9
 # From NVIDIA's CUDA release notes: the oldest Linux driver that runs each major version.
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 _ENOUGH_SHARED_MEMORY = 1 * _GB
-_TWO_FULL_SIZE_SAVES = 110 * _GB
+_FULL_SIZE_RUN = 130 * _GB
 _IMAGES = ("robostage-train", "robostage-preprocess", "robostage-pbrl")
 _TOOLKIT = (
     "Install the NVIDIA Container Toolkit. Then, for Docker, run `sudo nvidia-ctk runtime configure --runtime=docker` "
@@ -113,7 +113,7 @@ def check_disk(project_root: Path) -> Check:
         return Check("Disk", f"{folder} cannot be written", "Choose another OUT or --project-root, or make it yours.")
     free = shutil.disk_usage(folder).free
     remedy = (
-        f"Full-size training needs {_TWO_FULL_SIZE_SAVES // _GB} GB or more, to write one checkpoint beside the last. "
+        f"Full-size training needs {_FULL_SIZE_RUN // _GB} GB for its checkpoints. "
         "Free some space, or choose another OUT or --project-root. The sample needs under 1 GB."
     )
-    return Check("Disk", f"{free / _GB:.0f} GB free at {folder}", remedy if free < _TWO_FULL_SIZE_SAVES else "")
+    return Check("Disk", f"{free / _GB:.0f} GB free at {folder}", remedy if free < _FULL_SIZE_RUN else "")
