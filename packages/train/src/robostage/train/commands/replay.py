@@ -48,12 +48,13 @@ def command(
     from robostage.core.sample import sample_path
     from robostage.train.evaluation import ReplaySettings, replay_dataset
     from robostage.train.evaluation.replay import REPLAY_FILE, REPLAYS_FOLDER
+    from robostage.train.evaluation.settings import RETIMING_CHANGES
     from robostage.train.evaluation.tables import score_table
 
     if dataset and data_root:
         raise click.UsageError("Give DATASET or --data-root, not both.")
     given = {name: value for name, value in given.items() if value is not None}
-    changes = {name: given.pop(name) for name in ("action_limit", "gripper_dwell", "catch_up") if name in given}
+    changes = {name: given.pop(name) for name in RETIMING_CHANGES if name in given}
     if "action_limit" in changes:
         changes["action_limit"] = _limit(changes["action_limit"])
     settings = ReplaySettings(changes=changes, **given)

@@ -14,7 +14,7 @@ from robostage.train.retime.settings import RetimeSettings, check_speed
 CONTROLLERS = ("stock", "widened")
 WIDE_SPEEDS = select_experiments(["range_wide"])[0].speeds
 _MOST_DEFAULT_WORKERS = 16
-_RETIMING_CHANGES = ("action_limit", "gripper_dwell", "catch_up")
+RETIMING_CHANGES: tuple[str, ...] = ("action_limit", "gripper_dwell", "catch_up")
 
 
 def with_1x(speeds: Iterable[float]) -> tuple[float, ...]:
@@ -55,8 +55,8 @@ class ReplaySettings:
         object.__setattr__(self, "speeds", with_1x(self.speeds))
         _require("--seed", self.seed, 0)
         for name in self.changes:
-            if name not in _RETIMING_CHANGES:
-                raise SettingsError(f"Replay cannot change {name!r}.", choices_hint(name, _RETIMING_CHANGES))
+            if name not in RETIMING_CHANGES:
+                raise SettingsError(f"Replay cannot change {name!r}.", choices_hint(name, RETIMING_CHANGES))
         if not self.schemes:
             raise SettingsError("There is no scheme to replay.", "Name anchored, blocks or both.")
         for controller in self.controllers or CONTROLLERS:

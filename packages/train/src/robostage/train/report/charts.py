@@ -13,6 +13,7 @@ from robostage.train.report.findings import Run
 
 _MARKERS = "osD^v<>Ph*"
 _LINES = ("-", "--", ":", "-.")
+_MOST_MARKED_POINTS = 30
 _DODGE = 0.03  # the share of the speed axis over which the series' error bars are spread
 
 
@@ -59,7 +60,9 @@ def loss_chart(runs: Sequence[Run], metric: str, title: str) -> Figure | None:
     figure, axes = _axes(title, "Step", "Loss")
     entries = []
     for number, run, points in curves:
-        style = _style(number, 0) | ({} if len(points) < 30 else {"marker": ""})
+        style = _style(number, 0)
+        if len(points) > _MOST_MARKED_POINTS:
+            style["marker"] = ""
         entries.append((axes.plot(*zip(*points, strict=True), **style)[0], run.label))
     values = [value for *_, points in curves for _, value in points]
     if min(values) > 0 and max(values) > 10 * min(values):

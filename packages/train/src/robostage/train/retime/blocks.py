@@ -28,7 +28,7 @@ def find_cuts(motion: np.ndarray, switches: np.ndarray) -> list[int]:
     changes = np.zeros(len(motion) - 1, dtype=bool)
     for part in _parts(motion.shape[1]):
         vectors = motion[:, part]
-        moving = vectors.any(axis=1)
+        moving = np.count_nonzero(vectors, axis=1) > 0
         changes |= (moving[1:] != moving[:-1]) | ((vectors[1:] * vectors[:-1]).sum(axis=1) < 0)
     return sorted({0, *(np.flatnonzero(changes) + 1).tolist(), *switches.tolist(), len(motion)})
 
