@@ -61,14 +61,14 @@ class Processes:
         except (RobostageError, OSError) as error:
             self.gather(error)
             raise
-        for error in self.gather(None):
-            if error is not None:
-                raise error
+        for failure in self.gather(None):
+            if failure is not None:
+                raise failure
         return value
 
     def on_main[Value](self, step: Callable[[], Value]) -> Value:
         """Run `step` in the first process, and give its result or its error to all."""
-        return self.gather(self.each(step if self.is_main else lambda: None))[0]  # type: ignore[return-value,arg-type]
+        return self.gather(self.each(step if self.is_main else lambda: None))[0]  # type: ignore[return-value]
 
 
 def leave_group() -> bool:
