@@ -1,5 +1,6 @@
 """What the processes of `support.fork` do."""
 
+import gc
 import os
 import signal
 import sys
@@ -53,6 +54,21 @@ def train_as_rank(rank, count, per_node, port, launches, sigterm):
     for config, options in launches:
         train(config, options)
     torch.distributed.destroy_process_group()
+
+
+def train_and_outlive_ddp(rank, port, config, options):
+    """One of two ranks whose group `train` makes. It fails unless DDP's wrapper is gone when the group is ended."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    destroy, wrappers = torch.distributed.destroy_process_group, []
+
+    def counted(group):
+        wrappers.append(sum(type(item) is torch.nn.parallel.DistributedDataParallel for item in gc.get_objects()))
+        destroy(group)
+
+    torch.distributed.destroy_process_group = counted
+    train(config, options)
+    assert wrappers == [0]
 
 
 def expect_error(config, options, message):

@@ -9,12 +9,15 @@ import psutil
 import pytest
 
 from robostage.train.checkpoint import read_metrics, run_folder, saved_steps
+from tests.train.training import children
 from tests.train.training.support import (
     PATIENCE,
     REPOSITORY,
     assert_identical,
     assert_same_but_for_rounding,
+    finish,
     folder_of,
+    fork,
     free_port,
     losses,
     options_for,
@@ -63,6 +66,12 @@ def test_a_run_moves_between_one_process_and_two_sharded_nodes(libero_dataset, t
     assert run_ranks(4, [launch], per_node=2) == [0] * 4
     run(config, tmp_path)
     assert_same_but_for_rounding(folder_of(tmp_path), folder_of(tmp_path / "alone"))
+
+
+def test_ddp_is_freed_before_its_group_since_the_other_order_can_deadlock(libero_dataset, tmp_path):
+    launch = (free_port(), small_config(libero_dataset, num_train_steps=1), options_for(tmp_path))
+    ranks = [fork(children.train_and_outlive_ddp, rank, *launch) for rank in (0, 1)]
+    assert [finish(process) for process in ranks] == [0, 0]
 
 
 def test_the_leads_error_ends_every_rank(libero_dataset, tmp_path):

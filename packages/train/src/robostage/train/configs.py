@@ -199,7 +199,13 @@ _CONFIGS = {
             {"batch_size": 16, "lr_schedule": LearningRate(peak_lr=2e-5, warmup_steps=5000)},
         ),
         _TINY,
-        *_track_stages(_TINY, "tiny", {"num_train_steps": 400}, {"num_train_steps": 200}, {"batch_size": 16}),
+        *_track_stages(
+            _TINY,
+            "tiny",
+            {"num_train_steps": 400},
+            {"num_train_steps": 200},
+            {"batch_size": 16, "num_train_steps": 1400},
+        ),
     )
 }
 

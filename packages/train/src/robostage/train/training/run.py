@@ -2,7 +2,7 @@
 
 import functools
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import torch
@@ -53,16 +53,26 @@ def train(config: TrainConfig, options: RunOptions) -> RunResult:
         if claim.start >= config.num_train_steps:
             world.say(f"This run already has {claim.start} steps. Raise --num-train-steps to train it further.")
         else:
-            learner = _learner(inputs, options, world, plan, claim.resumed)
-            world.on_lead(claim.begin)
-            metrics = held.enter_context(_metrics(claim, inputs, options)) if world.is_lead else None
-            workers = options.loader_workers(on_gpu=world.device.type == "cuda", processes=local_processes())
-            steps = (claim.start, config.num_train_steps)
-            with inputs.loader.batches(*steps, rank=world.rank, world=world.size, workers=workers) as batches:
-                stop_signal = Loop(config, world, learner, inputs.loader, metrics, saver, claim).run(batches)
+            stop_signal = _train_steps(inputs, options, world, plan, claim, saver)
         result = world.on_lead(lambda: RunResult.read(run_dir, stop_signal))
         world.say(result.describe())
         return result
+
+
+def _train_steps(
+    inputs: Inputs, options: RunOptions, world: World, plan: MemoryPlan, claim: Claim, saver: Saver
+) -> int:
+    config, loader = inputs.config, inputs.loader
+    learner = _learner(inputs, options, world, plan, claim.resumed)
+    world.on_lead(claim.begin)
+    workers = options.loader_workers(on_gpu=world.device.type == "cuda", processes=local_processes())
+    with (
+        _metrics(claim, inputs, options) if world.is_lead else nullcontext() as metrics,
+        loader.batches(
+            claim.start, config.num_train_steps, rank=world.rank, world=world.size, workers=workers
+        ) as batches,
+    ):
+        return Loop(config, world, learner, loader, metrics, saver, claim).run(batches)
 
 
 def _open_inputs(config: TrainConfig, options: RunOptions, world: World) -> Inputs:

@@ -107,7 +107,10 @@ def joined_world(device: str) -> Iterator[World]:
     accelerator = Accelerator(cpu=device == "cpu", mixed_precision="no", kwargs_handlers=handlers)
     try:
         yield World(accelerator)
-        if not callers_group:
+        if several and not callers_group:
+            # DDP must go before the process group. As the group's last owner it would join gloo's threads while
+            # holding the GIL, which one of them may be waiting for, and this process would never exit.
+            accelerator.free_memory()
             accelerator.end_training()
     finally:
         # accelerate keeps its device in a global, which would bind the next run in this process.
