@@ -67,7 +67,8 @@ train: ## Train a policy for each experiment (EXP, DATA_ROOT, PI05_BASE, CONFIG,
 	  --project-root $(train_root) --keep-wandb-env $(call flag,--pi05-base,PI05_BASE) $(call flag,--num-gpus,NUM_GPUS) $(ARGS)
 
 eval: ## Roll trained policies out in the simulator at each speed (EXP, CONFIG)
-	@$(RUN) train robostage train eval --only $(call arg,EXP) --project-root $(project) $(call flag,--train-config,CONFIG) $(ARGS)
+	@$(RUN) train robostage train eval --only $(call arg,EXP) --project-root $(project) \
+	  $(call flag,--train-config,CONFIG) $(if $(findstring $(sample_out),$(project)),--starts 5) $(ARGS)
 
 report: ## One HTML page across all runs and evaluations
 	@$(RUN) train robostage train report --project-root $(project) $(ARGS)

@@ -88,6 +88,9 @@ def test_a_recording_goes_on_where_it_stopped(episodes, tmp_path):
         writer.append(episode)
         if count:  # once abandoned, then extended after it was finished
             writer.finish()
+        else:
+            with pytest.raises(DatasetError, match="unfinished"):
+                open_dataset(tmp_path / "pieces")
 
     def contents(folder):
         return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,3 +39,16 @@ def choose_device(name: str = "auto") -> "torch.device":
             "Check the driver and CUDA_VISIBLE_DEVICES, or use the device cpu.",
         )
     return device
+
+
+@contextmanager
+def opencv_on_one_thread() -> Iterator[None]:
+    """For work that runs episodes side by side, where OpenCV's own pool would only fight them for the cores."""
+    import cv2
+
+    threads = cv2.getNumThreads()
+    cv2.setNumThreads(1)
+    try:
+        yield
+    finally:
+        cv2.setNumThreads(threads)

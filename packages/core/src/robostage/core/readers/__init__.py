@@ -51,6 +51,11 @@ def _open(path: Path) -> EpisodeSource:
         return LeRobotSource(path)
     if _is_zarr(path):
         return _open_zarr(path)
+    if any(path.glob("meta/*.json*")) or any(path.glob("data/chunk-*")):
+        raise DatasetError(
+            f"{path} is an unfinished LeRobot dataset: it has no meta/info.json.",
+            "Run the download, recording or labelling that made it again.",
+        )
     return _open_contents(path)
 
 

@@ -2,17 +2,15 @@
 
 import math
 import shutil
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
 from robostage.core import open_dataset
-from robostage.core.devices import usable_cores
+from robostage.core.devices import opencv_on_one_thread, usable_cores
 from robostage.core.errors import DatasetError, SettingsError, abridge, choices_hint
 from robostage.core.files import atomic_file, exclusive, read_json, remove_partials, write_json
 from robostage.core.fingerprints import bytes_fingerprint, differences, fingerprint
@@ -121,17 +119,6 @@ def _choose_scene(episode: LeRobotEpisode, hand: np.ndarray, settings: TrackSett
     return str(scene)
 
 
-@contextmanager
-def _one_opencv_thread() -> Iterator[None]:
-    """Episodes side by side use the cores better than OpenCV's threads do on one small frame."""
-    before = cv2.getNumThreads()
-    cv2.setNumThreads(1)
-    try:
-        yield
-    finally:
-        cv2.setNumThreads(before)
-
-
 class _Job:
     """Making one checks every episode's state and scene, so that a fault shows before any frame is decoded."""
 
@@ -205,7 +192,7 @@ class _Job:
         unlabelled = {index for index in wanted if not self._saved(index).is_file()}
         done = sum(length for index, length in lengths.items() if index not in unlabelled)
         with (
-            _one_opencv_thread(),
+            opencv_on_one_thread(),
             Progress("Labelling", sum(lengths.values()), "frames", done=done) as progress,
             closing(prefetch(self._label, wanted, workers=workers, ahead=2 * workers)) as finished,
         ):
