@@ -18,7 +18,6 @@ ARG TORCH_BACKEND=default
 RUN --mount=type=secret,id=ca_bundle install.sh python torch torchvision
 # The packages are installed in editable mode before their sources arrive, so a source edit changes one layer.
 COPY packages/core/pyproject.toml packages/core/
-COPY packages/sim/pyproject.toml packages/sim/
 # HOME and USER serve any uid, including one with no account in the image.
 ENV TORCH_BACKEND=${TORCH_BACKEND} HOME=/home/robostage USER=robostage LANG=C.UTF-8 PYTHONUNBUFFERED=1 \
     SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt \
@@ -39,6 +38,7 @@ RUN --mount=type=secret,id=ca_bundle,mode=0444 \
     install.sh debian libegl1 libgl1 libopengl0 libosmesa6 \
     && echo '{"file_format_version": "1.0.0", "ICD": {"library_path": "libEGL_nvidia.so.0"}}' \
        > /usr/share/glvnd/egl_vendor.d/10_nvidia.json
+COPY packages/sim/pyproject.toml packages/sim/
 COPY packages/train/pyproject.toml packages/train/
 RUN --mount=type=secret,id=ca_bundle HOME=/root install.sh python -e packages/core -e packages/sim -e "packages/train[libero]"
 ENV ROBOSTAGE_IMAGE=train
