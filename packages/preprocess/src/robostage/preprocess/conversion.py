@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-import cv2
 import numpy as np
 
+from robostage.core.devices import opencv_on_one_thread
 from robostage.core.episodes import Episode
 from robostage.core.errors import DatasetError
 from robostage.core.progress import Progress
@@ -77,7 +77,7 @@ class Conversion:
         writes: deque[Future[_Result]] = deque()
         started = time.monotonic()
         with (
-            _opencv_on_one_thread(),
+            opencv_on_one_thread(),
             ThreadPoolExecutor(1, "robostage-writer") as writer,
             contextlib.closing(merge(self._read, jobs, workers=workers, ahead=ahead)) as messages,
         ):
@@ -179,14 +179,3 @@ def _collect(batch: _Batch, result: Callable[[], np.ndarray] | None) -> _Batch:
             piece.draft.store(piece.view, piece.start, moments[used : used + len(piece.pixels)])
             used += len(piece.pixels)
     return batch
-
-
-@contextlib.contextmanager
-def _opencv_on_one_thread() -> Iterator[None]:
-    """Episodes are resized side by side already; OpenCV's own pool would only fight them for the cores."""
-    threads = cv2.getNumThreads()
-    cv2.setNumThreads(1)
-    try:
-        yield
-    finally:
-        cv2.setNumThreads(threads)
