@@ -1,5 +1,6 @@
 import collections
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -138,6 +139,15 @@ def test_resuming_as_another_run_is_refused_with_the_difference(config, tmp_path
 
     moved = shutil.copytree(config.data.repo_id, tmp_path / "moved")
     assert run(replace(longer, data=replace(config.data, repo_id=moved), log_interval=5), tmp_path).checkpoint.step == 6
+
+
+def test_a_setting_added_since_the_save_does_not_prevent_resuming(config, tmp_path):
+    file = run(config, tmp_path).checkpoint.path / "checkpoint.json"
+    description = json.loads(file.read_text())
+    for part in ("config", "identity"):
+        del description[part]["data"]["augment"]
+    file.write_text(json.dumps(description))
+    assert run(replace(config, num_train_steps=5), tmp_path).checkpoint.step == 5
 
 
 def test_a_second_launch_is_refused_while_the_first_runs(config, tmp_path, before_update):

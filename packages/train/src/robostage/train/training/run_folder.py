@@ -106,7 +106,8 @@ def checkpoint_to_resume(run_dir: Path, identity: Mapping[str, Any]) -> Checkpoi
     if not steps:
         return None
     checkpoint = Checkpoint.open(run_dir)
-    saved = dict(checkpoint.identity)
+    # Settings are read back through the config, so that one added since the save counts as its default.
+    saved = {**checkpoint.identity, **checkpoint.config.learning_settings()}
     if identity["base_weights"] is None:
         saved["base_weights"] = None  # a run that has begun has no more need of them
     changes = differences(saved, identity)

@@ -13,6 +13,7 @@ import sys
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
 
 from robostage.core.progress import say
 from robostage.train.training.signals import STOP_SIGNALS
@@ -46,6 +47,12 @@ def main() -> int:
         run.main()
     except SignalException as stop:
         return 128 + stop.sigval
+    except RendezvousError as error:
+        say(
+            f"Error: the nodes could not meet, or have parted ({type(error).__name__}). If another node has failed, "
+            "its log says why. Otherwise check that MASTER_ADDR, PORT and WORKER_NUM are the same on all nodes."
+        )
+        return 1
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:
