@@ -112,7 +112,7 @@ def test_colour_jitter_equals_its_three_steps(seed):
     brightness, contrast, saturation = 1 + np.random.default_rng(seed).uniform(-1, 1, 3) * (0.3, 0.4, 0.5)
     luma = np.array([0.299, 0.587, 0.114])
     wanted = frame * brightness
-    wanted = contrast * wanted + (1 - contrast) * (wanted @ luma).mean()
+    wanted = contrast * wanted + (1 - contrast) * (wanted @ luma)[::8].mean()
     wanted = saturation * wanted + (1 - saturation) * (wanted @ luma)[..., None]
     assert np.abs(jitter_colour(frame, np.random.default_rng(seed)) - wanted.clip(0, 255)).max() <= 1
 

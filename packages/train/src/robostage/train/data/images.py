@@ -1,5 +1,6 @@
 """Resizing, padding and augmentation of uint8 RGB frames, with the matching motion of image points."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,7 +12,9 @@ MAX_DEGREES = 5.0
 # The largest relative changes of brightness, contrast and saturation.
 COLOUR_JITTER = (0.3, 0.4, 0.5)
 
-_LUMA = np.array([0.299, 0.587, 0.114])
+_LUMA = (0.299, 0.587, 0.114)
+# Contrast turns about the mean grey, which some of the rows give well enough.
+_ROW_STRIDE = 8
 
 
 def fitted_shape(height: int, width: int, size: int) -> tuple[int, int]:
@@ -58,26 +61,30 @@ class Reframing:
 
     def move_frame(self, frame: np.ndarray) -> np.ndarray:
         height, width = frame.shape[:2]
-        linear, shift = self._in_pixels(height, width)
         # OpenCV counts from the centre of the first pixel, and points count from its corner.
-        matrix = np.column_stack([linear, shift + linear.sum(axis=1) / 2 - 0.5])
-        return cv2.warpAffine(frame, matrix, (width, height), flags=cv2.INTER_LINEAR)
+        matrix = [(a, b, shift + (a + b - 1) / 2) for a, b, shift in self._in_pixels(height, width)]
+        return cv2.warpAffine(frame, np.array(matrix), (width, height), flags=cv2.INTER_LINEAR)
 
     def move_points(self, points: np.ndarray, height: int, width: int) -> np.ndarray:
         """Where `move_frame` puts `points`, which are (..., 2) as (x, y) over the image size."""
-        linear, shift = self._in_pixels(height, width)
-        return ((points * (width, height)) @ linear.T + shift) / (width, height)
+        matrix = np.array(self._in_pixels(height, width))
+        return ((points * (width, height)) @ matrix[:, :2].T + matrix[:, 2]) / (width, height)
 
-    def _in_pixels(self, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-        size, angle = np.array([width, height]), np.radians(self.degrees)
-        turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-        return turn / CROP, size / 2 - turn @ (size * self.corner / CROP + size / 2)
+    def _in_pixels(self, height: int, width: int) -> list[tuple[float, float, float]]:
+        """The rows of the affine map, in plain floats: on so few numbers numpy costs a share of the warp itself."""
+        angle = math.radians(self.degrees)
+        cos, sin = math.cos(angle) / CROP, math.sin(angle) / CROP
+        x, y = width * (self.corner[0] + CROP / 2), height * (self.corner[1] + CROP / 2)  # the crop's centre
+        return [(cos, -sin, width / 2 - cos * x + sin * y), (sin, cos, height / 2 - sin * x - cos * y)]
 
 
 def jitter_colour(frame: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Change brightness, contrast and saturation at random. All three are affine, so one pass does them."""
-    brightness, contrast, saturation = (1 + (2 * rng.random(3) - 1) * COLOUR_JITTER).tolist()
-    matrix = np.empty((3, 4))
-    matrix[:, :3] = brightness * contrast * (saturation * np.eye(3) + (1 - saturation) * _LUMA)
-    matrix[:, 3] = brightness * (1 - contrast) * (_LUMA @ cv2.mean(frame)[:3])
-    return cv2.transform(frame, matrix)
+    draws = zip(rng.random(3).tolist(), COLOUR_JITTER, strict=True)
+    brightness, contrast, saturation = (1 + (2 * draw - 1) * largest for draw, largest in draws)
+    gain, grey = brightness * contrast, math.sumprod(_LUMA, cv2.mean(frame[::_ROW_STRIDE])[:3])
+    towards_grey = [*(gain * (1 - saturation) * weight for weight in _LUMA), (brightness - gain) * grey]
+    matrix = [towards_grey.copy() for _ in _LUMA]
+    for channel, row in enumerate(matrix):
+        row[channel] += gain * saturation
+    return cv2.transform(frame, np.array(matrix))
