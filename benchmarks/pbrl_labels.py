@@ -5,7 +5,7 @@ Recordings and features are kept in the feature cache's folder, so only the firs
 
 import argparse
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,16 +15,13 @@ from benchmarks.common import hardware, print_table
 from robostage.core.errors import RobostageError
 from robostage.pbrl import ReplayBuffer, VideoSettings, sampling, selection
 from robostage.pbrl.features import FeatureCache, default_cache_dir
-from robostage.pbrl.labelling import on_threads, shortest
+from robostage.pbrl.labelling import shortest
 from robostage.pbrl.pairs import segments
 from robostage.pbrl.pools import Pool
-from robostage.pbrl.scorers import SCORERS, Features, segment_scores
+from robostage.pbrl.scorers import SCORERS, Features, Scorer, curves_on_threads, segment_scores
 
 LENGTH, REFERENCES, PAIRS, KEEP, GAMMA, CUTS = 32, 10, 5000, 0.5, 0.999, 3
 ENCODER = "timm:resnet18.a1_in1k"
-BASELINE = "elapsed share (no pixels)"
-
-type Curves = Callable[[Features], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -62,11 +59,15 @@ def split_references(clips: Sequence[Clip]) -> tuple[dict[str, list[Features]], 
     return references, others
 
 
-def elapsed_share(features: Features) -> np.ndarray:
-    return sampling.with_opening(np.linspace(0, 1, len(features))[None])
+class ElapsedShare(Scorer):
+    def __init__(self, references: Sequence[Features], context: int = 3) -> None:
+        pass
+
+    def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
+        return sampling.with_opening(np.linspace(0, 1, len(episode))[None])
 
 
-def agreements(scorers: dict[str, Curves], pools: Sequence[Sequence[Clip]], seed: int) -> list[float]:
+def agreements(scorers: dict[str, Scorer], pools: Sequence[Sequence[Clip]], seed: int) -> list[float]:
     """Percent agreement of `level` with discounted return, and of `gain` with reward gained."""
     partners = {
         first: [second for second, other in enumerate(pools[1]) if other.task == clip.task]
@@ -75,8 +76,10 @@ def agreements(scorers: dict[str, Curves], pools: Sequence[Sequence[Clip]], seed
     lengths = [[len(clip.reward) for clip in pool] for pool in pools]
     rows = sampling.draw_pairs(partners, *lengths, count=PAIRS, length=LENGTH, seed=seed)
     clips = {id(clip): clip for pool in pools for clip in pool}
-    found = on_threads(lambda clip: scorers[clip.task](clip.features), clips.values())
-    judged = dict(zip(clips, found, strict=True))
+    judged: dict[int, np.ndarray] = {}
+    for task, scorer in scorers.items():
+        own = {key: (clip.features, None) for key, clip in clips.items() if clip.task == task}
+        judged |= zip(own, curves_on_threads(scorer, own.values()), strict=True)
     rewards = {key: sampling.with_opening(clip.reward[None]) for key, clip in clips.items()}
 
     def scores(curves: dict[int, np.ndarray], target: str) -> np.ndarray:
@@ -98,11 +101,8 @@ def compare(title: str, demonstrations: Sequence[Clip], rollouts: Sequence[Clip]
         first = [clip.cut(rng) for clip in others]
         cuts.append((first, [clip.cut(rng) for clip in rollouts] if rollouts else first))
     rows = []
-    for name in (*SCORERS, BASELINE):
-        scorers = {
-            task: elapsed_share if name == BASELINE else SCORERS[name](features).curves
-            for task, features in references.items()
-        }
+    for name, kind in {**SCORERS, "elapsed share (no pixels)": ElapsedShare}.items():
+        scorers = {task: kind(features) for task, features in references.items()}
         on_cuts = np.array([agreements(scorers, pools, seed) for seed, pools in enumerate(cuts)])
         cut_cells = [f"{column.mean():.1f} ({column.min():.1f} to {column.max():.1f})" for column in on_cuts.T]
         rows.append([name, *cut_cells, *(f"{percent:.1f}" for percent in agreements(scorers, whole, 42))])

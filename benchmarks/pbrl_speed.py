@@ -10,8 +10,7 @@ import numpy as np
 
 from benchmarks.common import hardware, print_table
 from robostage.pbrl import PbrlLowdimDataset, ReplayBuffer
-from robostage.pbrl.labelling import on_threads
-from robostage.pbrl.scorers import SCORERS, Features
+from robostage.pbrl.scorers import SCORERS, Features, curves_on_threads
 
 LENGTH = 100
 
@@ -48,7 +47,10 @@ def orca_speed(rng: np.random.Generator) -> None:
             block = all_episodes[start : start + len(out)]
             np.matmul(block, all_references.T, out=out[: len(block)])
 
-    bare, ours = seconds(product), seconds(lambda: list(on_threads(SCORERS["orca"](references).curves, episodes)))
+    def orca() -> list[np.ndarray]:
+        return list(curves_on_threads(SCORERS["orca"](references), ((episode, None) for episode in episodes)))
+
+    bare, ours = seconds(product), seconds(orca)
     print_table(
         "orca on 500 episodes of 100-200 frames and 40 references of 80-120, with 512 features (target: 2x)",
         ["bare product, s", "orca, s", "ratio"],

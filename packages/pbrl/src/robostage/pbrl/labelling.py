@@ -1,23 +1,20 @@
 """Scores from video: choose the references, make a scorer of them, and score each drawn segment."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from robostage.core.devices import usable_cores
 from robostage.core.errors import DatasetError
-from robostage.core.pipeline import prefetch
 from robostage.core.progress import Progress, say
 from robostage.pbrl.features import FeatureCache, check_videos
 from robostage.pbrl.pools import Pool
 from robostage.pbrl.sampling import look_up
-from robostage.pbrl.scorers import SCORERS, segment_scores
+from robostage.pbrl.scorers import SCORERS, curves_on_threads, segment_scores
 from robostage.pbrl.settings import PairSettings, VideoSettings
 from robostage.pbrl.videos import Video
 
 _FEWEST_FRAMES = 2
-_MOST_THREADS = 4
 
 
 class _Scored(NamedTuple):
@@ -30,11 +27,6 @@ def shortest(lengths: np.ndarray, count: int, *, published: bool = False) -> np.
     if published and count < len(lengths):
         return np.argpartition(lengths, count)[:count]
     return np.argsort(lengths, kind="stable")[:count]
-
-
-def on_threads[Item, Result](score: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    workers = min(usable_cores(), _MOST_THREADS)
-    return prefetch(score, items, workers=workers, ahead=workers)
 
 
 class VideoLabeller:
@@ -105,17 +97,13 @@ class VideoLabeller:
             )
         features = [self.cache.load(video, maps=kind.uses_maps) for video in references.values()]
         scorer = kind(features, self._video.context_num)
-
-        def score(video: Video) -> _Scored:
-            curves = scorer.curves(self.cache.load(video, maps=kind.uses_maps), without=numbers.get(video.content))
-            per_start = segment_scores(curves, self._video.target, settings.sequence_length, settings.gamma)
-            return _Scored(per_start, curves[:, 1 : 1 + video.steps].max(axis=0).astype(np.float32))
-
         distinct = {video.content: video for video in videos}
         progress.advance(len(videos) - len(distinct))
+        episodes = ((self.cache.load(video, maps=kind.uses_maps), numbers.get(key)) for key, video in distinct.items())
         results = {}
-        for content, result in zip(distinct, on_threads(score, distinct.values()), strict=True):
-            results[content] = result
+        for video, curves in zip(distinct.values(), curves_on_threads(scorer, episodes), strict=True):
+            per_start = segment_scores(curves, self._video.target, settings.sequence_length, settings.gamma)
+            results[video.content] = _Scored(per_start, curves[:, 1:].max(axis=0).astype(np.float32))
             progress.advance()
         return [results[video.content] for video in videos]
 

@@ -1,10 +1,10 @@
 """Scorers: from the features of an episode and of expert references to the episode's progress."""
 
 from robostage.pbrl.scorers.alignment import Dtw, TemporalOt
-from robostage.pbrl.scorers.base import Features, Scorer, segment_scores
+from robostage.pbrl.scorers.base import Features, Scorer, curves_on_threads, segment_scores
 from robostage.pbrl.scorers.orca import Orca
 from robostage.pbrl.scorers.progress import Progress
 
 SCORERS: dict[str, type[Scorer]] = {"progress": Progress, "orca": Orca, "dtw": Dtw, "temporal_ot": TemporalOt}
 
-__all__ = ["SCORERS", "Features", "Scorer", "segment_scores"]
+__all__ = ["SCORERS", "Features", "Scorer", "curves_on_threads", "segment_scores"]

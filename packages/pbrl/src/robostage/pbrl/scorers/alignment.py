@@ -50,7 +50,7 @@ class _Aligner(Scorer):
         self._references = ReferenceFrames(references, context)
 
     def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
-        distances = self._references.distances(episode)
+        (distances,) = self._references.distances([episode])
         curves = []
         for number, (start, length) in enumerate(zip(self._references.starts, self._references.lengths, strict=True)):
             if number != without:

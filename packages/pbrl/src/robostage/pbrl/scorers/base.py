@@ -1,12 +1,18 @@
 """What every scorer takes and gives."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+from robostage.core.devices import usable_cores
+from robostage.core.pipeline import prefetch
 from robostage.pbrl.sampling import discounted_sums, gains
+
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Scorer(ABC):
     """Made once from references of two frames or more; then `curves` may be called from several threads."""
 
     uses_maps = False
+    episodes_at_once = 1
 
     @abstractmethod
     def __init__(self, references: Sequence[Features], context: int = 3) -> None: ...
@@ -37,6 +44,20 @@ class Scorer(ABC):
 
         A segment gets the best score that any row gives it. The reference numbered `without` has no say.
         """
+
+    def curves_of_each(self, episodes: Sequence[tuple[Features, int | None]]) -> list[np.ndarray]:
+        """`curves` for each (episode, without). A scorer that is faster on `episodes_at_once` of them overrides it."""
+        return [self.curves(episode, without) for episode, without in episodes]
+
+
+def curves_on_threads(scorer: Scorer, episodes: Iterable[tuple[Features, int | None]]) -> Iterator[np.ndarray]:
+    """The curves of each (episode, without), in order. Only a few episodes are taken from `episodes` at a time."""
+    workers = min(usable_cores(), _MOST_THREADS)
+    groups = itertools.batched(episodes, scorer.episodes_at_once)
+    # BLAS's own threads would spin, and take cores from ours, through all the work that is not a product.
+    with threadpool_limits(1, "blas"):
+        for curves in prefetch(scorer.curves_of_each, groups, workers=workers, ahead=workers):
+            yield from curves
 
 
 def segment_scores(curves: np.ndarray, target: str, length: int, gamma: float) -> np.ndarray:

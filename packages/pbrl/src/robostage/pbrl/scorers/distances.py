@@ -1,6 +1,6 @@
 """Cosine distances between an episode's frames and all the references' frames, in one matrix product."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -17,10 +17,14 @@ class ReferenceFrames:
         self.starts = np.cumsum([0, *map(len, padded[:-1])])
         self._frames = np.concatenate(padded) * np.float32(-1 / context)
 
-    def distances(self, episode: Features) -> np.ndarray:
-        """One less the mean cosine over a context of frames, as (rows, episode frames)."""
-        products = self._frames @ self._unit_and_padded(episode).T
-        rows, steps = len(products) - self._context + 1, len(episode)
+    def distances(self, episodes: Sequence[Features]) -> Iterator[np.ndarray]:
+        """For each episode, one less the mean cosine over a context of frames, as (rows, episode frames)."""
+        padded = [self._unit_and_padded(episode) for episode in episodes]
+        products = self._frames @ np.concatenate(padded).T
+        return map(self._over_context, np.split(products, np.cumsum([len(part) for part in padded[:-1]], dtype=int), 1))
+
+    def _over_context(self, products: np.ndarray) -> np.ndarray:
+        rows, steps = (side - self._context + 1 for side in products.shape)
         total = products[:rows, :steps] + np.float32(1)
         for ahead in range(1, self._context):
             total += products[ahead : ahead + rows, ahead : ahead + steps]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+_BLIND_ERROR = 0.1  # however exact at the end, closeness is blind to what happens far from the goal
 _TINY = 1e-9
 
 
@@ -17,8 +18,8 @@ class Goal:
         self._farthest = max(float(self._distance(keys).max(axis=1).mean()), _TINY)
 
     def closeness(self, frames: np.ndarray) -> np.ndarray:
-        """1 at the goal, and 0 as far from it as a reference usually gets."""
-        return 1 - self._distance(frames).astype(np.float64) / self._farthest
+        """1 at the goal, 0 as far from it as a reference usually gets, and never under -1."""
+        return np.maximum(1 - self._distance(frames).astype(np.float64) / self._farthest, -1)
 
     def _distance(self, frames: np.ndarray) -> np.ndarray:
         return np.linalg.norm(frames - self._goal, axis=-1) @ self._weights
@@ -30,4 +31,4 @@ def goal_error(keys: np.ndarray) -> float:
     setbacks = np.maximum.accumulate(curves, axis=1) - curves
     if np.mean(curves[:, -1] - curves.min(axis=1)) < _TINY**0.5:
         return np.inf  # the references' endings have nothing in common
-    return float(np.mean((1 - curves[:, -1]) ** 2) + np.mean(setbacks**2))
+    return float(np.mean((1 - curves[:, -1]) ** 2) + np.mean(setbacks**2)) + _BLIND_ERROR**2

@@ -11,6 +11,8 @@ _TEMPERATURE_RANGE = (0.05, 0.30)
 
 
 class Orca(Scorer):
+    episodes_at_once = 8  # one episode is too narrow for a matrix product to reach its full speed
+
     def __init__(self, references: Sequence[Features], context: int = 3) -> None:
         self._references = ReferenceFrames(references, context)
         lengths, starts = self._references.lengths, self._references.starts
@@ -20,11 +22,24 @@ class Orca(Scorer):
         self._rows = [starts[lengths - 1 > frame] + frame for frame in range(lengths[0] - 1)]
         self._last_rows = starts + lengths - 1
 
-    def log_coverage(self, episode: Features) -> np.ndarray:
-        """log g as (references, frames). g is a product over hundreds of frames, so the work is done in logs."""
-        surprise = self._references.distances(episode)
+    def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
+        return self.curves_of_each([(episode, without)])[0]
+
+    def curves_of_each(self, episodes: Sequence[tuple[Features, int | None]]) -> list[np.ndarray]:
+        curves = []
+        for logs, (_, without) in zip(self.log_coverage([episode for episode, _ in episodes]), episodes, strict=True):
+            coverage = np.zeros((len(logs), 1 + logs.shape[1]))
+            np.exp(logs, out=coverage[:, 1:])
+            curves.append(coverage if without is None else np.delete(coverage, without, axis=0))
+        return curves
+
+    def log_coverage(self, episodes: Sequence[Features]) -> list[np.ndarray]:
+        """Each episode's log g, as (references, frames). g is a product over hundreds of frames, hence the logs."""
+        return [self._log_coverage(distances) for distances in self._references.distances(episodes)]
+
+    def _log_coverage(self, surprise: np.ndarray) -> np.ndarray:
         surprise /= np.clip(2 * surprise.min(axis=1, keepdims=True), *_TEMPERATURE_RANGE)
-        total = np.zeros((len(self._order), len(episode)))
+        total = np.zeros((len(self._order), surprise.shape[1]))
         # Floats that are not negative sort as their bits do, and numpy's running minimum is twice as fast on integers.
         bits = total.view(np.int64)
         for rows in self._rows:
@@ -32,8 +47,3 @@ class Orca(Scorer):
             np.minimum.accumulate(bits[: len(rows)], axis=1, out=bits[: len(rows)])
         total += surprise[self._last_rows]
         return -total[np.argsort(self._order)]
-
-    def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
-        coverage = np.zeros((len(self._order), 1 + len(episode)))
-        np.exp(self.log_coverage(episode), out=coverage[:, 1:])
-        return coverage if without is None else np.delete(coverage, without, axis=0)

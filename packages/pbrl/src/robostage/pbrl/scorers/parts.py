@@ -13,6 +13,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 _COMPONENTS = 23  # with the one that carries the norm, a multiple of a vector register's width
 _FRAMES_AT_ONCE = 96
+# Of a part's contrast, for a match at the edge of its reach. Without it, a plain slide would fit several phases alike.
+_SHIFT_COST = 0.02
 
 
 @dataclass(frozen=True)
@@ -78,10 +80,14 @@ class PartBank:
         reduced = self._reduce(frames).transpose(1, 2, 3, 0)
         queries = np.ascontiguousarray(np.concatenate([reduced, np.ones_like(reduced[:, :, :1])], axis=2))
         distances = np.empty((side, side, phases, len(frames)), np.float32)
+        contrast = (reduced**2).sum(axis=2)
         near = [slice(max(place - self._reach, 0), place + self._reach + 1) for place in range(side)]
+        shifts = [((np.arange(side)[near[place]] - place) / max(self._reach, 1)) ** 2 for place in range(side)]
         for row, column in np.ndindex(side, side):
             window = bank[near[row], near[column]]
             products = window.reshape(len(window), -1, width) @ queries[row, column]
-            products.reshape(-1, phases, len(frames)).min(axis=0, out=distances[row, column])
-        distances += (reduced**2).sum(axis=2, keepdims=True)
+            shift = np.add.outer(shifts[row], shifts[column]).reshape(-1, 1, 1).astype(np.float32)
+            nearest = products.reshape(len(shift), -1, phases, len(frames)).min(axis=1)
+            nearest += (1 + _SHIFT_COST * shift) * contrast[row, column]
+            nearest.min(axis=0, out=distances[row, column])
         return distances.reshape(-1, phases, len(frames))

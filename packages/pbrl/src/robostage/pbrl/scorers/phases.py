@@ -12,7 +12,8 @@ _USUAL_OBJECTIONS = 0.95  # the share of an expert's frames that draw no more th
 _TOLERANCE = 1.5  # times the usual objection, at which a phase is as likely reached as not
 _FALL, _SKIP = 1e-2, 1e-6  # the chances of falling back to any phase, for each advance, and of leaping, for each step
 _DOUBT = 1e-3  # the chance that a frame says nothing about the phase
-_SOON = 1 / 8  # of the task
+_SOON = 1 / 5  # of the task
+_EVEN_SHARE = 0.25  # of the whole worth, so that a slow, steady motion also counts
 _TINY = 1e-9
 
 
@@ -48,7 +49,7 @@ def step_worths(objection: np.ndarray, calibration: Calibration) -> np.ndarray:
     phases = np.arange(len(objection) - 1)
     soon = np.minimum(phases + math.ceil(_SOON * len(objection)), len(phases))
     worths = np.log1p(objection[phases, soon] / calibration.objection) + _TINY
-    return worths / worths.sum()
+    return (1 - _EVEN_SHARE) * worths / worths.sum() + _EVEN_SHARE / len(worths)
 
 
 def transitions(phases: int, pace: float) -> np.ndarray:

@@ -18,7 +18,6 @@ from robostage.pbrl.scorers.phases import Calibration, follow, step_worths, tran
 _FRAMES_PER_PHASE, _PHASE_RANGE = 5, (16, 40)
 _FEWEST_FOR_GOAL = 3  # one to leave out, and two to agree
 _VIEW_WEIGHTS = (0.75, 0.25)  # pixels, which place a small object exactly, and the encoder's map
-_TINY = 1e-9
 
 
 class Progress(Scorer):
@@ -36,19 +35,22 @@ class Progress(Scorer):
         self._pictures = np.stack([self._picture(key) for key in keys])
         self._banks = [PartBank(np.stack(view)) for view in zip(*map(self._views, keys), strict=True)]
 
-        # A lone reference cannot be left out, so its frames between the key ones stand in for another's.
-        alone = len(references) == 1
-        probes = [_at(references[0], phases + 0.5 / count)] if alone else keys
-        matches = [self._match(probe, None if alone else number) for number, probe in enumerate(probes)]
-        known = np.tile(np.arange(count), len(probes))
+        # Frames between the key ones, as most of an episode's are. They also serve a lone reference, which has no
+        # others to be matched with.
+        between = np.minimum(phases + 0.5 / count, 1)
+        matches = [
+            self._match(_at(reference, between), number if len(references) > 1 else None)
+            for number, reference in enumerate(references)
+        ]
+        known = np.tile(np.arange(count), len(references))
         self._calibrations = [Calibration.of(Match.joined(view), known) for view in zip(*matches, strict=True)]
 
         self._worths = step_worths(np.mean([match[0].objection for match in matches], axis=0), self._calibrations[0])
 
         self._goal_weight = 0.0
         if len(references) >= _FEWEST_FOR_GOAL:
-            phase_error = np.mean([(phases[self._read(match)[0].argmin(axis=1)] - phases) ** 2 for match in matches])
-            self._goal_weight = float(phase_error / (phase_error + goal_error(self._pictures) + _TINY))
+            phase_error = np.mean([(phases[self._read(match)[0].argmin(axis=1)] - between) ** 2 for match in matches])
+            self._goal_weight = float(phase_error / (phase_error + goal_error(self._pictures)))
 
     def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
         cost, allowed = self._read(self._match(episode, without))
@@ -76,4 +78,4 @@ class Progress(Scorer):
 
 
 def _at(reference: Features, phases: np.ndarray) -> Features:
-    return reference[np.round(np.minimum(phases, 1) * (len(reference) - 1)).astype(int)]
+    return reference[np.round(phases * (len(reference) - 1)).astype(int)]
