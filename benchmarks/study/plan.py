@@ -24,7 +24,7 @@ RUNS = (*LONG_RUNS, *SHORT_RUNS)
 COMPARISONS = {"soft_prompt": "text", "modulation": "text", "shared_prefix": "modulation", "blocks": "text"}
 
 # The hand shakes, so that the data shows how to recover, and the policy learns the action that was meant.
-_RECORDING = ("--tasks=lift", "--controller=widened", "--image-size=64", "--no-video", "--noise=0.3", "--seed=1")
+_RECORDING = ("--tasks=lift", "--controller=widened", "--image-size=64", "--no-video", "--noise=0.15", "--seed=1")
 _DATA = ("--data.action-column=intended_action", "--data.no-augment")
 _TRAINING = ("--device=cpu", "--num-workers=0", "--log-interval=100", "--save-interval=500")
 
@@ -42,10 +42,10 @@ class Study:
     """The defaults give the figures in the docs. The recipe was chosen on another `start_seed`, 100."""
 
     out: Path
-    episodes: int = 300
-    long_steps: int = 12_000
-    short_steps: int = 3000
-    starts: int = 50
+    episodes: int = 200
+    long_steps: int = 10_000
+    short_steps: int = 2500
+    starts: int = 30
     start_seed: int = 7
     training_seed: int = 42
 

@@ -220,6 +220,24 @@ def test_flow_times_follow_the_published_distribution():
     assert stats.kstest(times, stats.beta(1.5, 1, loc=0.001, scale=0.999).cdf).pvalue > 0.01
 
 
+def test_time_alpha_moves_the_flow_times():
+    times = FlowNoise.draw(narrow(action_horizon=1, time_alpha=4), (5000,), torch.Generator().manual_seed(0)).time
+    assert stats.kstest(times, stats.beta(4, 1, loc=0.001, scale=0.999).cdf).pvalue > 0.01
+
+
+def test_colour_first_makes_a_small_red_patch_stand_out_from_a_grey_texture():
+    texture = torch.randn(1, 1, 64, 64, generator=torch.Generator().manual_seed(0)).expand(-1, 3, -1, -1) / 5
+    with_patch = texture.clone()
+    with_patch[0, :, 30:34, 30:34] = torch.tensor([0.7, -0.8, -0.8])[:, None, None]
+
+    def contrast(colour_first):
+        vision = dataclasses.replace(Pi05Config.tiny().vision, colour_first=colour_first)
+        first = build_model(Pi05Config.tiny(vision=vision)).vision.stem[0]
+        return (first(with_patch) - first(texture)).norm() / first(texture).norm()
+
+    assert contrast(False) < 1 < contrast(True)
+
+
 def test_wrong_inputs_are_named():
     model, (observation, targets, noise) = build_model(TRACKS), batch_for(TRACKS)
     with pytest.raises(SettingsError, match=r"Targets.tracks has shape None.*\(3, 10, 6\)"):
@@ -243,6 +261,8 @@ def test_a_config_survives_json(config):
         ({"speed_integration": "soft_prompt", "soft_prompt_speeds": (0, 1)}, "above 0"),
         ({"speed_integration": "soft_prompt", "soft_prompt_speeds": (1,), "soft_prompt_p": 0}, "soft_prompt_p is 0"),
         ({"action_horizon": 0}, "action_horizon is 0"),
+        ({"time_alpha": 0}, "time_alpha is 0"),
+        ({"vision": {"colour_first": True}}, "needs a stem"),
         ({"future_option": 1}, "upgrade"),
     ],
 )

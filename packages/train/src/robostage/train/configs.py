@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.fingerprints import to_jsonable
 from robostage.train.data.config import DataConfig
-from robostage.train.model.config import Pi05Config
+from robostage.train.model.config import Pi05Config, VisionConfig
 from robostage.train.retime.settings import STOCK_ACTION_LIMIT, check_speed
 
 __all__ = ["CONFIG_NAMES", "AdamW", "LearningRate", "TrainConfig", "get_config"]
@@ -179,6 +179,16 @@ _TINY = TrainConfig(
     eval_interval=200,
     eval_samples=64,
 )
+# Chosen for closed-loop success in a few core-minutes: each camera is one token, from a plain convolutional network.
+_TINY_POLICY = replace(
+    _TINY.model,
+    vision=VisionConfig(image_size=64, patch_size=64, width=64, depth=0, stem_widths=(8, 16, 32), colour_first=True),
+    depth=2,
+    prefix_width=64,
+    prefix_mlp_width=128,
+    time_alpha=4.0,
+    sampling_steps=2,
+)
 _CONFIGS = {
     config.name: config
     for config in (
@@ -198,7 +208,7 @@ _CONFIGS = {
             {"batch_size": 256, "lr_schedule": LearningRate(peak_lr=3e-5, warmup_steps=5000)},
             {"batch_size": 16, "lr_schedule": LearningRate(peak_lr=2e-5, warmup_steps=5000)},
         ),
-        _TINY,
+        replace(_TINY, model=_TINY_POLICY),
         *_track_stages(
             _TINY,
             "tiny",

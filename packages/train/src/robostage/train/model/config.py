@@ -47,6 +47,8 @@ class VisionConfig:
     mlp_width: int = 4304
     stem_widths: tuple[int, ...] = ()
     """Channels of stride-2 convolutions before the patch embedding. Without pretraining they learn sooner."""
+    colour_first: bool = False
+    """Whether the first of them starts out seeing colour strongly and brightness faintly."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stem_widths", tuple(self.stem_widths))
@@ -60,6 +62,7 @@ class VisionConfig:
             self.patch_size % 2 ** len(self.stem_widths) == 0,
             f"A patch of {self.patch_size} pixels cannot be halved by {len(self.stem_widths)} stem convolutions.",
         )
+        _require(bool(self.stem_widths) or not self.colour_first, "colour_first needs a stem.", "Give stem_widths.")
         _require(self.width % self.heads == 0, f"The vision width {self.width} does not split into {self.heads} heads.")
 
     @property
@@ -83,6 +86,8 @@ class Pi05Config:
     track_head_dim: int = 0
     """Numbers in one step of the point tracks, or 0 for no track head."""
     sampling_steps: int = 10
+    time_alpha: float = 1.5
+    """Training draws the flow's time from Beta(this, 1). A higher value gives more chunks that are mostly noise."""
 
     vision: VisionConfig = VisionConfig()
     depth: int = 18
@@ -108,6 +113,7 @@ class Pi05Config:
         for name, known in (("speed_integration", SPEED_INTEGRATIONS), ("prediction", get_args(Prediction.__value__))):
             value = getattr(self, name)
             _require(value in known, f"Unknown {name} {value!r}.", choices_hint(str(value), known))
+        _require(0 < self.time_alpha < math.inf, f"The model's time_alpha is {self.time_alpha}.", "Give one above 0.")
         _require(self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} key heads evenly.")
         _require(self.head_dim % 2 == self.expert_width % 2 == 0, "The head size and the expert's width must be even.")
         if self.speed_integration == "soft_prompt":

@@ -38,7 +38,19 @@ def initial_value(config: Pi05Config, name: str, shape: torch.Size, seed: int) -
         return torch.ones(shape)
     if len(shape) == 1 or name.endswith("dense.weight") or name == "speed_modulation.output.weight":
         return torch.zeros(shape)
-    return normal(_gain(config, name) / math.sqrt(math.prod(shape[1:])))
+    weight = normal(_gain(config, name) / math.sqrt(math.prod(shape[1:])))
+    return _colour_first(weight) if name == "vision.stem.0.weight" and config.vision.colour_first else weight
+
+
+def _colour_first(filters_OCHW: Tensor) -> Tensor:
+    """Turn random filters towards patches of colour, and away from brightness.
+
+    Texture and shading vary far more than hue. Through plain filters they drown a small object, and thousands of
+    steps pass before the model finds it.
+    """
+    brightness = filters_OCHW.mean(dim=1, keepdim=True)
+    colour = filters_OCHW - brightness
+    return brightness / 4 + 2 * colour + 6 * colour.mean(dim=(2, 3), keepdim=True)
 
 
 def _gain(config: Pi05Config, name: str) -> float:

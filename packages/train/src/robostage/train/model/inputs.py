@@ -17,7 +17,7 @@ from robostage.train.model.config import Pi05Config
 # Text is padded to a multiple of this, so that a compiled model meets few shapes.
 TOKEN_BUCKET = 8
 
-_TIME_ALPHA, _EARLIEST_TIME = 1.5, 0.001
+_EARLIEST_TIME = 0.001
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class FlowNoise(_Batch):
     def draw(cls, config: Pi05Config, shape: Sequence[int], generator: torch.Generator | None = None) -> Self:
         """Noise for `shape`, which is (B,) or (B, V). It is drawn on the CPU, so a seed means the same everywhere."""
         # A power of a uniform number follows Beta(alpha, 1), and unlike torch's Beta it takes a generator.
-        time = torch.rand(tuple(shape), generator=generator) ** (1 / _TIME_ALPHA)
+        time = torch.rand(tuple(shape), generator=generator) ** (1 / config.time_alpha)
         chunk = (*shape, config.action_horizon)
         return cls(
             time=_EARLIEST_TIME + (1 - _EARLIEST_TIME) * time,
