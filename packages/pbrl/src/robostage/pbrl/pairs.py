@@ -81,9 +81,10 @@ class PairMaker:
 
     def label(self, indices: np.ndarray) -> Queries:
         true_votes, reward_gained = self._truths(indices) if self.has_rewards else (None, None)
+        curves: dict[tuple[int, int], np.ndarray] = {}
         if self.labeller is None:
             assert true_votes is not None
-            scores, curves = true_votes, {}
+            scores = true_votes
         else:
             scores, curves = self.labeller.score(self.pools, [segments(indices, side) for side in (0, 1)])
         keep, margin, floor = self.settings.keep, self.settings.seg_margin, self.settings.min_progress

@@ -8,7 +8,7 @@ import numpy as np
 from robostage.core.errors import RobostageError
 from robostage.core.progress import say
 from robostage.pbrl import selection
-from robostage.pbrl.pairs import Queries
+from robostage.pbrl.pairs import Queries, segments
 from robostage.pbrl.pools import Pool
 
 _PAIRS_PER_GROUP, _FRAMES_PER_STRIP, _STRIP_HEIGHT = 3, 8, 112
@@ -33,7 +33,7 @@ def preview_arrays(queries: Queries, pools: Sequence[Pool], length: int, target:
     arrays |= {f"rows/{name}": np.array(rows, np.int64) for name, rows in groups.items()}
     try:
         arrays |= {
-            f"strip/{side}/{row}": _strip(pool, *queries.indices[row, 2 * side : 2 * side + 2], length)
+            f"strip/{side}/{row}": _strip(pool, segments(queries.indices, side)[row], length)
             for row in {row for rows in groups.values() for row in rows}
             for side, pool in enumerate(pools)
         }
@@ -52,8 +52,9 @@ def _of_different_episodes(indices: np.ndarray, rows: np.ndarray) -> list[int]:
     return chosen
 
 
-def _strip(pool: Pool, episode: int, start: int, length: int) -> np.ndarray:
-    video = pool.video(int(episode))
+def _strip(pool: Pool, segment: np.ndarray, length: int) -> np.ndarray:
+    episode, start = map(int, segment)
+    video = pool.video(episode)
     video.check()
     numbers = np.unique(np.linspace(start, min(start + length, video.steps) - 1, _FRAMES_PER_STRIP).round())
     frames = []

@@ -72,9 +72,9 @@ def _list_shards(folder: Path, lengths: Mapping[tuple[str, int], int]) -> list[t
             raise DatasetError(
                 f"{folder} mixes {len(sets[split])} sets of {split} shards.", "Keep one set in each folder."
             )
-        ((stem, count, digits),) = sets[split]
-        for number in range(int(count)):
-            shards.append((split, number, folder / f"{stem}-{split}.tfrecord-{number:0{digits}d}-of-{count}"))
+        ((stem, total, digits),) = sets[split]
+        for number in range(int(total)):
+            shards.append((split, number, folder / f"{stem}-{split}.tfrecord-{number:0{digits}d}-of-{total}"))
     return shards
 
 
@@ -183,7 +183,7 @@ class RldsEpisode(Episode):
 
     @property
     def task(self) -> str:
-        texts = next((self._values(key) for key in _INSTRUCTIONS if key in self.features), [])
+        texts: Any = next((self._values(key) for key in _INSTRUCTIONS if key in self.features), [])
         try:
             return texts[0].decode() if texts else ""
         except UnicodeDecodeError as error:

@@ -41,7 +41,8 @@ def patches(pixels: np.ndarray) -> np.ndarray:
     """Overlapping 4x4 patches of (..., cells, 3) pictures, on a grid of half the side."""
     grid = as_grid(pixels)
     padded = np.pad(grid, [(0, 0)] * (grid.ndim - 3) + [(1, 1), (1, 1), (0, 0)], mode="edge")
-    windows = sliding_window_view(padded, (4, 4), axis=(-3, -2))[..., ::2, ::2, :, :, :]
+    # numpy documents a tuple of axes, which its stubs leave out.
+    windows = sliding_window_view(padded, (4, 4), axis=(-3, -2))[..., ::2, ::2, :, :, :]  # type: ignore[call-overload]
     return windows.reshape(*windows.shape[:-3], -1)
 
 
