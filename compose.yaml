@@ -14,7 +14,7 @@ x-stage: &stage
   init: true
   user: ${HOST_UID:-1000}:${HOST_GID:-1000}
   shm_size: ${SHM_SIZE:-16g}
-  stop_grace_period: 15m # a full-size checkpoint is about 54 GB
+  stop_grace_period: 15m # a full-size checkpoint is about 52 GB
   security_opt: [label=disable]
   deploy:
     resources:

@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -50,3 +51,10 @@ def test_models_import_without_lerobot_tensorflow_or_the_simulator():
     loaded = loaded_by("from robostage.train.model import Pi05\nfrom robostage.pbrl import PbrlLowdimDataset")
     assert "torch" in loaded
     assert not loaded & {"lerobot", "tensorflow", "mujoco", "robosuite"}
+
+
+def test_every_exported_name_exists():
+    modules = [".".join(file.parent.relative_to(PACKAGES).parts[2:]) for file in PACKAGES.glob("*/src/**/__init__.py")]
+    exported = [(module, name) for module in map(import_module, modules) for name in getattr(module, "__all__", ())]
+    assert len(exported) > 50
+    assert [(module.__name__, name) for module, name in exported if not hasattr(module, name)] == []

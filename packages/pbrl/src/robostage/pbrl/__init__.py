@@ -3,8 +3,9 @@
 Names are imported when first used, so that the command line starts without torch.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from robostage.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from robostage.pbrl.buffers import ReplayBuffer
@@ -13,16 +14,6 @@ if TYPE_CHECKING:
     from robostage.pbrl.report import write_report
     from robostage.pbrl.settings import PairSettings, VideoSettings
 
-_MODULES = {
-    "PairSettings": "settings",
-    "PbrlLowdimDataset": "dataset",
-    "PreferencePairs": "dataset",
-    "ReplayBuffer": "buffers",
-    "VideoSettings": "settings",
-    "build_pairs": "build",
-    "load_pairs": "dataset",
-    "write_report": "report",
-}
 __all__ = [
     "PairSettings",
     "PbrlLowdimDataset",
@@ -34,8 +25,13 @@ __all__ = [
     "write_report",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "buffers": ("ReplayBuffer",),
+        "build": ("build_pairs",),
+        "dataset": ("PbrlLowdimDataset", "PreferencePairs", "load_pairs"),
+        "report": ("write_report",),
+        "settings": ("PairSettings", "VideoSettings"),
+    },
+)

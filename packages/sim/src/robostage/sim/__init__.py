@@ -1,7 +1,8 @@
 """A Panda arm in robosuite and LIBERO scenes behind one interface, and scripted demonstrations."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from robostage.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from robostage.sim.env import Env, make_env
@@ -26,18 +27,14 @@ __all__ = [
     "recorded_start",
 ]
 
-_MODULES = {
-    "env": ("Env", "make_env"),
-    "errors": ("RendererError", "SimulatorError"),
-    "recording": ("RecordSettings", "record"),
-    "rendering": ("check_renderer",),
-    "starts": ("Start", "recorded_start"),
-    "tasks": ("Task", "expand_tasks", "get_task"),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "env": ("Env", "make_env"),
+        "errors": ("RendererError", "SimulatorError"),
+        "recording": ("RecordSettings", "record"),
+        "rendering": ("check_renderer",),
+        "starts": ("Start", "recorded_start"),
+        "tasks": ("Task", "expand_tasks", "get_task"),
+    },
+)

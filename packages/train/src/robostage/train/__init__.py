@@ -1,7 +1,8 @@
 """Train, evaluate and serve PI0.5 at a commanded speed. Names are imported on first use."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from robostage.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from robostage.train.checkpoint import Checkpoint
@@ -13,18 +14,14 @@ if TYPE_CHECKING:
 
 __all__ = ["Checkpoint", "Policy", "RunOptions", "RunResult", "TrainConfig", "get_config", "train"]
 
-_MODULES = {
-    "Checkpoint": "checkpoint",
-    "Policy": "policy",
-    "RunOptions": "training.options",
-    "RunResult": "training.result",
-    "TrainConfig": "configs",
-    "get_config": "configs",
-    "train": "training.run",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "checkpoint": ("Checkpoint",),
+        "configs": ("TrainConfig", "get_config"),
+        "policy": ("Policy",),
+        "training.options": ("RunOptions",),
+        "training.result": ("RunResult",),
+        "training.run": ("train",),
+    },
+)

@@ -16,7 +16,7 @@ from robostage.core.errors import DatasetError
 from robostage.core.files import read_json
 from robostage.core.fingerprints import bytes_fingerprint
 from robostage.core.readers import rlds_features
-from robostage.core.readers.rlds_features import Schema, decode_picture, step_count, values_of
+from robostage.core.readers.rlds_features import Schema, decode_pictures, step_count, values_of
 from robostage.core.readers.tfrecord import Record, scan_shard
 
 _SHARD = re.compile(r"(?P<stem>[^.].*)-(?P<split>[^-]+)\.tfrecord-(?P<number>\d+)-of-(?P<count>\d+)")
@@ -221,9 +221,7 @@ class RldsEpisode(Episode):
         return np.array(self._per_step(name, math.prod(spec.shape)), spec.dtype).reshape(self.length, *spec.shape)
 
     def _frames(self, camera: str, indices: np.ndarray) -> Iterator[np.ndarray]:
-        pictures = self._per_step(camera, 1)
-        for index in indices:
-            yield decode_picture(pictures[int(index)], f"Frame {index} of camera {camera!r} of {self}")
+        yield from decode_pictures(self._per_step(camera, 1), indices.tolist(), f"camera {camera!r} of {self}")
 
     def _camera_fingerprint(self, camera: str) -> str:
         return bytes_fingerprint(*self._per_step(camera, 1))

@@ -1,7 +1,9 @@
 """What an RLDS record holds: from `features.json` where there is one, else from a record itself."""
 
+import contextlib
+import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -14,6 +16,7 @@ from robostage.core.errors import DatasetError, import_extra
 from robostage.core.files import read_json
 
 _JPEG, _PNG = b"\xff\xd8", b"\x89PNG"
+_GROUP = 16
 
 
 @cache
@@ -32,6 +35,29 @@ def decode_picture(encoded: bytes, where: str) -> np.ndarray:
         return (tf.io.decode_png if encoded.startswith(_PNG) else tf.io.decode_jpeg)(encoded, channels=3).numpy()
     except tf.errors.OpError as error:
         raise DatasetError(f"{where} is a corrupt JPEG or PNG.", "Download or export that shard again.") from error
+
+
+@cache
+def _group_decoder() -> Callable[[Any], list[Any]]:
+    tf = tensorflow()
+    decode = tf.function(
+        lambda group: [tf.io.decode_jpeg(one, channels=3) for one in tf.unstack(group)], autograph=False
+    )
+    return decode.get_concrete_function(tf.TensorSpec([_GROUP], tf.string))
+
+
+def decode_pictures(encoded: Sequence[bytes], numbers: Iterable[int], where: str) -> Iterator[np.ndarray]:
+    """The pictures with these numbers. One call decodes a group of JPEGs, as a call costs a third of a decoding."""
+    tf = tensorflow()
+    for group in itertools.batched(numbers, _GROUP):
+        pictures, decoded = [encoded[number] for number in group], None
+        if len(group) == _GROUP and all(picture.startswith(_JPEG) for picture in pictures):
+            with contextlib.suppress(tf.errors.OpError):  # decoding them one by one then names the corrupt one
+                decoded = _group_decoder()(tf.constant(pictures))
+        if decoded is None:
+            yield from (decode_picture(encoded[number], f"Frame {number} of {where}") for number in group)
+        else:
+            yield from (picture.numpy() for picture in decoded)
 
 
 def values_of(feature: Any) -> Any:

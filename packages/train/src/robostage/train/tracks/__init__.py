@@ -1,7 +1,8 @@
 """Point tracks: the labeller, the cameras' calibration, and the query points that a policy takes as its state."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from robostage.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from robostage.train.tracks.calibration import Calibration, CalibrationSet, Camera, read_calibrations
@@ -20,16 +21,12 @@ __all__ = [
     "scene_calibration",
 ]
 
-_MODULES = {
-    "calibration": ("Calibration", "CalibrationSet", "Camera", "read_calibrations"),
-    "gripper": ("query_points",),
-    "labelling": ("TrackSettings", "label_tracks"),
-    "scenes": ("scene_calibration",),
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "calibration": ("Calibration", "CalibrationSet", "Camera", "read_calibrations"),
+        "gripper": ("query_points",),
+        "labelling": ("TrackSettings", "label_tracks"),
+        "scenes": ("scene_calibration",),
+    },
+)
