@@ -23,9 +23,10 @@ RUNS = (*LONG_RUNS, *SHORT_RUNS)
 # Each short run, and the one that it differs from in a single setting.
 COMPARISONS = {"soft_prompt": "text", "modulation": "text", "shared_prefix": "modulation", "blocks": "text"}
 
-# The hand shakes, so that the data shows how to recover, and the policy learns the action that was meant.
-_RECORDING = ("--tasks=lift", "--controller=widened", "--image-size=64", "--no-video", "--noise=0.15", "--seed=1")
-_DATA = ("--data.action-column=intended_action", "--data.no-augment")
+_RECORDING = ("--tasks=lift", "--controller=widened", "--image-size=64", "--no-video", "--seed=1")
+# The hand shakes and grips askew, so that the data shows how to recover. The policy learns the action that was meant.
+_CLUMSINESS = ("--noise=0.15", "--twist=25")
+_DATA = ("--data.action-column=intended_action", "--data.no-augment", "--data.cache-mb=4096")
 _TRAINING = ("--device=cpu", "--num-workers=0", "--log-interval=100", "--save-interval=500")
 
 
@@ -42,7 +43,7 @@ class Study:
     """The defaults give the figures in the docs. The recipe was chosen on another `start_seed`, 100."""
 
     out: Path
-    episodes: int = 200
+    episodes: int = 800
     long_steps: int = 10_000
     short_steps: int = 2500
     starts: int = 30
@@ -68,8 +69,8 @@ class Study:
         return f"{self.steps(run)}-widened"
 
     def record(self) -> Step:
-        sizes = (f"--episodes={self.episodes}", "--workers=1")
-        return Step("record", ("sim", "record", str(self.dataset), *_RECORDING, *sizes))
+        flags = (*_RECORDING, *_CLUMSINESS, f"--episodes={self.episodes}")
+        return Step("record", ("sim", "record", str(self.dataset), *flags))
 
     def train(self, run: str) -> Step:
         if run in LONG_RUNS:

@@ -103,7 +103,9 @@ def test_progress_follows_the_scene_and_not_the_clock(progress, truth):
 
 def test_an_arm_that_goes_on_without_its_object_loses_to_one_that_keeps_it(progress):
     dropped, whole = progress(scene(WAY, np.minimum(WAY, 0.3), seed=9)), progress(scene(WAY, seed=9))
-    assert dropped[-1] < whole[-1] - 0.3
+    # The gap is less than the block's 0.7, since this arm always ends in one place and so counts towards the goal.
+    assert dropped[-1] < whole[-1] - 0.2
+    assert (dropped[30:] < whole[30:]).all()
 
 
 def test_progress_is_the_same_under_other_lighting(progress):

@@ -3,6 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from scipy.spatial.transform import Rotation
 
 from robostage.core import open_dataset
 from robostage.core.errors import DatasetError, SettingsError
@@ -160,3 +161,19 @@ def test_a_dataset_without_states_cannot_be_replayed(tmp_path):
     write_dataset(tmp_path, [EpisodeData("task", {"action": np.zeros((3, 7), np.float32)})])
     with pytest.raises(DatasetError, match="no simulator state"):
         recorded_start(open_dataset(tmp_path)[0])
+
+
+def test_a_twisted_hand_grips_askew_while_it_means_to_turn_back():
+    def at_the_grip(twist):
+        for index in range(4):
+            columns = record_episode(dataclasses.replace(BLIND, tasks=("lift",), twist=twist), index).columns
+            step = np.argmax(columns["action"][:, 6] > 0) - 1
+            hand = Rotation.from_rotvec(columns["observation.state"][step, 3:6]).as_euler("xyz")[2]
+            cube = Rotation.from_quat(columns["observation.object_poses"][step, 3:7], scalar_first=True)
+            askew = np.degrees(hand - cube.as_euler("xyz")[2])
+            yield (askew + 45) % 90 - 45, columns.get("intended_action", columns["action"])[step, 5]
+
+    assert max(abs(askew) for askew, _ in at_the_grip(0)) < 2
+    askew, turn = np.array(list(at_the_grip(25))).T
+    assert 10 < np.abs(askew).max() < 32
+    assert (np.sign(turn) == -np.sign(askew))[np.abs(askew) > 3].all()

@@ -34,12 +34,21 @@ class _Stage(Enum):
 
 
 class Expert:
-    """Call `act` until `done`. `mistake` is None, `miss`, `stall` or `drop`; `pace` scales the top speed."""
+    """Call `act` until `done`. `mistake` is None, `miss`, `stall` or `drop`; `pace` scales the top speed.
+
+    `twist` is how many radians askew the hand reaches the cube, though it means to be square.
+    """
 
     def __init__(
-        self, rng: np.random.Generator, *, noise: float = 0.0, pace: float = 1.0, mistake: str | None = None
+        self,
+        rng: np.random.Generator,
+        *,
+        noise: float = 0.0,
+        pace: float = 1.0,
+        twist: float = 0.0,
+        mistake: str | None = None,
     ) -> None:
-        self._rng, self._noise, self._pace, self._mistake = rng, noise, pace, mistake
+        self._rng, self._noise, self._pace, self._twist, self._mistake = rng, noise, pace, twist, mistake
         self._stage, self._steps_in_stage = _Stage.REACH, 0
         self._motion, self._tremor = np.zeros(6), np.zeros(6)
         self.intended_action: np.ndarray = np.zeros(7, np.float32)  # the last action without its tremor
@@ -76,7 +85,9 @@ class Expert:
         steadiness = 0.25 + 0.75 * np.abs(self._motion[:3]).max() / _PEAK
         gripper = 1 if self._closed and not self._dropped else -1
         self.intended_action = np.append(self._motion, gripper).astype(np.float32)
-        return np.append((self._motion + steadiness * self._tremor).clip(-1, 1), gripper).astype(np.float32)
+        executed = self._motion + steadiness * self._tremor
+        executed[5] += _TURN_GAIN * self._twist  # the pull that the script's own correction balances at that angle
+        return np.append(executed.clip(-1, 1), gripper).astype(np.float32)
 
     def _offset(self, hand: np.ndarray, cube: np.ndarray, tray: np.ndarray | None) -> np.ndarray:
         """The way to where the hand should go now. Moves on a stage once it is there."""
@@ -111,6 +122,8 @@ class Expert:
         if arrived:
             self._stage, self._steps_in_stage = stage, 0
             self._closed ^= stage in (_Stage.GRIP, _Stage.RELEASE)
+            # Once the fingers close there is nothing left to square up to.
+            self._yaw, self._twist = self._yaw + self._twist, 0.0
 
     def _is_time_to_drop(self, cube: np.ndarray, tray: np.ndarray | None) -> bool:
         # Early enough that the cube, which leaves the fingers a few steps later, falls short of the goal.

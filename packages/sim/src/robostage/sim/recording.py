@@ -44,6 +44,7 @@ class RecordSettings:
     image_size: int = 256
     controller: str = "widened"
     noise: float = 0.0  # the hand's tremor at full speed, in action units
+    twist: float = 0.0  # each episode's hand reaches the cube askew by up to about this many degrees
     min_pace: float = 1.0  # each episode's top speed is drawn between this share of the usual one and all of it
     failure_rate: float = 0.0  # the share of episodes with a scripted mistake
     mistakes: tuple[str, ...] = MISTAKES
@@ -65,6 +66,7 @@ class RecordSettings:
             "seed": (0, 2**32 - 1),
             "image_size": (IMAGE_SIZES[0], IMAGE_SIZES[-1]),
             "noise": (0, 0.5),
+            "twist": (0, 30),
             "min_pace": (0.4, 1),
             "failure_rate": (0, 1),
             "crf": (0, 51),
@@ -175,7 +177,7 @@ def record_episode(settings: RecordSettings, index: int) -> EpisodeData:
             return episode
     raise SimulatorError(
         f"Episode {index} ({task}) did not end as scripted in {_ATTEMPTS} attempts.",
-        "Lower --noise, or raise --min-pace.",
+        "Lower --noise or --twist, or raise --min-pace.",
     )
 
 
@@ -186,7 +188,9 @@ def _perform(
 
     start = env.draw_start(rng)
     env.reset(start)
-    expert = Expert(rng, noise=settings.noise, pace=rng.uniform(settings.min_pace, 1), mistake=mistake)
+    pace = rng.uniform(settings.min_pace, 1)
+    twist = math.radians(rng.uniform(-settings.twist, settings.twist)) if settings.twist else 0.0
+    expert = Expert(rng, noise=settings.noise, pace=pace, twist=twist, mistake=mistake)
     rows: list[dict[str, Any]] = []
     reward = env.reward()
     while not expert.done and len(rows) < env.task.max_steps:
@@ -198,7 +202,7 @@ def _perform(
             "action": expert.act(state, poses, reward),
             **{CAMERA_COLUMNS[camera]: env.render(camera, settings.image_size) for camera in settings.cameras},
         }
-        if settings.noise:
+        if settings.noise or settings.twist:
             row["intended_action"] = expert.intended_action
         success = env.step(row["action"])
         reward = env.reward()
