@@ -10,7 +10,8 @@ engine=$(tools/engine.sh)
 [ "$engine" != local ] || { echo "Error: building images needs Docker or Podman, running, and RUNTIME other than local." >&2; exit 1; }
 
 # Compose cannot ask who the user is, so it reads that from here.
-[ -e .env ] || printf 'HOST_UID=%s\nHOST_GID=%s\n' "$(id -u)" "$(id -g)" >.env 2>/dev/null || true
+user=$(tools/user.sh)
+[ -e .env ] || printf 'HOST_UID=%s\nHOST_GID=%s\n' "${user%:*}" "${user#*:}" >.env 2>/dev/null || true
 
 sources=$(sed -n 's/^!//p' .dockerignore | xargs -I PATH find PATH -type f ! -name '*.pyc' -exec cksum {} + | sort | cksum | tr ' ' -)
 label() { "$engine" image inspect --format "{{index .Config.Labels \"robostage.$2\"}}" "robostage-$1" 2>/dev/null || true; }

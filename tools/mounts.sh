@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Sourced by run.sh. `mount_arguments WORD...` fills `mounts` so that each path in a command means the same inside
-# the container: outputs can be written, and everything else is read-only.
+# Sourced by run.sh. `mount_arguments UID:GID WORD...` fills `mounts` so that each path in a command means the same
+# inside the container: outputs can be written, and everything else is read-only.
 
 mounts=()
 mounted=$'\n'
@@ -39,7 +39,17 @@ bind_input() {
     while IFS= read -r target; do if [ -d "$target" ]; then echo "$target"; else echo "${target%/*}"; fi; done | sort -u)
 }
 
+# Folders that root makes on someone's behalf, as under sudo, are theirs.
+make_output() { # PATH OWNER
+  [ ! -d "$1" ] || return 0
+  make_output "$(dirname -- "$1")" "$2"
+  mkdir -p -- "$1"
+  [ "$(id -u)" != 0 ] || chown -- "$2" "$1"
+}
+
 mount_arguments() {
+  local owner=$1
+  shift
   local word flag="" inputs=()
   for word in "$@"; do
     case "$word" in --extra[-_]train[-_]arg=*) word=${word#*=} ;; esac
@@ -47,7 +57,8 @@ mount_arguments() {
     case "${flag//_/-}" in --out | --picture) case "$word" in *.html | *.png | *.jpg) word=$(dirname -- "$word") ;; esac ;; esac
     case "${flag//_/-}" in
       --output-dir | --project-root | --meta-dir | --log-dir | --cache-dir | --out | --picture)
-        mkdir -p -- "$word" && bind_path "$word" ;;
+        make_output "$word" "$owner"
+        bind_path "$word" ;;
       ?*) [ ! -e "$word" ] || inputs+=("$word") ;;
     esac
     flag=""

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # run.sh STAGE COMMAND...: runs a command in the stage's container or in .venv, setting up whichever it needs.
 #   RUNTIME             see engine.sh
-#   HOST_UID, HOST_GID  whom the container runs as; you, by default
+#   HOST_UID, HOST_GID  see user.sh
 #   SHM_SIZE            its shared memory
 #   CACHE_VOLUME        where it keeps downloaded models
 #   RUN_ARGS            more flags for the engine's run command
@@ -29,13 +29,17 @@ fi
 tools/image.sh "$stage"
 # shellcheck source=tools/mounts.sh
 source tools/mounts.sh
-mount_arguments "${command[@]}"
+user=$(tools/user.sh)
+mount_arguments "$user" "${command[@]}"
 
 flags=(--rm --init --workdir "$PWD" --shm-size "${SHM_SIZE:-16g}" --stop-timeout 900 --security-opt label=disable)
-flags+=(--volume "${CACHE_VOLUME:-robostage-cache}:/home/robostage/.cache")
+cache=${CACHE_VOLUME:-robostage-cache}
+# Compose shares this volume, and warns at every run unless it has these labels. A path names no volume.
+[[ "$cache" == */* ]] || "$engine" volume inspect "$cache" >/dev/null 2>&1 ||
+  "$engine" volume create --label com.docker.compose.project=robostage --label com.docker.compose.volume=cache "$cache" >/dev/null
+flags+=(--volume "$cache:/home/robostage/.cache")
 [ ! -t 0 ] || [ ! -t 1 ] || flags+=(--interactive --tty)
 
-user=${HOST_UID:-$(id -u)}:${HOST_GID:-$(id -g)}
 if [ "$engine" = podman ]; then
   [ "$(id -u)" = 0 ] || flags+=(--userns keep-id --group-add keep-groups)
 elif [[ "$(docker info --format '{{.SecurityOptions}}')" == *rootless* ]]; then

@@ -40,22 +40,30 @@ def engine():
     return subprocess.check_output([ROOT / "tools/engine.sh"], text=True).strip()
 
 
-@pytest.fixture(scope="module")
-def compose_run():
+@pytest.fixture
+def compose_run(engine):
+    """Gives the command for a service. It has no --rm, with which Podman 4 reports every exit as 0."""
     program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
     # A machine's own needs, such as a proxy's certificates, go in Compose's usual override file.
     files = ["compose.yaml", "compose.cpu.yaml", *(file.name for file in ROOT.glob("compose.override.yaml"))]
-    return [*program, *(f"--file={file}" for file in files), "run", "--rm", "-T"]
+    names = []
+
+    def command(service):
+        names.append(f"robostage-test-{uuid.uuid4().hex[:8]}")
+        return [*program, *(f"--file={file}" for file in files), "run", "-T", "--name", names[-1], service]
+
+    yield command
+    subprocess.run([engine, "rm", "--force", *names], capture_output=True)
 
 
 @pytest.mark.parametrize("stage", ARGUMENTS)
 def test_make_and_compose_give_what_a_local_run_gives(stage, compose_run, tmp_path, assert_same_results):
     run(["make", stage, "RUNTIME=local"], tmp_path / "local", ARGUMENTS[stage])
     assert "Running in the container" in run(["make", stage], tmp_path / "by make, é", ARGUMENTS[stage])
-    run([*compose_run, stage], tmp_path / "by compose", ARGUMENTS[stage])
+    run(compose_run(stage), tmp_path / "by compose", ARGUMENTS[stage])
     for out in (tmp_path / "by make, é", tmp_path / "by compose"):
         assert_same_results(out, tmp_path / "local")
-        assert {file.stat().st_uid for file in out.rglob("*")} == {USER}
+        assert {file.lstat().st_uid for file in out.rglob("*")} == {USER}
 
 
 @pytest.mark.parametrize(
@@ -83,16 +91,16 @@ def test_the_train_image_draws_and_compiles(tmp_path):
 
 def test_a_stopped_train_container_saves_and_then_resumes(engine, compose_run, tmp_path, assert_same_results):
     arguments = "--num-train-steps 300 --batch-size 4 --save-interval 1000 --log-interval 5 --device cpu"
-    out, name = tmp_path / "stopped", f"robostage-test-{uuid.uuid4().hex[:8]}"
+    out, command = tmp_path / "stopped", compose_run("train")
     folder = out / "sample/checkpoints/pi05_tiny/pi05_online_sliding_range_wide_text"
     metrics = folder / "metrics.jsonl"
-    with subprocess.Popen([*compose_run, "--name", name, "train"], cwd=ROOT, env=environment(out, arguments)) as first:
+    with subprocess.Popen(command, cwd=ROOT, env=environment(out, arguments)) as first:
         while first.poll() is None and not (metrics.exists() and '"loss"' in metrics.read_text()):
             time.sleep(0.1)
-        subprocess.run([engine, "stop", "--time", "120", name], check=True)
+        subprocess.run([engine, "stop", "--time", "120", command[command.index("--name") + 1]], check=True)
     (stopped_at,) = saved_steps(folder)
     assert first.returncode != 0 and 0 < stopped_at < 300
-    assert f"step {stopped_at}" in run([*compose_run, "train"], out, arguments)
+    assert f"step {stopped_at}" in run(compose_run("train"), out, arguments)
     run(["make", "train"], tmp_path / "whole", arguments)
     shutil.rmtree(folder / str(stopped_at), ignore_errors=True)
     assert_same_results(out, tmp_path / "whole")

@@ -89,3 +89,12 @@ def test_failures_pass_through(make):
     assert result.returncode and "Error 7" in result.stderr
     result, words = make("pbrl", "RUNTIME=dokcer")
     assert result.returncode and "RUNTIME=dokcer is not known" in result.stderr and not words
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder away")
+def test_under_sudo_the_outputs_are_the_callers(make, tmp_path):
+    _, words = make("preprocess", SUDO_UID="4321", SUDO_GID="8765")
+    assert after(words, "--user") == ["4321:8765"]
+    made = [tmp_path / "out put", *(tmp_path / "out put").rglob("*")]
+    assert [(folder.stat().st_uid, folder.stat().st_gid) for folder in made] == [(4321, 8765)] * 3
+    assert tmp_path.stat().st_uid == 0
