@@ -24,8 +24,8 @@ RUNS = (*LONG_RUNS, *SHORT_RUNS)
 COMPARISONS = {"soft_prompt": "text", "modulation": "text", "shared_prefix": "modulation", "blocks": "text"}
 
 _RECORDING = ("--tasks=lift", "--controller=widened", "--image-size=64", "--no-video", "--seed=1")
-# The hand shakes and grips askew, so that the data shows how to recover. The policy learns the action that was meant.
-_CLUMSINESS = ("--noise=0.15", "--twist=25")
+# The hand shakes and aims badly, so that the data shows how to recover. The policy learns the action that was meant.
+_CLUMSINESS = ("--noise=0.15", "--twist=25", "--off-centre=10")
 _DATA = ("--data.action-column=intended_action", "--data.no-augment", "--data.cache-mb=4096")
 _TRAINING = ("--device=cpu", "--num-workers=0", "--log-interval=100", "--save-interval=500")
 
@@ -44,10 +44,10 @@ class Study:
 
     out: Path
     episodes: int = 800
-    long_steps: int = 10_000
-    short_steps: int = 2500
-    starts: int = 30
-    start_seed: int = 7
+    long_steps: int = 20_000
+    short_steps: int = 4000
+    starts: int = 50
+    start_seed: int = 2026
     training_seed: int = 42
 
     @property

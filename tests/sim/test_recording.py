@@ -163,17 +163,23 @@ def test_a_dataset_without_states_cannot_be_replayed(tmp_path):
         recorded_start(open_dataset(tmp_path)[0])
 
 
-def test_a_twisted_hand_grips_askew_while_it_means_to_turn_back():
-    def at_the_grip(twist):
-        for index in range(4):
-            columns = record_episode(dataclasses.replace(BLIND, tasks=("lift",), twist=twist), index).columns
-            step = np.argmax(columns["action"][:, 6] > 0) - 1
-            hand = Rotation.from_rotvec(columns["observation.state"][step, 3:6]).as_euler("xyz")[2]
-            cube = Rotation.from_quat(columns["observation.object_poses"][step, 3:7], scalar_first=True)
-            askew = np.degrees(hand - cube.as_euler("xyz")[2])
-            yield (askew + 45) % 90 - 45, columns.get("intended_action", columns["action"])[step, 5]
+def errors_at_the_grip(**aim):
+    """For four episodes: how far off the hand is in x and y (mm) and in yaw (degrees), and what it means to do."""
+    errors, intentions = [], []
+    for index in range(4):
+        columns = record_episode(dataclasses.replace(BLIND, tasks=("lift",), **aim), index).columns
+        step = np.argmax(columns["action"][:, 6] > 0) - 1
+        hand, cube = columns["observation.state"][step], columns["observation.object_poses"][step]
+        turns = Rotation.from_rotvec(hand[3:6]), Rotation.from_quat(cube[3:7], scalar_first=True)
+        askew = turns[0].as_euler("xyz", degrees=True)[2] - turns[1].as_euler("xyz", degrees=True)[2]
+        errors.append([*(1000 * (hand[:2] - cube[:2])), (askew + 45) % 90 - 45])
+        intentions.append(columns.get("intended_action", columns["action"])[step, [0, 1, 5]])
+    return np.array(errors), np.array(intentions)
 
-    assert max(abs(askew) for askew, _ in at_the_grip(0)) < 2
-    askew, turn = np.array(list(at_the_grip(25))).T
-    assert 10 < np.abs(askew).max() < 32
-    assert (np.sign(turn) == -np.sign(askew))[np.abs(askew) > 3].all()
+
+def test_a_bad_aim_shows_in_the_grip_and_its_correction_in_the_intended_action():
+    assert np.abs(errors_at_the_grip()[0]).max() < 5
+    errors, intentions = errors_at_the_grip(twist=25, off_centre=10)
+    assert 8 < np.abs(errors[:, :2]).max() < 15
+    assert 10 < np.abs(errors[:, 2]).max() < 32
+    assert (np.sign(intentions) == -np.sign(errors))[np.abs(errors) > 3].all()

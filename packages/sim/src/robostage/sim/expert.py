@@ -36,7 +36,7 @@ class _Stage(Enum):
 class Expert:
     """Call `act` until `done`. `mistake` is None, `miss`, `stall` or `drop`; `pace` scales the top speed.
 
-    `twist` is how many radians askew the hand reaches the cube, though it means to be square.
+    The hand grips `twist` radians askew and `off_centre` metres away in x and y, though it means to do neither.
     """
 
     def __init__(
@@ -46,12 +46,14 @@ class Expert:
         noise: float = 0.0,
         pace: float = 1.0,
         twist: float = 0.0,
+        off_centre: tuple[float, float] = (0.0, 0.0),
         mistake: str | None = None,
     ) -> None:
-        self._rng, self._noise, self._pace, self._twist, self._mistake = rng, noise, pace, twist, mistake
+        self._rng, self._noise, self._pace, self._mistake = rng, noise, pace, mistake
+        self._twist, self._off_centre = twist, np.array([*off_centre, 0])
         self._stage, self._steps_in_stage = _Stage.REACH, 0
         self._motion, self._tremor = np.zeros(6), np.zeros(6)
-        self.intended_action: np.ndarray = np.zeros(7, np.float32)  # the last action without its tremor
+        self.intended_action: np.ndarray = np.zeros(7, np.float32)  # the last action without tremor or bad aim
         self._yaw = 0.0
         self._dropped = self._closed = False
         self._stalled_steps = 0
@@ -84,16 +86,20 @@ class Expert:
         # The hand is steadier when it moves slowly, or it could never grip.
         steadiness = 0.25 + 0.75 * np.abs(self._motion[:3]).max() / _PEAK
         gripper = 1 if self._closed and not self._dropped else -1
-        self.intended_action = np.append(self._motion, gripper).astype(np.float32)
-        executed = self._motion + steadiness * self._tremor
-        executed[5] += _TURN_GAIN * self._twist  # the pull that the script's own correction balances at that angle
-        return np.append(executed.clip(-1, 1), gripper).astype(np.float32)
+        self.intended_action = np.append(self._motion + self._correction(), gripper).astype(np.float32)
+        return np.append((self._motion + steadiness * self._tremor).clip(-1, 1), gripper).astype(np.float32)
+
+    def _correction(self) -> np.ndarray:
+        """What would put the aim right. Once the fingers close, it is too late."""
+        if self._stage is not _Stage.REACH:
+            return np.zeros(6)
+        return -np.append(_GAIN * self._off_centre, [0, 0, _TURN_GAIN * self._twist])
 
     def _offset(self, hand: np.ndarray, cube: np.ndarray, tray: np.ndarray | None) -> np.ndarray:
         """The way to where the hand should go now. Moves on a stage once it is there."""
         if self._stage is _Stage.REACH:
-            self._yaw = (2 * np.arctan2(cube[6], cube[3]) + np.pi / 4) % (np.pi / 2) - np.pi / 4
-            offset = cube[:3] + self._aim - hand
+            self._yaw = (2 * np.arctan2(cube[6], cube[3]) + np.pi / 4) % (np.pi / 2) - np.pi / 4 + self._twist
+            offset = cube[:3] + self._aim + self._off_centre - hand
             self._advance_if(np.linalg.norm(offset) < self._tolerance, _Stage.GRIP)
             return _from_above(offset, 0.08)
         if self._stage is _Stage.GRIP:
@@ -122,8 +128,6 @@ class Expert:
         if arrived:
             self._stage, self._steps_in_stage = stage, 0
             self._closed ^= stage in (_Stage.GRIP, _Stage.RELEASE)
-            # Once the fingers close there is nothing left to square up to.
-            self._yaw, self._twist = self._yaw + self._twist, 0.0
 
     def _is_time_to_drop(self, cube: np.ndarray, tray: np.ndarray | None) -> bool:
         # Early enough that the cube, which leaves the fingers a few steps later, falls short of the goal.

@@ -45,6 +45,7 @@ class RecordSettings:
     controller: str = "widened"
     noise: float = 0.0  # the hand's tremor at full speed, in action units
     twist: float = 0.0  # each episode's hand reaches the cube askew by up to about this many degrees
+    off_centre: float = 0.0  # and up to this many millimetres from its centre, along x and along y
     min_pace: float = 1.0  # each episode's top speed is drawn between this share of the usual one and all of it
     failure_rate: float = 0.0  # the share of episodes with a scripted mistake
     mistakes: tuple[str, ...] = MISTAKES
@@ -67,6 +68,7 @@ class RecordSettings:
             "image_size": (IMAGE_SIZES[0], IMAGE_SIZES[-1]),
             "noise": (0, 0.5),
             "twist": (0, 30),
+            "off_centre": (0, 15),
             "min_pace": (0.4, 1),
             "failure_rate": (0, 1),
             "crf": (0, 51),
@@ -177,7 +179,7 @@ def record_episode(settings: RecordSettings, index: int) -> EpisodeData:
             return episode
     raise SimulatorError(
         f"Episode {index} ({task}) did not end as scripted in {_ATTEMPTS} attempts.",
-        "Lower --noise or --twist, or raise --min-pace.",
+        "Lower --noise, --twist or --off-centre, or raise --min-pace.",
     )
 
 
@@ -190,7 +192,8 @@ def _perform(
     env.reset(start)
     pace = rng.uniform(settings.min_pace, 1)
     twist = math.radians(rng.uniform(-settings.twist, settings.twist)) if settings.twist else 0.0
-    expert = Expert(rng, noise=settings.noise, pace=pace, twist=twist, mistake=mistake)
+    x, y = rng.uniform(-1, 1, 2) * settings.off_centre / 1000 if settings.off_centre else (0.0, 0.0)
+    expert = Expert(rng, noise=settings.noise, pace=pace, twist=twist, off_centre=(x, y), mistake=mistake)
     rows: list[dict[str, Any]] = []
     reward = env.reward()
     while not expert.done and len(rows) < env.task.max_steps:
@@ -202,7 +205,7 @@ def _perform(
             "action": expert.act(state, poses, reward),
             **{CAMERA_COLUMNS[camera]: env.render(camera, settings.image_size) for camera in settings.cameras},
         }
-        if settings.noise or settings.twist:
+        if settings.noise or settings.twist or settings.off_centre:
             row["intended_action"] = expert.intended_action
         success = env.step(row["action"])
         reward = env.reward()

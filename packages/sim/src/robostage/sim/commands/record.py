@@ -20,6 +20,7 @@ from robostage.sim.tasks import ACTION_LIMITS, CAMERAS, MISTAKES, OWN_TASKS
 @click.option("--rollouts", is_flag=True, help="Be clumsy: --noise 0.2 --min-pace 0.6 --failure-rate 0.75.")
 @click.option("--noise", type=float, help="The hand's tremor in action units, up to 0.5.  [default: 0]")
 @click.option("--twist", default=0.0, help="Grip the cube askew by up to about this many degrees, at most 30.")
+@click.option("--off-centre", default=0.0, help="Grip it off centre by up to this many millimetres, at most 15.")
 @click.option("--min-pace", type=float, help="Draw each episode's top speed from this share to 1.  [default: 1]")
 @click.option("--failure-rate", type=float, help="The share of episodes that fail.  [default: 0]")
 @click.option("--mistakes", type=cli.ValueList(), default=",".join(MISTAKES), help="The ways in which they fail.")
