@@ -49,8 +49,9 @@ scripts=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 env_file=${ENV_FILE:-$scripts/multinode.env}
 if [[ -f $env_file ]]; then
     set -a
+    # A Windows editor's byte-order mark and carriage returns would become part of the names and values.
     # shellcheck source=/dev/null
-    source "$env_file"
+    source <(sed $'1s/^\xef\xbb\xbf//; s/\r$//' "$env_file")
     set +a
 elif [[ -n ${ENV_FILE:-} ]]; then
     fail "ENV_FILE is $ENV_FILE, which does not exist. Copy $scripts/multinode.env.example there."

@@ -97,6 +97,13 @@ def test_bad_metadata_is_refused(dataset, changes, message):
         open_dataset(dataset)
 
 
+def test_a_camera_type_in_capitals_is_still_a_camera(dataset):
+    expected = open_dataset(dataset)[0].frames(AGENT)
+    features = open_dataset(dataset).info["features"]
+    edit_info(dataset, features=features | {AGENT: features[AGENT] | {"dtype": " Video"}})
+    assert (open_dataset(dataset)[0].frames(AGENT) == expected).all()
+
+
 @pytest.mark.parametrize("suffix", ["parquet", "mp4"])
 @pytest.mark.parametrize("damage", ["missing", "truncated", "Git LFS pointer", "swapped"])
 def test_a_damaged_file_is_named_and_spares_the_others(dataset, suffix, damage):

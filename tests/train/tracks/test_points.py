@@ -124,6 +124,12 @@ def test_a_faulty_calibration_is_named(change, message):
         Calibration.from_json(value, "cameras.json")
 
 
+def test_a_calibration_whose_numbers_are_quoted_reads_the_same():
+    calibration = scene_calibration("robostage")
+    quoted = json.loads(json.dumps(calibration.to_json()), parse_int=str, parse_float=str)
+    assert Calibration.from_json(quoted) == calibration
+
+
 @pytest.mark.parametrize("size", [(256, 256), (96, 160), (480, 640)])
 def test_the_grid_follows_a_sliding_picture_until_it_leaves(size):
     height, width = size

@@ -246,6 +246,12 @@ def multinode(*arguments, **variables):
     return subprocess.run([script, *arguments], env=environment | variables, capture_output=True, text=True)
 
 
+def test_an_env_file_from_windows_reads_as_it_looks(tmp_path):
+    (tmp_path / "site.env").write_text("\ufeffPORT=2207\r\nDATA_ROOT=/data\r\n", encoding="utf-8")
+    command = shlex.split(multinode("job", "pi05_libero", "exp", ENV_FILE=str(tmp_path / "site.env")).stdout)
+    assert {"--rdzv-endpoint=127.0.0.1:2207", "--data.repo-id=/data"} <= set(command)
+
+
 def test_multinode_defaults_and_trailing_flags():
     site = {"WORKER_NUM": "4", "MASTER_ADDR": "127.0.0.1", "DATA_ROOT": "/my data", "PI05_BASE": "/base"}
     command = shlex.split(multinode("job", "pi05_libero", "exp", **site).stdout)

@@ -6,6 +6,7 @@ import logging
 import os
 import runpy
 import sys
+import warnings
 from importlib.metadata import distribution
 from pathlib import Path
 from types import ModuleType
@@ -50,7 +51,8 @@ def import_robosuite() -> Any:
     vars(macros).update(__name__="robosuite.macros", FILE_LOGGING_LEVEL=None, MUJOCO_GPU_RENDERING=False)
     sys.modules["robosuite.macros"] = macros
     sys.modules["robosuite.macros_private"] = ModuleType("robosuite.macros_private")
-    robosuite = _import_without_opengl("robosuite")
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # a backslash in its logo
+        robosuite = _import_without_opengl("robosuite")
     robosuite.macros = macros
     return robosuite
 

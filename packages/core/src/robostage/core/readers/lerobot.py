@@ -49,6 +49,8 @@ class LeRobotSource(EpisodeSource):
         self.format = f"lerobot {self.version}"
         self.fps = float(self.info["fps"])
         features = self.info["features"]
+        for feature in features.values():  # a camera whose type was edited to "Video" must not vanish
+            feature["dtype"] = feature["dtype"].strip().lower()
         self.cameras = {
             name: _picture_size(feature) for name, feature in features.items() if feature["dtype"] in ("image", "video")
         }

@@ -187,7 +187,3 @@ class ExpertLayer(Layer):
         x_BVTW = x_BVTW + gate * self.attention(normed, rotary, keys, values, mask).view_as(x_BVTW)
         normed, gate = self.mlp_norm(x_BVTW, condition_BVW)
         return x_BVTW + gate * self.mlp(normed)
-
-
-LAYER_CLASSES = (VisionLayer, PrefixLayer, ExpertLayer)
-"""What FSDP should wrap."""

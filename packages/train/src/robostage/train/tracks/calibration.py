@@ -24,14 +24,16 @@ def _numbers(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     except (TypeError, ValueError):
         array = np.empty(0)
     if array.shape != shape or not np.isfinite(array).all():
-        raise SettingsError(f"`{name}` must be {' x '.join(map(str, shape))} finite numbers.")
+        wanted = f"{' x '.join(map(str, shape))} finite numbers" if shape else "a number"
+        raise SettingsError(f"`{name}` must be {wanted}.")
     return array
 
 
 def _check_version(value: Mapping[str, Any]) -> None:
-    if value.get("version", FORMAT_VERSION) > FORMAT_VERSION:
+    version = _numbers("version", value.get("version", FORMAT_VERSION), ())
+    if version > FORMAT_VERSION:
         raise SettingsError(
-            f"It has version {value['version']}, and this robostage reads {FORMAT_VERSION}.", "Upgrade robostage."
+            f"It has version {version:g}, and this robostage reads {FORMAT_VERSION}.", "Upgrade robostage."
         )
 
 
