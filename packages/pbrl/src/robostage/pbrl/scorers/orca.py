@@ -8,10 +8,11 @@ from robostage.pbrl.scorers.base import Features, Scorer
 from robostage.pbrl.scorers.distances import ReferenceFrames
 
 _TEMPERATURE_RANGE = (0.05, 0.30)
+_MOST_SURPRISE = 2 / _TEMPERATURE_RANGE[0]
 
 
 class Orca(Scorer):
-    episodes_at_once = 8  # one episode is too narrow for a matrix product to reach its full speed
+    episodes_at_once = 4  # fewer are too narrow for a matrix product to reach its full speed; more overflow the cache
 
     def __init__(self, references: Sequence[Features], context: int = 3) -> None:
         self._references = ReferenceFrames(references, context)
@@ -35,15 +36,19 @@ class Orca(Scorer):
 
     def log_coverage(self, episodes: Sequence[Features]) -> list[np.ndarray]:
         """Each episode's log g, as (references, frames). g is a product over hundreds of frames, hence the logs."""
-        return [self._log_coverage(distances) for distances in self._references.distances(episodes)]
-
-    def _log_coverage(self, surprise: np.ndarray) -> np.ndarray:
-        surprise /= np.clip(2 * surprise.min(axis=1, keepdims=True), *_TEMPERATURE_RANGE)
-        total = np.zeros((len(self._order), surprise.shape[1]))
+        lengths = [len(episode) for episode in episodes]
+        cuts = np.cumsum(lengths)[:-1]
+        # The episodes lie side by side, since threads that make many small numpy calls mostly wait for each other.
+        surprise = np.empty((self._last_rows.max() + 1, sum(lengths)), np.float32)
+        for distances, own in zip(self._references.distances(episodes), np.split(surprise, cuts, axis=1), strict=True):
+            np.divide(distances, np.clip(2 * distances.min(axis=1, keepdims=True), *_TEMPERATURE_RANGE), out=own)
+        # Each starts lower than the one before by more than any total, so that a running minimum starts afresh at it.
+        floors = np.repeat(np.arange(len(episodes))[::-1] * _MOST_SURPRISE * (len(self._rows) + 1), lengths)
+        total = np.tile(floors, (len(self._order), 1))
         # Floats that are not negative sort as their bits do, and numpy's running minimum is twice as fast on integers.
         bits = total.view(np.int64)
         for rows in self._rows:
             total[: len(rows)] += surprise[rows]
             np.minimum.accumulate(bits[: len(rows)], axis=1, out=bits[: len(rows)])
-        total += surprise[self._last_rows]
-        return -total[np.argsort(self._order)]
+        logs = floors - total - surprise[self._last_rows]
+        return np.split(logs[np.argsort(self._order)], cuts, axis=1)
