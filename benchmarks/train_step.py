@@ -40,8 +40,8 @@ class _Bench:
         return self.device == "cuda"
 
     def seconds(self, model: nn.Module, losses: Callable[[], Tensor]) -> float:
-        # A GPU first compiles and picks kernels. A CPU pass takes many seconds and has nothing to warm up.
-        warm_ups, times = 2 * self.on_gpu, []
+        # A GPU first compiles and picks kernels. A CPU's first pass waits seconds for memory that it has never touched.
+        warm_ups, times = 2 if self.on_gpu else 1, []
         for _ in range(warm_ups + self.repeats):
             model.zero_grad(set_to_none=True)
             started = time.perf_counter()
