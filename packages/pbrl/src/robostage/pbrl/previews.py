@@ -44,7 +44,7 @@ def preview_arrays(queries: Queries, pools: Sequence[Pool], length: int, target:
 
 
 def _of_different_episodes(indices: np.ndarray, rows: np.ndarray) -> list[int]:
-    """The first rows that share no episode, since the very first ones tend to show one moment again and again."""
+    """The first rows that repeat no episode on a side: the very first ones show one moment again and again."""
     chosen: list[int] = []
     while len(rows) and len(chosen) < _PAIRS_PER_GROUP:
         chosen.append(int(rows[0]))

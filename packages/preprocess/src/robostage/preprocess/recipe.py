@@ -111,7 +111,8 @@ def describe_recipe(recipe: Recipe, source: EpisodeSource) -> str:
         meaning = "as it is"
     views = ", ".join(f"view {view} {camera}" for view, camera in sorted(recipe.views.items()))
     stride = f"; one frame in {recipe.frame_stride}" if recipe.frame_stride > 1 else ""
-    return f"{views}; state {' + '.join(recipe.state_column)} ({meaning}); joints {recipe.joints_column}{stride}"
+    joints = f"joints {recipe.joints_column}" if recipe.joints_column else "no joints"
+    return f"{views}; state {' + '.join(recipe.state_column)} ({meaning}); {joints}{stride}"
 
 
 def state_width(source: EpisodeSource, columns: tuple[str, ...], dims: tuple[int, ...] | None) -> int:
