@@ -89,7 +89,7 @@ pbrl: ## Preference pairs and their report (DATASET_1, DATASET_2, EXPERT, ENCODE
 	  --feature-extractor $(call arg,ENCODER) --output-dir $(pairs) $(ARGS)
 	@$(RUN) pbrl robostage pbrl report --output-dir $(pairs)
 
-study: ## Record, train, evaluate and report the speed study. It takes hours, and resumes
+study: ## Record, train, evaluate and report the speed study. About two core-hours; it resumes
 	@$(RUN) train python -m benchmarks.study --out $(out)/study $(ARGS)
 
 doctor: ## Check GPUs, drivers, containers, the renderer, disk and access to models

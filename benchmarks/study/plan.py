@@ -40,7 +40,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Study:
-    """The defaults give the figures in the docs. The recipe was chosen on another `start_seed`, 100."""
+    """The defaults give the figures in the docs. The recipe was chosen with a `start_seed` of 7 or 100."""
 
     out: Path
     episodes: int = 800
