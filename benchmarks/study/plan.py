@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from robostage.train.experiments import select_experiments
+from robostage.train.evaluation.settings import WIDE_SPEEDS
 
 CONFIG = "pi05_tiny"
-WIDE_SPEEDS = select_experiments(["range_wide"])[0].speeds
 UNSEEN_SPEEDS = (0.6, 1.6)
 SHORT_SPEEDS = (0.5, 1.0, 2.0)
 

@@ -17,13 +17,13 @@ from robostage.train.data import Transforms
 from robostage.train.model import FlowNoise
 from robostage.train.retime.settings import check_speed
 from robostage.train.tracks import Calibration, CalibrationSet, query_points
+from robostage.train.tracks.gripper import STATE_WIDTH
 
 __all__ = ["Policy", "request_speed"]
 
 type Request = Mapping[str, Any]
 
 _ROBOT_STATE = "observation/state"
-_ROBOT_STATE_WIDTH = 8
 _SPEED_LABEL = re.compile(r"(\d{1,6}(?:[p.]\d{1,12})?)x?")
 
 
@@ -149,11 +149,11 @@ class Policy:
 def _robot_state(request: Request) -> np.ndarray:
     with contextlib.suppress(TypeError, ValueError):
         state = np.asarray(request.get(_ROBOT_STATE), dtype=np.float64)
-        if state.shape == (_ROBOT_STATE_WIDTH,) and np.isfinite(state).all():
+        if state.shape == (STATE_WIDTH,) and np.isfinite(state).all():
             return state
     raise SettingsError(
         f"The query points are worked out from {_ROBOT_STATE!r}, which is missing or malformed.",
-        f"Send {_ROBOT_STATE_WIDTH} finite numbers: the position, the axis-angle rotation and the two fingers.",
+        f"Send {STATE_WIDTH} finite numbers: the position, the axis-angle rotation and the two fingers.",
     )
 
 

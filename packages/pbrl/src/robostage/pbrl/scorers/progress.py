@@ -51,13 +51,14 @@ class Progress(Scorer):
         if len(references) >= _FEWEST_FOR_GOAL:
             phase_error = np.mean([(phases[self._read(match)[0].argmin(axis=1)] - between) ** 2 for match in matches])
             self._goal_weight = float(phase_error / (phase_error + goal_error(self._pictures)))
+            self._goal = Goal(self._pictures)
 
     def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
         cost, allowed = self._read(self._match(episode, without))
         at_least = np.cumsum(follow(cost, allowed, self._moves)[:, ::-1], axis=1)[:, ::-1]
         progress = (at_least * allowed)[:, 1:] @ self._worths
         if self._goal_weight:
-            goal = Goal(self._pictures if without is None else np.delete(self._pictures, without, axis=0))
+            goal = self._goal if without is None else Goal(np.delete(self._pictures, without, axis=0))
             progress += self._goal_weight * (goal.closeness(self._picture(episode)) - progress)
         return with_opening(uniform_filter1d(progress, self._context, mode="nearest")[None])
 
