@@ -10,7 +10,7 @@ import numpy as np
 from robostage.core import open_dataset
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError
-from robostage.core.pipeline import prefetch
+from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress
 from robostage.core.roles import choose_column, find_column
 

@@ -15,7 +15,7 @@ from robostage.core.devices import usable_cores
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.files import atomic_file
 from robostage.core.fingerprints import file_fingerprint, fingerprint
-from robostage.core.pipeline import prefetch
+from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress, say
 from robostage.pbrl.scorers import Features
 from robostage.pbrl.settings import TIMM_PREFIX, VideoSettings

@@ -11,7 +11,7 @@ import numpy as np
 from robostage.core.devices import usable_cores
 from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.files import read_json
-from robostage.core.pipeline import prefetch
+from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress
 from robostage.preprocess.inspection import Finding, implied_down_sample, inspect_episode, numbers
 from robostage.preprocess.layout import MIN_VAL_SAMPLES, SPLITS, Entry, annotated_entries, config_lines

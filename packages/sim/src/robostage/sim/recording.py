@@ -18,7 +18,7 @@ import numpy as np
 from robostage.core.devices import usable_cores
 from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.files import exclusive
-from robostage.core.pipeline import prefetch
+from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress
 from robostage.core.writers import EpisodeData, LeRobotWriter
 from robostage.sim.errors import SimulatorError

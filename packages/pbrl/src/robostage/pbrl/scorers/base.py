@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from robostage.core.devices import usable_cores
-from robostage.core.pipeline import prefetch
+from robostage.core.prefetch import prefetch
 from robostage.pbrl.sampling import discounted_sums, gains
 
 _MOST_THREADS = 8

@@ -15,7 +15,7 @@ from robostage.core.devices import usable_cores
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint
-from robostage.core.pipeline import prefetch
+from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress
 from robostage.core.roles import choose_cameras, choose_column
 from robostage.core.sample import is_sample, sample_path

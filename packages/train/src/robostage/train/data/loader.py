@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from robostage.core.errors import SettingsError
-from robostage.core.pipeline import prefetch
+from robostage.core.prefetch import prefetch
 from robostage.train.data import preflight
 from robostage.train.data.demonstrations import Demonstration, Demonstrations
 from robostage.train.data.samples import Sample, SampleMaker

@@ -14,7 +14,7 @@ from robostage.core.devices import opencv_on_one_thread, usable_cores
 from robostage.core.errors import DatasetError, SettingsError, abridge, choices_hint
 from robostage.core.files import atomic_file, exclusive, read_json, remove_partials, write_json
 from robostage.core.fingerprints import bytes_fingerprint, differences, fingerprint
-from robostage.core.pipeline import prefetch
+from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress, say
 from robostage.core.readers.lerobot import LeRobotEpisode, LeRobotSource
 from robostage.core.roles import choose_column, is_wrist_camera

@@ -1,6 +1,6 @@
 import pytest
 
-from robostage.core.pipeline import prefetch
+from robostage.core.prefetch import prefetch
 
 
 def test_results_come_in_order_with_bounded_reading_ahead():

@@ -1,4 +1,4 @@
-"""Overlapping one step of a stream with the next."""
+"""Computing the next items of a sequence on threads while the current one is in use."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
