@@ -75,7 +75,7 @@ def main() -> None:
         ours = our_rate(make_env("lift", image_size=size or 256), start, actions, looking=bool(size))
         rates.append((f"Lift, {f'two cameras at {size}' if size else 'no cameras'}", theirs, ours))
     if assets is not None:
-        from robostage.sim.libero import load_problem
+        from robostage.sim.envs.libero import load_problem
 
         env = make_env("libero_10:2", libero_assets=assets)
         theirs = rate(load_problem(get_task("libero_10:2"), assets).step, actions[:40])

@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.study.plan import Step
 from robostage.core.errors import RobostageError, abridge
 from robostage.core.progress import say
-from robostage.train.evaluation.journal import Journal, read_journal
+from robostage.train.evaluation.jsonl import append_jsonl, read_jsonl
 from robostage.train.training.signals import deferred_stop
 
 COSTS_FILE = "costs.jsonl"
@@ -34,7 +34,7 @@ class _Running:
 def core_minutes(out: Path) -> dict[str, float]:
     """The processor time of each step, over all the attempts that it took."""
     minutes: dict[str, float] = {}
-    for attempt in read_journal(out / COSTS_FILE):
+    for attempt in read_jsonl(out / COSTS_FILE):
         minutes[attempt["step"]] = minutes.get(attempt["step"], 0) + attempt["core_seconds"] / 60
     return minutes
 
@@ -96,8 +96,8 @@ def _has_ended(one: _Running, out: Path) -> bool:
     say(f"{one.step.name}: {'finished' if finished else 'not finished'} after {seconds / 60:.1f} core-minutes.")
     command = {"step": one.step.name, "arguments": [word.replace(str(out), "OUT") for word in one.step.arguments]}
     # Finding that a finished step has nothing left to do is no part of its cost.
-    if not any(past["finished"] and command.items() <= past.items() for past in read_journal(out / COSTS_FILE)):
-        Journal(out / COSTS_FILE).append(command | {"core_seconds": round(seconds, 1), "finished": finished})
+    if not any(past["finished"] and command.items() <= past.items() for past in read_jsonl(out / COSTS_FILE)):
+        append_jsonl(out / COSTS_FILE, command | {"core_seconds": round(seconds, 1), "finished": finished})
     return True
 
 

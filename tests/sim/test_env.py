@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 from robostage.core.errors import DatasetError, SettingsError
-from robostage.sim import RecordSettings, SimulatorError, Start, expand_tasks, get_task, make_env
+from robostage.sim import RecordSettings, SimulatorError, Start, Task, expand_tasks, get_task, make_env
+from robostage.sim.envs.tabletop import TabletopEnv
+from robostage.sim.envs.tabletop_model import CUBE_HALF
 from robostage.sim.recording import record_episode
 from robostage.sim.runtime import import_robosuite
-from robostage.sim.scene import CUBE_HALF
+from robostage.sim.tasks import OWN_TASKS
 
 STILL = np.array([0, 0, 0, 0, 0, 0, -1.0])
 
@@ -124,6 +126,25 @@ def test_bad_input_is_refused(envs):
         env.render("top")
     with pytest.raises(SettingsError, match="16 to 2048"):
         env.render("agent", 0)
+
+
+class PushEnv(TabletopEnv):
+    def sample_layout(self, rng):
+        return rng.uniform(-0.05, 0.05, 2), {}
+
+    def success(self):
+        return bool(self.cube.xpos[1] > 0.1)
+
+
+def test_a_new_task_is_one_class_and_one_entry_in_the_registry(monkeypatch):
+    task = Task("push", "push the cube left", "robostage", 100, "stock", entry_point=f"{__name__}:PushEnv")
+    monkeypatch.setitem(OWN_TASKS, "push", task)
+    assert expand_tasks(["robostage"])[-1] == task
+    with make_env("push") as env:
+        env.reset(env.start(0))
+        assert (env.step(STILL), env.reward(), env.action_limit) == (False, 0, 1)
+        env.data.qpos[10] = 0.2
+        assert (env.step(STILL), env.reward()) == (True, 1)
 
 
 def test_a_suite_stands_for_its_tasks_once_each():

@@ -8,7 +8,7 @@ import pytest
 from robostage.core import open_dataset
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.sim import expand_tasks, get_task, make_env, recorded_start
-from robostage.sim.libero import load_problem
+from robostage.sim.envs.libero import load_problem
 
 pytest.importorskip("libero")
 TASK = "libero_10:2"

@@ -13,7 +13,7 @@ from robostage.sim import SimulatorError
 class Errand:
     what: str | int
 
-    def run(self, simulator, ask):
+    def run(self, envs, infer):
         if self.what == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         if self.what == "blow up":
@@ -24,4 +24,4 @@ class Errand:
             raise SettingsError("No such task.", "Name another.")
         if self.what == "torch":
             return "torch" in sys.modules
-        return ask(self.what) + ask(1)
+        return infer(self.what) + infer(1)

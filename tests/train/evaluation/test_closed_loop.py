@@ -15,7 +15,7 @@ from robostage.sim.expert import Expert
 from robostage.train import Checkpoint, Policy
 from robostage.train.commands.eval import command
 from robostage.train.evaluation import EvalSettings, Evaluation, evaluate
-from robostage.train.evaluation.matching import senses_of, trained_tasks
+from robostage.train.evaluation.from_checkpoint import policy_inputs, trained_tasks
 from robostage.train.retime import retime_episode
 from robostage.train.tracks import label_tracks
 
@@ -93,8 +93,8 @@ def test_workers_and_an_interruption_do_not_change_an_episode(checkpoint, tmp_pa
         return evaluate(checkpoint, settings, project_root=tmp_path / root, workers=workers)
 
     whole, half = evaluated("whole", 2, workers=2), evaluated("resumed", 1, workers=0)
-    with (half.path / "episodes.jsonl").open("a") as journal:
-        journal.write('{"task": "li')
+    with (half.path / "episodes.jsonl").open("a") as episodes:
+        episodes.write('{"task": "li')
     resumed = evaluated("resumed", 2, workers=0)
     assert resumed.outcomes == whole.outcomes
     assert len((resumed.path / "episodes.jsonl").read_text().splitlines()) == 4
@@ -153,7 +153,7 @@ def test_the_policy_is_shown_what_the_recording_holds(filmed_recording, train_br
     task, start = recorded_start(episode)
     with make_env(task) as env:
         env.reset(start)
-        request = senses_of(saved).request(env, 32)
+        request = policy_inputs(saved).request(env, 32)
     np.testing.assert_array_equal(request["observation/state"], episode.column(f"observation.{column}")[0])
     for view in ("image", "wrist_image"):
         assert np.array_equal(request[f"observation/{view}"], episode.frames(f"observation.images.{view}", [0])[0])
@@ -163,7 +163,7 @@ def test_a_track_policy_gets_the_query_points_of_its_labels(filmed_recording, tr
     labelled = label_tracks(filmed_recording, tmp_path / "labelled", workers=0)
     path = train_briefly(tmp_path, labelled, "pi05_tiny_stage2p5_joint", online_sliding_speeds=())
     episode = open_dataset(labelled)[0]
-    monkeypatch.setattr("robostage.sim.tabletop.TabletopEnv.start", lambda *_: recorded_start(episode)[1])
+    monkeypatch.setattr("robostage.sim.envs.tabletop.TabletopEnv.start", lambda *_: recorded_start(episode)[1])
     requests = watch_requests(monkeypatch)
     evaluation = evaluate(path, dataclasses.replace(BRIEF, speeds=None), workers=0)
     assert evaluation.path.is_relative_to(tmp_path / "evaluations")  # the checkpoint's own project
@@ -219,7 +219,7 @@ def test_a_policy_for_another_robot_is_refused(checkpoint, change, message):
     saved = Checkpoint.open(checkpoint)
     config = dataclasses.replace(saved.config, data=dataclasses.replace(saved.config.data, **change))
     with pytest.raises(SettingsError, match=message):
-        senses_of(dataclasses.replace(saved, config=config))
+        policy_inputs(dataclasses.replace(saved, config=config))
 
 
 def test_the_real_libero_task_runs_in_the_training_datas_conventions(checkpoint, real_data, tmp_path, monkeypatch):

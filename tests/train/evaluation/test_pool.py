@@ -7,8 +7,8 @@ from robostage.train.evaluation.pool import Crash, run_jobs
 from tests.train.evaluation.jobs import Errand
 
 
-def tenfold(questions):
-    return [10 * question for question in questions]
+def tenfold(requests):
+    return [10 * request for request in requests]
 
 
 def test_workers_get_their_own_answers_and_outlive_each_kind_of_crash():
@@ -31,7 +31,7 @@ def test_faults_of_the_user_and_of_the_policy_are_not_crashes(workers):
     with pytest.raises(SettingsError, match="No such task. Name another."):
         list(run_jobs([Errand("misuse"), Errand(1)], workers, tenfold))
     with pytest.raises(ZeroDivisionError):
-        list(run_jobs([Errand(1)], workers, lambda questions: [1 / 0]))
+        list(run_jobs([Errand(1)], workers, lambda requests: [1 / 0]))
     assert set(multiprocessing.active_children()) == before
 
 

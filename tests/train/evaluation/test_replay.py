@@ -81,8 +81,8 @@ def test_failed_rollouts_are_no_demonstrations(tmp_path):
     [
         ((), "no simulator state"),
         (("--speeds", 0), "speed of 0"),
-        (("--action-limit", "high"), "neither a number nor none"),
-        (("--gripper-dwell", -1), "gripper dwell"),
+        (("--action-limit", "high"), "'--action-limit': 'high' is not a valid float"),
+        (("--gripper-dwell", -1), "--gripper-dwell is -1"),
     ],
 )
 def test_mistakes_get_one_message_and_write_nothing(libero_dataset, tmp_path, arguments, message):

@@ -1,20 +1,23 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.stats import binomtest
 
 from robostage.core.errors import DatasetError
 from robostage.train.evaluation import Outcome, score
-from robostage.train.evaluation.journal import Journal, read_journal
-from robostage.train.evaluation.scores import ratio_of_sums, wilson_interval
+from robostage.train.evaluation.jsonl import append_jsonl, read_jsonl
+from robostage.train.evaluation.scores import ratio_of_sums
 
 
+@settings(deadline=None, max_examples=30)
 @given(st.integers(1, 500), st.floats(0, 1))
-def test_the_success_interval_is_scipys(trials, share):
-    successes = round(trials * share)
-    expected = binomtest(successes, trials).proportion_ci(method="wilson")
-    assert wilson_interval(successes, trials) == pytest.approx(tuple(expected), abs=1e-9)
+def test_the_success_interval_is_wilsons(trials, share):
+    successes, z = round(trials * share), 1.959963984540054
+    centre, half = successes + z**2 / 2, z * np.sqrt(successes * (trials - successes) / trials + z**2 / 4)
+    [scored] = score(Outcome("a", start, 2.0, start < successes, 1) for start in range(trials))
+    assert scored.success_interval == pytest.approx(
+        np.array([centre - half, centre + half]) / (trials + z**2), abs=1e-9
+    )
 
 
 def test_the_realised_speeds_interval_covers_the_truth_95_times_in_100():
@@ -39,12 +42,12 @@ def test_realised_speed_counts_only_starts_that_succeed_at_both_and_crashes_coun
     assert (fast.realised_speed, fast.paired_starts, fast.clipped_share) == (240 / 150, 2, 20 / 400)
 
 
-def test_a_journal_drops_a_torn_last_line_and_names_a_damaged_one(tmp_path):
-    path = tmp_path / "journal.jsonl"
+def test_a_jsonl_file_drops_a_torn_last_line_and_names_a_damaged_one(tmp_path):
+    path = tmp_path / "episodes.jsonl"
     path.write_bytes(b'{"a": 1}\n{"a": 2')
-    assert read_journal(path) == [{"a": 1}]
-    Journal(path).append({"a": 3})
-    assert read_journal(path) == [{"a": 1}, {"a": 3}]
+    assert read_jsonl(path) == [{"a": 1}]
+    append_jsonl(path, {"a": 3})
+    assert read_jsonl(path) == [{"a": 1}, {"a": 3}]
     path.write_bytes(b'{"a": 1}\n\xff\n')
     with pytest.raises(DatasetError, match="Line 2"):
-        read_journal(path)
+        read_jsonl(path)

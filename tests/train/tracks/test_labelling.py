@@ -15,9 +15,9 @@ from robostage.core.writers import EpisodeData, write_dataset
 from robostage.train.tracks import (
     TrackSettings,
     columns,
-    copying,
     label_tracks,
     labelling,
+    lerobot_copy,
     query_points,
     read_calibrations,
     scene_calibration,
@@ -105,7 +105,7 @@ def test_the_copy_has_everything_and_the_published_layout(source, labelled):
 
 
 def test_a_stopped_run_resumes_without_repeating_work(source, labelled, tmp_path, monkeypatch):
-    write, label, calls = copying.write_with_columns, labelling.label_episode, []
+    write, label, calls = lerobot_copy.write_with_columns, labelling.label_episode, []
 
     def stop_at_second(source, indices, *rest):
         if indices == [1]:
@@ -114,7 +114,7 @@ def test_a_stopped_run_resumes_without_repeating_work(source, labelled, tmp_path
 
     monkeypatch.setattr(labelling, "label_episode", lambda *given: calls.append(len(given[0])) or label(*given))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(copying, "write_with_columns", stop_at_second)
+        patch.setattr(lerobot_copy, "write_with_columns", stop_at_second)
         label_tracks(source, tmp_path, OURS, workers=1)
     with pytest.raises(DatasetError):
         open_dataset(tmp_path)
@@ -206,8 +206,8 @@ def test_an_output_never_mixes_settings_or_sources(episodes, source, labelled, t
         (["--calibration", "absent.json"], "absent.json is missing"),
         (["--state-column", "timestamp"], "not (8,)"),
         (["--wrist-camera", "hand"], "no camera 'hand'"),
-        (["--window", "8"], "Choose 16 to 256"),
-        (["--max-flow-error", "0"], "positive"),
+        (["--window", "8"], "16 or more and at most 256"),
+        (["--max-flow-error", "0"], "must be above 0"),
     ],
 )
 def test_a_mistake_gets_one_message_and_writes_nothing(source, tmp_path, flags, message):

@@ -78,9 +78,9 @@ def test_gripper_points_lie_on_liberos_gripper(real_data):
 )
 def test_each_scene_has_the_camera_that_libero_sets(problem, scene):
     pytest.importorskip("libero")
-    from robostage.sim.libero import _import_libero
+    from robostage.sim.runtime import import_libero
 
-    _import_libero()
+    import_libero()
     cameras = {}
     arena = SimpleNamespace(set_camera=lambda camera_name, pos, quat: cameras.update({camera_name: (pos, quat)}))
     importlib.import_module("libero.libero.envs").TASK_MAPPING[f"libero_{problem}_manipulation"]._setup_camera(

@@ -3,14 +3,16 @@
 from typing import TYPE_CHECKING
 
 from robostage.core.lazy import lazy_names
+from robostage.sim.errors import RendererError, SimulatorError
+from robostage.sim.settings import RecordSettings
+from robostage.sim.starts import Start, recorded_start
+from robostage.sim.tasks import Task, expand_tasks, get_task
 
-if TYPE_CHECKING:
-    from robostage.sim.env import Env, make_env
-    from robostage.sim.errors import RendererError, SimulatorError
-    from robostage.sim.recording import RecordSettings, record
+if TYPE_CHECKING:  # these load MuJoCo, so they are imported on first use
+    from robostage.sim.env import Env
+    from robostage.sim.envs import make_env
+    from robostage.sim.recording import record
     from robostage.sim.rendering import check_renderer
-    from robostage.sim.starts import Start, recorded_start
-    from robostage.sim.tasks import Task, expand_tasks, get_task
 
 __all__ = [
     "Env",
@@ -28,13 +30,5 @@ __all__ = [
 ]
 
 __getattr__ = lazy_names(
-    __name__,
-    {
-        "env": ("Env", "make_env"),
-        "errors": ("RendererError", "SimulatorError"),
-        "recording": ("RecordSettings", "record"),
-        "rendering": ("check_renderer",),
-        "starts": ("Start", "recorded_start"),
-        "tasks": ("Task", "expand_tasks", "get_task"),
-    },
+    __name__, {"env": ("Env",), "envs": ("make_env",), "recording": ("record",), "rendering": ("check_renderer",)}
 )

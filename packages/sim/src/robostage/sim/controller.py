@@ -38,7 +38,7 @@ def _solve(matrix: np.ndarray, vector: np.ndarray, first: int, end: int) -> None
     """Solve, in place, the positive definite system in rows and columns `first:end`. LAPACK is slower at this size."""
     work = matrix.copy()
     for i in range(first, end):
-        work[i, i] = max(work[i, i], 1e-12)  # an outstretched arm is singular
+        work[i, i] = max(work[i, i], 1e-12)  # the matrix is singular when the arm is outstretched
         for j in range(i + 1, end):
             factor = work[j, i] / work[i, i]
             vector[j] -= factor * vector[i]
@@ -64,6 +64,7 @@ def _arm_torques(
     bias: np.ndarray,
     torques: np.ndarray,
 ) -> None:
+    """Write the arm's seven joint torques into `torques`."""
     inverse_inertia = np.zeros((6, 6))  # J M^-1 J^T
     column = np.empty(7)
     for i in range(6):
@@ -140,7 +141,7 @@ class Controller:
     def _set_goal(self, motion: np.ndarray) -> None:
         self._goal_position[:] = self._position + METRES_PER_UNIT * motion[:3]
         angle = float(np.linalg.norm(motion[3:]))
-        # As in robosuite, no rotation at all keeps the last goal, and any other starts from the present pose.
+        # As in robosuite, a rotation of zero keeps the last goal, and any other is relative to the present pose.
         if angle > 0:
             quaternion, turn = np.empty(4), np.empty(9)
             mujoco.mju_axisAngle2Quat(quaternion, motion[3:] / angle, RADIANS_PER_UNIT * angle)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,21 +12,22 @@ from robostage.sim.errors import SimulatorError
 from robostage.sim.rendering import Renderer
 from robostage.sim.runtime import mujoco
 from robostage.sim.starts import Start
-from robostage.sim.tasks import OWN_SUITE, Task, action_limit, get_task
+from robostage.sim.tasks import Task, action_limit
 
 _CAMERA_NAMES = {"agent": "agentview", "wrist": "robot0_eye_in_hand"}
-_WAIT = np.array([0, 0, 0, 0, 0, 0, -1.0])
+_NO_OP = np.array([0, 0, 0, 0, 0, 0, -1.0])
 _FAULTS = ("BADQPOS", "BADQVEL", "BADQACC", "BADCTRL", "CONTACTFULL", "CNSTRFULL")
 
 
 class Env(ABC):
     """One task. Make it once and reset it for each episode; use it from one thread.
 
-    `model` and `data` are MuJoCo's own, for reading.
+    `model` and `data` are MuJoCo's own, for reading. A subclass takes `(task, controller, image_size, assets)`, builds
+    a model around robosuite's Panda, and gives `start` and `success`. `objects` move freely; `fixtures` have no joints.
     """
 
-    scene: str  # the name of the cameras' calibration
-    _plain_look: bool
+    scene: str  # the name under which `robostage train tracks` knows this scene's cameras
+    fast_rendering = False  # leaves out shadows, reflections and anti-aliasing
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Env(ABC):
         self._default_fixtures = self._fixture_poses()
         self._grip, self._hand = data.site(GRIP_SITE), data.body("robot0_right_hand")
         self._arm = Controller(model, data, self.action_limit)
-        self._renderer = Renderer(model, data, plain=self._plain_look)
+        self._renderer = Renderer(model, data, fast=self.fast_rendering)
         self._faults = [int(getattr(mujoco.mjtWarning, f"mjWARN_{name}")) for name in _FAULTS]
         self._running = False
         # Nothing reads the wrist's force sensor, which costs a pass over the bodies at every substep.
@@ -65,7 +65,7 @@ class Env(ABC):
 
     @abstractmethod
     def start(self, number: int, seed: int = 7) -> Start:
-        """The evaluation's start of that number. Call `reset` before stepping again."""
+        """The initial state of an evaluation's episode `number`. It may move the scene, so `reset` after it."""
 
     @abstractmethod
     def success(self) -> bool:
@@ -96,7 +96,7 @@ class Env(ABC):
         self._running = True
         self._after_motion()
         for _ in range(start.settle_steps):
-            self.step(_WAIT)
+            self.step(_NO_OP)
 
     def step(self, action: Sequence[float] | np.ndarray) -> bool:
         """Act for a twentieth of a second, draw nothing, and return `success()`.
@@ -123,7 +123,7 @@ class Env(ABC):
 
     def state(self) -> np.ndarray:
         """The grip point (3), the hand's axis-angle (3) and the two finger joints."""
-        # The angle runs to 2 pi. A hand that points down is near pi, where the shorter form would jump in sign.
+        # This runs to 2 pi. scipy's rotation vector flips its sign at pi, the angle of a hand that points down.
         w, axis = self._hand.xquat[0], self._hand.xquat[1:]
         sine = np.linalg.norm(axis)
         rotation = axis * (2 * np.arctan2(sine, w) / max(sine, 1e-12))
@@ -168,27 +168,8 @@ class Env(ABC):
         return {name: (*body.pos.tolist(), *body.quat.tolist()) for name, body in self._fixtures.items()}
 
     def _rest_posture(self, joints: np.ndarray) -> np.ndarray:
-        """The joints towards which the controller relaxes the elbow, given those of the start."""
+        """The joint angles that the controller's null-space term pulls towards, given those of the start."""
         return joints
 
     def _after_motion(self) -> None:  # noqa: B027
         """Update whatever the scene derives from its state."""
-
-
-def make_env(
-    task: str, *, controller: str | None = None, image_size: int = 256, libero_assets: str | Path | None = None
-) -> Env:
-    """The environment of `lift`, `pick_place` or a LIBERO task such as `libero_10:2`.
-
-    `controller` is `stock` or `widened`; by default LIBERO's tasks get the first and ours the second.
-    """
-    found = get_task(task)
-    controller = controller or found.default_controller
-    action_limit(controller)
-    if found.suite == OWN_SUITE:
-        from robostage.sim.tabletop import TABLETOP_ENVS
-
-        return TABLETOP_ENVS[found.name](found, controller, image_size)
-    from robostage.sim.libero import LiberoEnv
-
-    return LiberoEnv(found, controller, image_size, libero_assets)

@@ -1,7 +1,8 @@
-"""A scripted operator for our tasks, who can be clumsy on purpose.
+"""A scripted policy for `lift` and `pick_place`, with optional noise, grasp errors and failures.
 
 Within a stage its action is a smooth function of the hand's and the objects' poses, which cameras show, so a policy
-can learn it. It passes through no hidden waypoints, and it slows before each gripper switch as a person does.
+can learn it. It slows before each gripper switch as a person does, holds still for 8 steps after it, and goes on for
+about 15 steps past success.
 """
 
 from enum import Enum, auto
@@ -9,8 +10,8 @@ from enum import Enum, auto
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from robostage.sim.scene import CUBE_HALF, TABLE_HEIGHT
-from robostage.sim.tabletop import LIFT_HEIGHT
+from robostage.sim.envs.lift import LIFT_HEIGHT
+from robostage.sim.envs.tabletop_model import CUBE_HALF, TABLE_HEIGHT
 
 _PEAK = 0.9375  # the largest action in LIBERO's data; here it bounds the whole translation
 _PEAK_TURN = 0.2
@@ -18,7 +19,7 @@ _GAIN = 7.5  # action units a metre
 _TURN_GAIN = 0.8  # action units a radian
 _ACCELERATION = 0.15  # action units a step
 _FINGER_STEPS = 8  # how long the fingers take to close or open
-_NOISE_MEMORY = 0.8
+_NOISE_MEMORY = 0.8  # the correlation between one step's noise and the next
 _CARRY_HEIGHT = 0.09
 _RESTING = TABLE_HEIGHT + CUBE_HALF
 _DOWN = Rotation.from_rotvec([np.pi, 0, 0])
@@ -36,7 +37,8 @@ class _Stage(Enum):
 class Expert:
     """Call `act` until `done`. `mistake` is None, `miss`, `stall` or `drop`; `pace` scales the top speed.
 
-    The hand grips `twist` radians askew and `off_centre` metres away in x and y, though it means to do neither.
+    The grasp is off by `twist` radians of yaw and `off_centre` metres in x and y. `intended_action` is the last action
+    with those errors corrected and without the noise.
     """
 
     def __init__(
@@ -53,14 +55,14 @@ class Expert:
         self._twist, self._off_centre = twist, np.array([*off_centre, 0])
         self._stage, self._steps_in_stage = _Stage.REACH, 0
         self._motion, self._tremor = np.zeros(6), np.zeros(6)
-        self.intended_action: np.ndarray = np.zeros(7, np.float32)  # the last action without tremor or bad aim
+        self.intended_action: np.ndarray = np.zeros(7, np.float32)
         self._yaw = 0.0
         self._dropped = self._closed = False
         self._stalled_steps = 0
-        self._tolerance = 0.006 + 0.025 * noise  # metres; a shaking hand would hover for ever
-        self._when = rng.uniform()  # how far into its possible span the mistake comes
+        self._tolerance = 0.006 + 0.025 * noise  # metres; with noise, a tighter one would never be met
+        self._mistake_time = rng.uniform()  # 0 is as early as the mistake can come, and 1 as late
         self._stall_length = int(rng.integers(35, 60))
-        # Along x the open fingers pass the cube without touching it.
+        # A miss aims to one side along x, where the open fingers pass the cube without touching it.
         self._aim = np.array([rng.choice([-1, 1]) * rng.uniform(0.055, 0.08) if mistake == "miss" else 0, 0, 0])
 
     @property
@@ -70,7 +72,7 @@ class Expert:
     def act(self, state: np.ndarray, object_poses: np.ndarray, progress: float) -> np.ndarray:
         """The next action, from the environment's `state()`, `object_poses()` and `reward()`."""
         hand, cube, tray = state[:3], object_poses[:7], object_poses[7:10] if object_poses[7:].any() else None
-        if self._stalled_steps or (self._mistake == "stall" and progress > 0.2 + 0.5 * self._when):
+        if self._stalled_steps or (self._mistake == "stall" and progress > 0.2 + 0.5 * self._mistake_time):
             self._stalled_steps += 1
             offset = np.zeros(3)
         else:
@@ -83,27 +85,28 @@ class Expert:
         self._motion += _limit(wanted - self._motion, _ACCELERATION)
         shake = self._noise * np.sqrt(1 - _NOISE_MEMORY**2) * self._rng.standard_normal(6)
         self._tremor = _NOISE_MEMORY * self._tremor + shake * (1, 1, 1, 0.1, 0.1, 0.1)
-        # The hand is steadier when it moves slowly, or it could never grip.
-        steadiness = 0.25 + 0.75 * np.abs(self._motion[:3]).max() / _PEAK
+        # The noise shrinks as the hand slows down, or it could never grip.
+        noise_scale = 0.25 + 0.75 * np.abs(self._motion[:3]).max() / _PEAK
         gripper = 1 if self._closed and not self._dropped else -1
         self.intended_action = np.append(self._motion + self._correction(), gripper).astype(np.float32)
-        return np.append((self._motion + steadiness * self._tremor).clip(-1, 1), gripper).astype(np.float32)
+        return np.append((self._motion + noise_scale * self._tremor).clip(-1, 1), gripper).astype(np.float32)
 
     def _correction(self) -> np.ndarray:
-        """What would put the aim right. Once the fingers close, it is too late."""
+        """The motion that would cancel `twist` and `off_centre`; zero once the fingers have started to close."""
         if self._stage is not _Stage.REACH:
             return np.zeros(6)
         return -np.append(_GAIN * self._off_centre, [0, 0, _TURN_GAIN * self._twist])
 
     def _offset(self, hand: np.ndarray, cube: np.ndarray, tray: np.ndarray | None) -> np.ndarray:
-        """The way to where the hand should go now. Moves on a stage once it is there."""
+        """The vector from the hand to its present target. On arrival, this advances to the next stage."""
         if self._stage is _Stage.REACH:
             self._yaw = (2 * np.arctan2(cube[6], cube[3]) + np.pi / 4) % (np.pi / 2) - np.pi / 4 + self._twist
             offset = cube[:3] + self._aim + self._off_centre - hand
             self._advance_if(np.linalg.norm(offset) < self._tolerance, _Stage.GRIP)
             return _from_above(offset, 0.08)
-        if self._stage is _Stage.GRIP:
-            self._advance_if(self._steps_in_stage >= _FINGER_STEPS - 1, _Stage.CARRY)
+        if self._stage in (_Stage.GRIP, _Stage.RELEASE):
+            following = _Stage.CARRY if self._stage is _Stage.GRIP else _Stage.RETREAT
+            self._advance_if(self._steps_in_stage >= _FINGER_STEPS - 1, following)
             return np.zeros(3)
         if self._stage is _Stage.CARRY and tray is None:
             rise = _RESTING + LIFT_HEIGHT + 0.06 - hand[2]
@@ -117,9 +120,6 @@ class Expert:
             clearance = max((hand[2] - _RESTING - 0.01) / 0.06, 1 - float(np.linalg.norm(offset[:2])) / 0.05, 0)
             offset = _from_above(offset, _CARRY_HEIGHT)
             return np.append(_limit(offset[:2], min(clearance, 1) * _PEAK / _GAIN), offset[2])
-        if self._stage is _Stage.RELEASE:
-            self._advance_if(self._steps_in_stage >= _FINGER_STEPS - 1, _Stage.RETREAT)
-            return np.zeros(3)
         rise = _RESTING + 0.12 - hand[2]
         self._advance_if(rise < 0.04, _Stage.DONE)
         return np.array([0, 0, rise])
@@ -131,7 +131,7 @@ class Expert:
 
     def _is_time_to_drop(self, cube: np.ndarray, tray: np.ndarray | None) -> bool:
         # Early enough that the cube, which leaves the fingers a few steps later, falls short of the goal.
-        return bool(cube[2] - _RESTING > 0.02 + self._when * (0.08 if tray is None else 0.045))
+        return bool(cube[2] - _RESTING > 0.02 + self._mistake_time * (0.08 if tray is None else 0.045))
 
 
 def _limit(vector: np.ndarray, peak: float) -> np.ndarray:

@@ -9,89 +9,29 @@ import threading
 from collections.abc import Generator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, cast, get_args
 
 import numpy as np
 
 from robostage.core.devices import usable_cores
-from robostage.core.errors import SettingsError, choices_hint
-from robostage.core.files import exclusive
+from robostage.core.errors import SettingsError
+from robostage.core.outputs import claim_output
 from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress
 from robostage.core.writers import EpisodeData, LeRobotWriter
+from robostage.sim.envs import make_env
+from robostage.sim.envs.tabletop import TabletopEnv
 from robostage.sim.errors import SimulatorError
-from robostage.sim.tasks import CAMERAS, CONTROL_HZ, IMAGE_SIZES, MISTAKES, OWN_TASKS, action_limit
-
-if TYPE_CHECKING:
-    from robostage.sim.tabletop import TabletopEnv
+from robostage.sim.expert import Expert
+from robostage.sim.rendering import check_renderer
+from robostage.sim.settings import RecordSettings, ScriptedTask
+from robostage.sim.tasks import CONTROL_HZ
 
 CAMERA_COLUMNS = {"agent": "observation.images.image", "wrist": "observation.images.wrist_image"}
 _SCRIPT_VERSION = 1  # raise it whenever the same settings would give other episodes
 _ATTEMPTS = 20
 _EPISODES_PER_WORKER = 8  # a worker takes about as long to start as to record this many
-
-
-@dataclass(frozen=True)
-class RecordSettings:
-    """What to record. The tasks take turns, and an episode does not depend on how many there are."""
-
-    tasks: tuple[str, ...] = tuple(OWN_TASKS)
-    episodes: int = 50  # of each task
-    seed: int = 0
-    cameras: tuple[str, ...] = CAMERAS
-    image_size: int = 256
-    controller: str = "widened"
-    noise: float = 0.0  # the hand's tremor at full speed, in action units
-    twist: float = 0.0  # each episode's hand reaches the cube askew by up to about this many degrees
-    off_centre: float = 0.0  # and up to this many millimetres from its centre, along x and along y
-    min_pace: float = 1.0  # each episode's top speed is drawn between this share of the usual one and all of it
-    failure_rate: float = 0.0  # the share of episodes with a scripted mistake
-    mistakes: tuple[str, ...] = MISTAKES
-    object_state: bool = False  # also store the state and the objects' poses as one column, for a policy to read
-    video: bool = True
-    crf: int = 23
-    keyframe_interval: int = 10
-
-    def __post_init__(self) -> None:
-        for kind, known in (("tasks", OWN_TASKS), ("cameras", CAMERAS), ("mistakes", MISTAKES)):
-            names = tuple(dict.fromkeys(getattr(self, kind)))
-            object.__setattr__(self, kind, names)
-            for name in names or ([] if kind == "cameras" else [""]):
-                if name not in known:
-                    raise SettingsError(f"{name!r} is not among the {kind} of a recording.", choices_hint(name, known))
-        action_limit(self.controller)
-        ranges = {
-            "episodes": (1, 1_000_000),
-            "seed": (0, 2**32 - 1),
-            "image_size": (IMAGE_SIZES[0], IMAGE_SIZES[-1]),
-            "noise": (0, 0.5),
-            "twist": (0, 30),
-            "off_centre": (0, 15),
-            "min_pace": (0.4, 1),
-            "failure_rate": (0, 1),
-            "crf": (0, 51),
-            "keyframe_interval": (1, 1000),
-        }
-        for name, (low, high) in ranges.items():
-            if not low <= getattr(self, name) <= high:
-                raise SettingsError(f"--{name.replace('_', '-')} is {getattr(self, name)}.", f"Choose {low} to {high}.")
-        if self.video and self.cameras and self.image_size % 2:
-            raise SettingsError(
-                f"Video cannot be {self.image_size} pixels wide.", "Choose an even size, or --no-video."
-            )
-
-    @classmethod
-    def rollouts(cls, **changes: Any) -> Self:
-        """Episodes like a half-trained policy's: shaky, of uneven pace, and more often failed than not."""
-        clumsy: dict[str, Any] = {"noise": 0.2, "min_pace": 0.6, "failure_rate": 0.75}
-        return cls(**(clumsy | changes))
-
-    def mistake(self, number: int) -> str | None:
-        """The mistake in a task's episode of that number. Mistakes are evenly spaced and their kinds take turns."""
-        before, after = (math.floor(count * self.failure_rate + 1e-9) for count in (number, number + 1))
-        return self.mistakes[before % len(self.mistakes)] if after > before else None
 
 
 def record(out: str | Path, settings: RecordSettings, *, workers: int | None = None) -> Path:
@@ -101,12 +41,10 @@ def record(out: str | Path, settings: RecordSettings, *, workers: int | None = N
     if workers is not None and workers < 0:
         raise SettingsError(f"--workers is {workers}.", "Choose 0 or more.")
     if settings.cameras:
-        from robostage.sim.rendering import check_renderer
-
         check_renderer()
     storage = {name: getattr(settings, name) for name in ("video", "crf", "keyframe_interval")}
-    content = {name: value for name, value in asdict(settings).items() if name not in ("episodes", *storage)}
-    with exclusive(out / ".lock", str(out)):
+    content = {name: value for name, value in settings.to_dict().items() if name not in ("episodes", *storage)}
+    with claim_output(out):
         writer = LeRobotWriter(out, fps=CONTROL_HZ, settings={**content, "script": _SCRIPT_VERSION}, **storage)
         if writer.count > total:
             raise SettingsError(
@@ -132,7 +70,7 @@ def _episodes(settings: RecordSettings, indices: range, workers: int) -> Generat
         yield from (record_episode(settings, index) for index in indices)
         return
     # An OpenGL context does not survive a fork.
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent) as pool:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _exit_with_parent) as pool:
         try:
             yield from prefetch(
                 lambda index: pool.submit(record_episode, settings, index).result(),
@@ -147,7 +85,7 @@ def _episodes(settings: RecordSettings, indices: range, workers: int) -> Generat
             ) from error
 
 
-def _follow_parent() -> None:
+def _exit_with_parent() -> None:
     """Leave Ctrl-C to the parent, and exit if it is killed."""
 
     def wait() -> None:
@@ -160,21 +98,19 @@ def _follow_parent() -> None:
 
 
 @functools.cache
-def _env(task: str, controller: str) -> "TabletopEnv":
-    from robostage.sim.tabletop import TABLETOP_ENVS
-
-    return TABLETOP_ENVS[task](OWN_TASKS[task], controller, IMAGE_SIZES[0])
+def _env(task: str, controller: str) -> TabletopEnv:
+    return cast(TabletopEnv, make_env(task, controller=controller))
 
 
 def record_episode(settings: RecordSettings, index: int) -> EpisodeData:
-    """The recording's episode of that index. One that does not end as it was scripted to is drawn again."""
+    """The recording's episode of that index. One that does not end as it was scripted to is sampled again."""
     number, turn = divmod(index, len(settings.tasks))
     task, mistake = settings.tasks[turn], settings.mistake(number)
     for attempt in range(_ATTEMPTS):
-        # The spawn key keeps these starts apart from an evaluation's, whatever the two seeds are.
-        key = (list(OWN_TASKS).index(task), number, attempt)
+        # Evaluation seeds its starts with no spawn key, so it never meets a recorded start, whatever the two seeds are.
+        key = (get_args(ScriptedTask).index(task), number, attempt)
         rng = np.random.default_rng(np.random.SeedSequence(settings.seed, spawn_key=key))
-        episode = _perform(_env(task, settings.controller), settings, rng, mistake)
+        episode = _run_expert(_env(task, settings.controller), settings, rng, mistake)
         if episode.metadata["success"] == (mistake is None):
             return episode
     raise SimulatorError(
@@ -183,12 +119,10 @@ def record_episode(settings: RecordSettings, index: int) -> EpisodeData:
     )
 
 
-def _perform(
-    env: "TabletopEnv", settings: RecordSettings, rng: np.random.Generator, mistake: str | None
+def _run_expert(
+    env: TabletopEnv, settings: RecordSettings, rng: np.random.Generator, mistake: str | None
 ) -> EpisodeData:
-    from robostage.sim.expert import Expert
-
-    start = env.draw_start(rng)
+    start = env.sample_start(rng)
     env.reset(start)
     pace = rng.uniform(settings.min_pace, 1)
     twist = math.radians(rng.uniform(-settings.twist, settings.twist)) if settings.twist else 0.0

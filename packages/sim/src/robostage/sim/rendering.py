@@ -30,31 +30,31 @@ def _open_context() -> tuple[str, Any]:
         cause = f"MUJOCO_GL is {chosen!r}" if chosen else "neither OSMesa nor EGL is installed"
         raise RendererError(f"Camera images cannot be drawn: {cause}.", _REMEDY)
     try:
-        context = importlib.import_module(f"mujoco.{backend}").GLContext(1, 1)
+        base = importlib.import_module(f"mujoco.{backend}").GLContext
+        # MuJoCo's finaliser would run after OpenGL is unloaded and print a traceback, so `atexit` frees it instead.
+        context = type("GLContext", (base,), {"__del__": lambda self: None})(1, 1)
         context.make_current()
     except Exception as error:  # PyOpenGL reports a missing library in many ways, AttributeError among them
         raise RendererError(
             f"Camera images cannot be drawn: {backend} did not start ({type(error).__name__}: {error}).", _REMEDY
         ) from error
-    # Its finaliser would free it when the interpreter has already unloaded OpenGL, and print a traceback.
     atexit.register(context.free)
-    context.free = lambda: None
     return backend, context
 
 
 def check_renderer() -> str:
     """Draw one picture and return the backend's name, or raise `RendererError` with what to install."""
     model = mujoco.MjModel.from_xml_string("<mujoco><worldbody><camera/></worldbody></mujoco>")
-    renderer = Renderer(model, mujoco.MjData(model), plain=True)
+    renderer = Renderer(model, mujoco.MjData(model), fast=True)
     renderer.render(0, IMAGE_SIZES.start)
     renderer.close()
     return _open_context()[0]
 
 
 class Renderer:
-    """Draws a model's visual geometry. `plain` leaves out shadows, reflections, markers and anti-aliasing."""
+    """Draws a model's visual geometry. `fast` leaves out shadows, reflections, markers and anti-aliasing."""
 
-    def __init__(self, model: Any, data: Any, *, plain: bool) -> None:
+    def __init__(self, model: Any, data: Any, *, fast: bool) -> None:
         self._model, self._data = model, data
         self._scene = mujoco.MjvScene(model, maxgeom=model.ngeom + model.nsite + 100)
         self._camera = mujoco.MjvCamera()
@@ -62,7 +62,7 @@ class Renderer:
         self._options = mujoco.MjvOption()
         self._options.geomgroup[0] = 0  # robosuite's group for collision shapes
         self._buffers: Any = None
-        if plain:
+        if fast:
             self._options.sitegroup[:] = 0
             quality = model.vis.quality
             quality.offsamples, quality.shadowsize, quality.numquads, quality.numslices = 0, 0, 1, 12
@@ -71,7 +71,7 @@ class Renderer:
                 self._scene.flags[flag] = 0
 
     def render(self, camera: int, size: int) -> np.ndarray:
-        """uint8 (size, size, 3). OpenGL's rows run upwards; turning by 180 degrees leaves an upright mirror image."""
+        """uint8 (size, size, 3): OpenGL's upside-down image turned by 180 degrees, so upright and mirrored."""
         if size not in IMAGE_SIZES:
             raise SettingsError(f"The image size is {size}.", f"Choose {IMAGE_SIZES[0]} to {IMAGE_SIZES[-1]} pixels.")
         backend, context = _open_context()

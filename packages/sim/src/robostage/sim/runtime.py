@@ -1,15 +1,20 @@
-"""Imports MuJoCo and robosuite. Both pick their OpenGL backend on import, so the package takes them from here."""
+"""Imports MuJoCo, robosuite and LIBERO without their side effects. The rest of the package takes them from here.
 
+The two places marked `Patch` rely on a library's internals; tests/sim/test_patches.py fails if those change.
+"""
+
+import contextlib
 import ctypes.util
-import importlib
+import importlib.util
 import logging
 import os
-import runpy
 import sys
+import tempfile
 import warnings
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from importlib.metadata import distribution
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 _LIBRARIES = {"osmesa": "OSMesa", "egl": "EGL"}
@@ -28,35 +33,55 @@ def choose_backend() -> str:
     return next((name for name in order if ctypes.util.find_library(_LIBRARIES[name])), _NO_BACKEND)
 
 
-def _import_without_opengl(name: str) -> Any:
-    """Physics must work where no renderer does, so OpenGL is loaded only for the first picture."""
-    saved = os.environ.get("MUJOCO_GL")
-    os.environ["MUJOCO_GL"] = _NO_BACKEND
+@contextlib.contextmanager
+def _environment(name: str, value: str) -> Iterator[None]:
+    saved, os.environ[name] = os.environ.get(name), value
     try:
-        return importlib.import_module(name)
+        yield
     finally:
-        if saved is None:
-            del os.environ["MUJOCO_GL"]
-        else:
-            os.environ["MUJOCO_GL"] = saved
+        del os.environ[name]
+        if saved is not None:
+            os.environ[name] = saved
 
 
 def import_robosuite() -> Any:
-    """robosuite, without its warnings, its forced EGL and its log file, which two users of a machine cannot share."""
-    if "robosuite" in sys.modules:
-        return sys.modules["robosuite"]
-    # It reads these settings while it is imported, so they are loaded and changed ahead of the package.
-    macros = ModuleType("robosuite.macros")
-    vars(macros).update(runpy.run_path(str(distribution("robosuite").locate_file("robosuite/macros.py"))))
-    vars(macros).update(__name__="robosuite.macros", FILE_LOGGING_LEVEL=None, MUJOCO_GPU_RENDERING=False)
-    sys.modules["robosuite.macros"] = macros
-    sys.modules["robosuite.macros_private"] = ModuleType("robosuite.macros_private")
-    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # a backslash in its logo
-        robosuite = _import_without_opengl("robosuite")
-    robosuite.macros = macros
-    return robosuite
+    """robosuite without OpenGL, and without /tmp/robosuite.log, which a second user of the machine could not open."""
+    if "robosuite" not in sys.modules:
+        # Patch: robosuite acts on these two settings while it is imported, and 1.4.0 ignores them in macros_private.py.
+        # So its settings module is imported on its own first.
+        spec: Any = PathFinder.find_spec("robosuite.macros", [str(distribution("robosuite").locate_file("robosuite"))])
+        macros: Any = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(macros)
+        macros.FILE_LOGGING_LEVEL, macros.MUJOCO_GPU_RENDERING = None, False
+        sys.modules[spec.name] = macros
+        # It would advise making that macros_private.py.
+        logging.getLogger("robosuite_logs").addFilter(lambda record: "macro" not in record.getMessage())
+        with _environment("MUJOCO_GL", _NO_BACKEND), warnings.catch_warnings(action="ignore"):
+            vars(importlib.import_module("robosuite"))["macros"] = macros
+    return sys.modules["robosuite"]
 
 
-mujoco: Any = _import_without_opengl("mujoco")
+def import_libero() -> Any:
+    """LIBERO. Without a config file its import prompts and writes to the home folder, so it gets an empty one."""
+    import_robosuite()
+    if (Path(os.environ.get("LIBERO_CONFIG_PATH") or "~/.libero").expanduser() / "config.yaml").is_file():
+        return importlib.import_module("libero.libero")
+    with tempfile.TemporaryDirectory() as folder, _environment("LIBERO_CONFIG_PATH", folder):
+        (Path(folder) / "config.yaml").write_text("{}")
+        return importlib.import_module("libero.libero")
+
+
+def use_libero_assets(folder: str | Path | None) -> str:
+    """Point LIBERO at its assets and return their folder. Given None, it looks in its own and then downloads them."""
+    libero = import_libero()
+    # Patch: LIBERO has no setting for this folder, and looks first in the cache of its last answer.
+    libero._assets_path_cache = None if folder is None else str(Path(folder).expanduser().resolve())
+    with contextlib.redirect_stdout(sys.stderr):
+        return libero.get_assets_path()
+
+
+# Physics must work on a machine with no renderer, so OpenGL is loaded only for the first image.
+with _environment("MUJOCO_GL", _NO_BACKEND):
+    mujoco: Any = importlib.import_module("mujoco")
 # By default MuJoCo appends its warnings to a file in the working folder.
 mujoco.set_mju_user_warning(logging.getLogger("robostage.sim").warning)

@@ -1,4 +1,4 @@
-"""Everything that decides how an episode begins, and where datasets keep it."""
+"""The initial state of an episode, and how to read it from a dataset."""
 
 import json
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 from robostage.core.episodes import Episode
 from robostage.core.errors import DatasetError
 from robostage.core.fingerprints import to_jsonable
+from robostage.core.outputs import check_version
 from robostage.sim.tasks import LIBERO_STEP_CAPS, libero_suite
 
 _VERSION = 1
@@ -31,11 +32,7 @@ class Start:
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> Self:
         try:
-            if value["version"] > _VERSION:
-                raise DatasetError(
-                    f"A starting state has version {value['version']}, and this robostage reads {_VERSION}.",
-                    "Upgrade robostage.",
-                )
+            check_version("A starting state", value["version"], _VERSION)
             fixtures = {name: tuple(map(float, pose)) for name, pose in value["fixtures"].items()}
             return cls(tuple(map(float, value["state"])), fixtures, float(value["opening"]), int(value["settle_steps"]))
         except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -60,7 +57,7 @@ def _libero_task(episode: Episode) -> str:
     named = Path(str(episode.metadata.get("bddl_file_name", "")))
     stems = (named.stem, episode.source.path.stem.removesuffix("_demo"))
     tasks = [task for suite in LIBERO_STEP_CAPS for task in libero_suite(suite)]
-    # One file name is in two suites, so the suite that the episode names comes first.
+    # Two of LIBERO's suites have a task of the same file name, so try the suite in the episode's path first.
     tasks.sort(key=lambda task: task.suite != named.parent.name)
     for stem in stems:
         for task in tasks:

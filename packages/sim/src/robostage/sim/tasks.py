@@ -1,4 +1,4 @@
-"""The tasks and their names. Nothing here loads the simulator."""
+"""The registry of tasks, and the conventions that they share. Nothing here loads the simulator."""
 
 import functools
 import importlib.util
@@ -11,8 +11,6 @@ from pathlib import Path
 from robostage.core.errors import MissingDependencyError, SettingsError, choices_hint
 
 CONTROL_HZ = 20
-CAMERAS = ("agent", "wrist")
-MISTAKES = ("drop", "stall", "miss")
 IMAGE_SIZES = range(16, 2049)
 ACTION_LIMITS = {"stock": 1.0, "widened": 5.0}
 OWN_SUITE = "robostage"
@@ -29,12 +27,14 @@ class Task:
     default_controller: str
     num_starts: int | None = None  # None where starts are drawn at random
     file_stem: str = ""  # what LIBERO calls the task's files
+    entry_point: str = "robostage.sim.envs.libero:LiberoEnv"  # its `Env`, which only `make_env` imports
 
 
-OWN_TASKS = {
-    "lift": Task("lift", "pick up the red cube", OWN_SUITE, 180, "widened"),
-    "pick_place": Task("pick_place", "put the red cube in the blue tray", OWN_SUITE, 280, "widened"),
-}
+_OWN = [
+    ("lift", "pick up the red cube", 180, "robostage.sim.envs.lift:LiftEnv"),
+    ("pick_place", "put the red cube in the blue tray", 280, "robostage.sim.envs.pick_place:PickPlaceEnv"),
+]
+OWN_TASKS = {name: Task(name, text, OWN_SUITE, cap, "widened", entry_point=env) for name, text, cap, env in _OWN}
 
 
 def libero_folder() -> Path:

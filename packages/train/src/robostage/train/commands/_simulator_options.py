@@ -1,4 +1,4 @@
-"""What `replay` and `eval` share."""
+"""The flags and the report of crashes that `replay` and `eval` share."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING

@@ -3,30 +3,28 @@
 import dataclasses
 import math
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from robostage.core.errors import RobostageError, SettingsError, abridge
-from robostage.core.files import exclusive, remove_partials, write_json
-from robostage.core.fingerprints import differences, file_fingerprint, to_jsonable
+from robostage.core.errors import RobostageError, SettingsError
+from robostage.core.files import write_json
+from robostage.core.fingerprints import file_fingerprint, to_jsonable
+from robostage.core.outputs import claim_output, require_same_settings
 from robostage.core.progress import Progress, say
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.evaluation import results
-from robostage.train.evaluation.journal import FORMAT_VERSION, Journal, read_versioned
-from robostage.train.evaluation.matching import image_size_for, senses_of, trained_tasks
-from robostage.train.evaluation.pool import Answer, Crash, run_jobs
+from robostage.train.evaluation.from_checkpoint import image_size_for, policy_inputs, trained_tasks
+from robostage.train.evaluation.jsonl import FORMAT_VERSION, append_jsonl, read_versioned
+from robostage.train.evaluation.pool import Crash, InferBatch, run_jobs
 from robostage.train.evaluation.results import Evaluation
-from robostage.train.evaluation.rollout import Preflight, Rollout
+from robostage.train.evaluation.rollout import Rollout, SimulatorCheck
 from robostage.train.evaluation.scores import Outcome
 from robostage.train.evaluation.settings import EvalSettings, with_1x, worker_count
-from robostage.train.evaluation.simulator import Scene, sim_package, simulator_versions
-
-if TYPE_CHECKING:
-    from robostage.sim import Task
+from robostage.train.evaluation.simulator import EnvSpec, sim_package, simulator_versions
 
 
 def evaluate(
@@ -46,38 +44,37 @@ def evaluate(
     controller = settings.controller or saved.controller
     folder = _folder(saved, project_root, controller, settings.tag)
     rollouts = _plan(saved, settings, controller, folder)
-    [(_, renderer)] = run_jobs([Preflight(rollouts[0].scene)], workers)
+    [(_, renderer)] = run_jobs([SimulatorCheck(rollouts[0].spec)], workers)
     if isinstance(renderer, Crash):
         raise RobostageError(
-            f"The simulator crashed while it set up {rollouts[0].scene.task}. {renderer.cause}",
+            f"The simulator crashed while it set up {rollouts[0].spec.task}. {renderer.cause}",
             "Check the graphics driver; MUJOCO_GL=osmesa draws on the CPU.",
         )
     description = _description(saved, settings, controller)
 
-    with exclusive(folder / ".lock", f"the evaluation in {folder}"):
-        _claim(folder, description, overwrite)
-        journal = Journal(folder / results.EPISODES_FILE)
+    with claim_output(folder):
+        _resume_or_clear(folder, description, overwrite)
         done = {(one.task, one.speed, one.start) for one in Evaluation.open(folder).outcomes if one.crash is None}
         to_run = [
             rollout
             for rollout in rollouts
-            if (rollout.scene.task, rollout.speed, rollout.start) not in done
+            if (rollout.spec.task, rollout.speed, rollout.start) not in done
             or (rollout.video is not None and not rollout.video.exists())
         ]
         model = "the tiny stand-in for PI0.5" if saved.stand_in else "PI0.5"
-        say(f"Evaluating {saved.path} ({model}) on the {controller} controller, drawn by {renderer}.")
+        say(f"Evaluating {saved.path} ({model}) on the {controller} controller, rendered with {renderer}.")
         if len(to_run) < len(rollouts):
             say(f"{len(rollouts) - len(to_run)} of {len(rollouts)} episodes are already done.")
         if to_run:
             (folder / results.SUMMARY_FILE).unlink(missing_ok=True)
             with (
-                _answering(saved, device) as answer,
+                _loaded_policy(saved, device) as infer_batch,
                 Progress("Evaluating", len(rollouts), "episodes", done=len(rollouts) - len(to_run)) as progress,
             ):
-                for rollout, outcome in run_jobs(to_run, workers, answer):
+                for rollout, outcome in run_jobs(to_run, workers, infer_batch):
                     if isinstance(outcome, Crash):
-                        outcome = Outcome(rollout.scene.task, rollout.start, rollout.speed, crash=outcome.cause)
-                    journal.append(dataclasses.asdict(outcome))
+                        outcome = Outcome(rollout.spec.task, rollout.start, rollout.speed, crash=outcome.cause)
+                    append_jsonl(folder / results.EPISODES_FILE, dataclasses.asdict(outcome))
                     progress.advance()
         evaluation = Evaluation.open(folder)
         scores = {
@@ -88,7 +85,7 @@ def evaluate(
     return evaluation
 
 
-def _names(checkpoint: Checkpoint) -> tuple[Path | None, str]:
+def _root_and_run(checkpoint: Checkpoint) -> tuple[Path | None, str]:
     """The project root that holds a checkpoint, if one does, and the name of its run."""
     path = checkpoint.path
     if not path.name.isdecimal():
@@ -98,15 +95,15 @@ def _names(checkpoint: Checkpoint) -> tuple[Path | None, str]:
 
 
 def _folder(checkpoint: Checkpoint, project_root: str | Path | None, controller: str, tag: str) -> Path:
-    own_root, run = _names(checkpoint)
+    own_root, run = _root_and_run(checkpoint)
     root = Path(project_root or own_root or ".").expanduser().absolute()
     name = "-".join(part for part in (str(checkpoint.step), controller, tag) if part)
     return root / results.EVALUATIONS_FOLDER / checkpoint.config.name / run / name
 
 
 def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folder: Path) -> list[Rollout]:
-    senses, model = senses_of(checkpoint), checkpoint.config.model
-    tasks: Sequence[Task] = sim_package().expand_tasks(settings.tasks) if settings.tasks else trained_tasks(checkpoint)
+    inputs, model = policy_inputs(checkpoint), checkpoint.config.model
+    tasks = sim_package().expand_tasks(settings.tasks) if settings.tasks else trained_tasks(checkpoint)
     speeds = settings.speeds or with_1x(checkpoint.eval_speeds)
     for speed in speeds:
         model.check_speed(speed)
@@ -122,16 +119,16 @@ def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folde
             raise SettingsError(
                 f"--starts is {settings.starts}, and {task.name} has {task.num_starts} stored starts.", "Choose fewer."
             )
-    # Start by start, so that an unfinished evaluation has all the speeds of the starts that it reached.
+    # The speed varies fastest, so that an unfinished evaluation can already compare speeds on the same starts.
     return [
         Rollout(
-            Scene(task.name, controller, settings.libero_assets),
+            EnvSpec(task.name, controller, settings.libero_assets),
             start,
             speed,
             seed=settings.seed,
             max_steps=math.ceil(round((settings.max_steps or task.max_steps) / min(speed, 1), 6)),
             replan_steps=settings.replan_steps,
-            senses=senses,
+            inputs=inputs,
             image_size=settings.image_size or image_size_for(checkpoint, task),
             video=results.video_path(folder, task.name, start, speed) if start < settings.videos else None,
         )
@@ -147,7 +144,7 @@ def _description(checkpoint: Checkpoint, settings: EvalSettings, controller: str
     return {
         "format_version": FORMAT_VERSION,
         "config": config.name,
-        "run": _names(checkpoint)[1],
+        "run": _root_and_run(checkpoint)[1],
         "run_id": checkpoint.run_id,
         "step": checkpoint.step,
         "controller": controller,
@@ -165,16 +162,12 @@ def _description(checkpoint: Checkpoint, settings: EvalSettings, controller: str
     }
 
 
-def _claim(folder: Path, description: Mapping[str, Any], overwrite: bool) -> None:
-    """Make the locked folder ready for episodes of this description, and of no other."""
-    remove_partials(folder)
+def _resume_or_clear(folder: Path, description: Mapping[str, Any], overwrite: bool) -> None:
+    """Keep the locked folder's episodes if they share this protocol, or delete them if asked to."""
     path, episodes = folder / results.DESCRIPTION_FILE, folder / results.EPISODES_FILE
     if not overwrite and path.exists() and episodes.exists() and episodes.stat().st_size:
-        if changes := differences(read_versioned(path)["protocol"], description["protocol"]):
-            raise SettingsError(
-                f"{folder} holds results of other weights or another protocol:{abridge(changes)}",
-                "Keep both with --tag NAME, or replace the old ones with --overwrite.",
-            )
+        remedy = "Keep both with --tag NAME, or replace the old results with --overwrite."
+        require_same_settings(folder, read_versioned(path)["protocol"], description["protocol"], remedy)
     else:
         (folder / results.SUMMARY_FILE).unlink(missing_ok=True)
         episodes.unlink(missing_ok=True)
@@ -183,7 +176,7 @@ def _claim(folder: Path, description: Mapping[str, Any], overwrite: bool) -> Non
 
 
 @contextmanager
-def _answering(checkpoint: Checkpoint, device: str) -> Iterator[Answer]:
+def _loaded_policy(checkpoint: Checkpoint, device: str) -> Iterator[InferBatch]:
     """The policy, as a function from the waiting (request, seed) pairs to their chunks of actions."""
     import torch
 
@@ -192,9 +185,9 @@ def _answering(checkpoint: Checkpoint, device: str) -> Iterator[Answer]:
     policy = Policy.load(checkpoint.path, device=device)
     on_cpu = policy.device.type == "cpu"
 
-    def answer(questions: list[tuple[dict[str, Any], int]]) -> list[np.ndarray]:
-        # A batch rounds differently from its members alone. A CPU gains little by one, and without stays repeatable.
-        batches = [[question] for question in questions] if on_cpu else [questions]
+    def infer_batch(waiting: list[tuple[dict[str, Any], int]]) -> list[np.ndarray]:
+        # Batching changes the rounding and gains little on a CPU, so there each request runs alone and is repeatable.
+        batches = [[pair] for pair in waiting] if on_cpu else [waiting]
         return [
             reply["actions"]
             for batch in batches
@@ -205,6 +198,6 @@ def _answering(checkpoint: Checkpoint, device: str) -> Iterator[Answer]:
     if on_cpu and checkpoint.stand_in:
         torch.set_num_threads(1)  # the cores are better spent on the simulators
     try:
-        yield answer
+        yield infer_batch
     finally:
         torch.set_num_threads(threads)

@@ -1,107 +1,100 @@
-"""Simulator processes that may die without taking the evaluation with them.
+"""A pool of simulator processes that share one policy, and that may die without stopping the others.
 
-A job runs in a worker. When it needs the policy it asks the parent, which answers all waiting workers together, so one
-copy of the model serves them all and no worker loads it.
+A job in a worker sends its requests for the policy to the parent, which answers all waiting workers in one batch.
+`concurrent.futures` has no such channel, and abandons every job when one process dies.
 """
 
 import multiprocessing
 import signal
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol
 
 from robostage.core.errors import RobostageError
-from robostage.train.evaluation.simulator import Simulator, sim_package
+from robostage.train.evaluation.simulator import EnvCache, sim_package
 
-type Ask = Callable[[Any], Any]
-type Answer = Callable[[list[Any]], Sequence[Any]]
+type Infer = Callable[[Any], Any]
+type InferBatch = Callable[[list[Any]], Sequence[Any]]
 
 _SECONDS_TO_EXIT = 5
-_MOST_CRASHES_IN_A_ROW = 20
+_MAX_CRASHES_IN_A_ROW = 20
 
 
 class Job(Protocol):
-    def run(self, simulator: Simulator, ask: Ask) -> Any: ...
+    def run(self, envs: EnvCache, infer: Infer) -> Any: ...
 
 
 @dataclass(frozen=True)
 class Crash:
-    """What a job gives when the simulator failed, which says nothing about the task."""
+    """A job's result when the simulator failed, which is neither a success nor a failure of the task."""
 
     cause: str
 
 
-def run_jobs[J: Job](jobs: Sequence[J], workers: int, answer: Answer = list) -> Iterator[tuple[J, Any]]:
+def run_jobs[J: Job](jobs: Sequence[J], workers: int, infer_batch: InferBatch = list) -> Iterator[tuple[J, Any]]:
     """Each job with its result or `Crash`, as it finishes. With 0 workers they run in this process."""
     in_a_row = 0
-    with closing(_run_in_workers(jobs, workers, answer) if workers else _run_here(jobs, answer)) as finished:
+    with closing(_run_in_workers(jobs, workers, infer_batch) if workers else _run_here(jobs, infer_batch)) as finished:
         for job, result in finished:
             yield job, result
             in_a_row = in_a_row + 1 if isinstance(result, Crash) else 0
-            if in_a_row == _MOST_CRASHES_IN_A_ROW:
+            if in_a_row == _MAX_CRASHES_IN_A_ROW:
                 raise RobostageError(
                     f"The simulator crashed in {in_a_row} episodes in a row. The last time: {result.cause}",
                     "Finished episodes are saved. Put that right, then run the same command again.",
                 )
 
 
-def _run_here[J: Job](jobs: Sequence[J], answer: Answer) -> Generator[tuple[J, Any]]:
-    with Simulator() as simulator:
+def _run_here[J: Job](jobs: Sequence[J], infer_batch: InferBatch) -> Generator[tuple[J, Any]]:
+    with closing(EnvCache()) as envs:
         for job in jobs:
-            yield job, _attempt(job, simulator, lambda question: answer([question])[0])
+            yield job, _run_job(job, envs, lambda request: infer_batch([request])[0])
 
 
-def _run_in_workers[J: Job](jobs: Sequence[J], workers: int, answer: Answer) -> Generator[tuple[J, Any]]:
+def _run_in_workers[J: Job](jobs: Sequence[J], workers: int, infer_batch: InferBatch) -> Generator[tuple[J, Any]]:
     waiting = deque(jobs)
-    busy: dict[Connection, _Worker] = {}
+    busy: dict[Any, _Worker] = {}
     try:
         while waiting or busy:
             while waiting and len(busy) < workers:
                 worker = _Worker(waiting.popleft())
                 busy[worker.pipe] = worker
-            questions = {}
-            for worker in [busy[pipe] for pipe in wait(list(busy))]:  # type: ignore[index]
+            requests = {}
+            for worker in [busy[pipe] for pipe in wait(list(busy))]:
                 kind, message = worker.receive()
-                if kind == "question":
-                    questions[worker] = message
+                if kind == "request":
+                    requests[worker] = message
                 elif kind != "ready":
                     job = worker.job
                     if kind == "result" and waiting:
-                        worker.assign(waiting.popleft())
+                        worker.job = waiting.popleft()
+                        worker.send(worker.job)
                     else:
-                        busy.pop(worker.pipe).dismiss()
+                        busy.pop(worker.pipe).stop()
                     yield job, message
-            if questions:
-                for worker, reply in zip(questions, answer(list(questions.values())), strict=True):
+            if requests:
+                for worker, reply in zip(requests, infer_batch(list(requests.values())), strict=True):
                     worker.send(reply)
     finally:
         for worker in busy.values():
-            worker.dismiss(patience=0)
+            worker.stop(timeout=0)
 
 
 class _Worker:
     def __init__(self, job: Any) -> None:
-        # Neither OpenGL nor CUDA survives a fork.
-        context = multiprocessing.get_context("spawn")
-        self.pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(far_end,), daemon=True)
+        context = multiprocessing.get_context("spawn")  # neither OpenGL nor CUDA survives a fork
+        self.pipe, child_pipe = context.Pipe()
+        self._process = context.Process(target=_work, args=(child_pipe,), daemon=True)
         self._process.start()
-        far_end.close()
-        self.job = job
-        self._started = False
-
-    def assign(self, job: Any) -> None:
-        self.job = job
-        self.send(job)
+        child_pipe.close()
+        self.job, self._started = job, False
 
     def send(self, message: Any) -> None:
-        try:
+        with suppress(OSError):  # the process has died, which the next `receive` reports
             self.pipe.send(message)
-        except OSError:
-            return  # it has died, which the next `receive` reports
 
     def receive(self) -> tuple[str, Any]:
         try:
@@ -115,9 +108,9 @@ class _Worker:
             self.send(self.job)
         return kind, message
 
-    def dismiss(self, patience: float = _SECONDS_TO_EXIT) -> None:
+    def stop(self, timeout: float = _SECONDS_TO_EXIT) -> None:
         self.pipe.close()
-        self._process.join(patience)
+        self._process.join(timeout)
         self._process.kill()
         self._process.join()
 
@@ -133,48 +126,41 @@ class _Worker:
         return Crash(f"The simulator's process {how}.")
 
 
-def _serve(pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+def _work(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
 
-    def ask(question: Any) -> Any:
-        pipe.send(("question", question))
+    def infer(request: Any) -> Any:
+        pipe.send(("request", request))
         return pipe.recv()
 
-    try:
-        with Simulator() as simulator:
-            pipe.send(("ready", None))
-            while True:
-                job = pipe.recv()
-                try:
-                    pipe.send(("result", _attempt(job, simulator, ask)))
-                except (RobostageError, OSError) as error:
-                    pipe.send(("error", error))
-    except (EOFError, ConnectionError):
-        return  # the parent has finished, or died
+    # The pipe closes when the parent has finished or died.
+    with suppress(EOFError, ConnectionError), closing(EnvCache()) as envs:
+        pipe.send(("ready", None))
+        while True:
+            job = pipe.recv()
+            try:
+                pipe.send(("result", _run_job(job, envs, infer)))
+            except (RobostageError, OSError) as error:
+                pipe.send(("error", error))
 
 
-class _NotTheSimulator(BaseException):
-    """Carries a fault of the policy, or of the line to it, past the handler for the simulator's faults."""
+def _run_job(job: Job, envs: EnvCache, infer: Infer) -> Any:
+    """The job's result, or a `Crash`. The policy's errors and the user's would spoil every job, so are raised."""
+    in_policy = False
 
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-def _attempt(job: Job, simulator: Simulator, ask: Ask) -> Any:
-    def ask_apart(question: Any) -> Any:
-        try:
-            return ask(question)
-        except Exception as error:
-            raise _NotTheSimulator(error) from None
+    def watched_infer(request: Any) -> Any:
+        nonlocal in_policy
+        in_policy = True
+        reply = infer(request)
+        in_policy = False
+        return reply
 
     try:
-        return job.run(simulator, ask_apart)
-    except _NotTheSimulator as carrier:
-        raise carrier.error from None
+        return job.run(envs, watched_infer)
     except sim_package().SimulatorError as error:
         return Crash(str(error))
-    except (RobostageError, OSError):
-        raise  # the user's to put right, and the same for every job
     except Exception as error:
-        simulator.close()
+        if in_policy or isinstance(error, RobostageError | OSError):
+            raise
+        envs.close()
         return Crash(f"{type(error).__name__}: {error}")

@@ -1,24 +1,26 @@
 """Retimed demonstrations played open loop in the simulator: which speeds are physically possible at all."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import product
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from robostage.core import open_dataset
 from robostage.core.errors import DatasetError
-from robostage.core.files import exclusive, write_json
+from robostage.core.files import write_json
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint, to_jsonable
+from robostage.core.outputs import claim_output
 from robostage.core.progress import Progress, say
 from robostage.core.roles import choose_column
-from robostage.train.evaluation.journal import FORMAT_VERSION, Journal, read_journal, read_versioned
-from robostage.train.evaluation.pool import Ask, Crash, run_jobs
+from robostage.train.evaluation.jsonl import FORMAT_VERSION, append_jsonl, read_jsonl, read_versioned
+from robostage.train.evaluation.pool import Crash, Infer, run_jobs
 from robostage.train.evaluation.scores import Outcome, Score, score
 from robostage.train.evaluation.settings import ReplaySettings, worker_count
-from robostage.train.evaluation.simulator import ACTION_WIDTH, Scene, Simulator, sim_package, simulator_versions
+from robostage.train.evaluation.simulator import ACTION_WIDTH, EnvCache, EnvSpec, sim_package, simulator_versions
 from robostage.train.retime import Retimer, RetimeSettings
 
 if TYPE_CHECKING:
@@ -45,49 +47,41 @@ class ReplayResult:
         return f"{self.task}, {self.controller} controller, {self.retiming.describe()}"
 
 
-@dataclass(frozen=True)
-class _Demonstration:
+class _Demonstration(NamedTuple):
     number: int
-    task: str
     start: "Start"
     actions: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
 class _Playback:
-    key: str
-    scene: Scene
-    start: "Start"
-    actions: np.ndarray
+    """A demonstration at one speed. `actions` are as the controller clips them, and `clipped` marks where it does."""
 
-    def run(self, simulator: Simulator, ask: Ask) -> dict[str, Any]:
-        env = simulator.env(self.scene)
-        env.reset(self.start)
+    spec: EnvSpec
+    demonstration: _Demonstration
+    speed: float
+    actions: np.ndarray
+    clipped: np.ndarray
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for playbacks that must end alike. It omits the controller, since those differ only in clipping."""
+        origin = fingerprint([self.spec.task, self.demonstration.start, simulator_versions()])
+        return bytes_fingerprint(origin.encode(), self.actions.tobytes())
+
+    def run(self, envs: EnvCache, infer: Infer) -> dict[str, Any]:
+        env = envs.get(self.spec)
+        env.reset(self.demonstration.start)
         for steps, action in enumerate(self.actions, 1):
             if env.step(action):
                 return {"success": True, "steps": steps}
         return {"success": False, "steps": len(self.actions)}
 
-
-@dataclass
-class _Trial:
-    """One row of the table, as the playbacks that it needs: (episode, speed, playback's key, the clipped steps)."""
-
-    task: str
-    controller: str
-    retiming: RetimeSettings
-    plays: list[tuple[int, float, str, np.ndarray]] = field(default_factory=list)
-
-    def result(self, played: Mapping[str, Mapping[str, Any]]) -> ReplayResult:
-        outcomes = []
-        for number, speed, key, clipped in self.plays:
-            record = played[key]
-            if "crash" in record:
-                outcomes.append(Outcome(self.task, number, speed, crash=record["crash"]))
-            else:
-                steps = record["steps"]
-                outcomes.append(Outcome(self.task, number, speed, record["success"], steps, int(clipped[:steps].sum())))
-        return ReplayResult(self.task, self.controller, self.retiming, score(outcomes), outcomes)
+    def outcome(self, played: Mapping[str, Any]) -> Outcome:
+        episode = self.spec.task, self.demonstration.number, self.speed
+        if "crash" in played:
+            return Outcome(*episode, crash=played["crash"])
+        return Outcome(*episode, played["success"], played["steps"], int(self.clipped[: played["steps"]].sum()))
 
 
 def replay_dataset(
@@ -98,12 +92,18 @@ def replay_dataset(
     `out` remembers every sequence of actions that was played, so a rerun with any settings plays only new ones.
     """
     settings, out = settings or ReplaySettings(), Path(out)
-    demonstrations = _read_demonstrations(dataset, settings)
-    playbacks: dict[str, _Playback] = {}
-    trials = list(_plan(demonstrations, settings, playbacks))
-    with exclusive(out / ".lock", f"the replay in {out}"):
-        played = _play(playbacks, out / "played.jsonl", workers)
-        results = [trial.result(played) for trial in trials]
+    tables = {}
+    for task, demonstrations in _read_demonstrations(dataset, settings).items():
+        controllers = settings.controllers or (sim_package().get_task(task).default_controller,)
+        for controller, scheme in product(controllers, settings.schemes):
+            spec, retiming = EnvSpec(task, controller, settings.libero_assets), settings.retiming(controller, scheme)
+            tables[spec, retiming] = [one for demo in demonstrations for one in _retime(demo, spec, retiming, settings)]
+    with claim_output(out):
+        played = _play(chain(*tables.values()), out / "played.jsonl", workers)
+        results = []
+        for (spec, retiming), playbacks in tables.items():
+            outcomes = [one.outcome(played[one.key]) for one in playbacks]
+            results.append(ReplayResult(spec.task, spec.controller, retiming, score(outcomes), outcomes))
         content = {"dataset": str(dataset), "seed": settings.seed, "simulator": simulator_versions()}
         write_json(out / REPLAY_FILE, {"format_version": FORMAT_VERSION, **content, "results": to_jsonable(results)})
     return results
@@ -121,9 +121,11 @@ def read_replay(path: Path) -> list[ReplayResult]:
         raise DatasetError(f"{path} is damaged ({error!r}).", "Replay again to write it anew.") from error
 
 
-def _read_demonstrations(dataset: str | Path, settings: ReplaySettings) -> list[_Demonstration]:
+def _read_demonstrations(dataset: str | Path, settings: ReplaySettings) -> dict[str, list[_Demonstration]]:
+    """The successful episodes, by task."""
     source = open_dataset(dataset, episodes=settings.episodes)
-    found, failed = [], 0
+    found: dict[str, list[_Demonstration]] = {}
+    failed = 0
     for episode in source:
         task, start = sim_package().recorded_start(episode)
         if not episode.metadata.get("success", True):
@@ -135,7 +137,7 @@ def _read_demonstrations(dataset: str | Path, settings: ReplaySettings) -> list[
                 f"The actions of {episode} have the shape {actions.shape}, or are not all finite.",
                 f"The simulator takes {ACTION_WIDTH} numbers a step. Leave that episode out with --episodes.",
             )
-        found.append(_Demonstration(episode.index, task, start, actions))
+        found.setdefault(task, []).append(_Demonstration(episode.index, start, actions))
     if not found:
         raise DatasetError(f"{dataset} has no successful episode to replay.", "Use a dataset of demonstrations.")
     if failed:
@@ -143,42 +145,25 @@ def _read_demonstrations(dataset: str | Path, settings: ReplaySettings) -> list[
     return found
 
 
-def _plan(
-    demonstrations: Sequence[_Demonstration], settings: ReplaySettings, playbacks: dict[str, _Playback]
-) -> Iterator[_Trial]:
-    """The table's rows. Each distinct playback that they need is added to `playbacks`."""
-    sim = sim_package()
-    for task in dict.fromkeys(demonstration.task for demonstration in demonstrations):
-        controllers = settings.controllers or (sim.get_task(task).default_controller,)
-        for controller, scheme in product(dict.fromkeys(controllers), dict.fromkeys(settings.schemes)):
-            trial = _Trial(task, controller, settings.retiming(controller, scheme))
-            scene, limit = Scene(task, controller, settings.libero_assets), sim.tasks.action_limit(controller)
-            for demonstration in (one for one in demonstrations if one.task == task):
-                retimer = Retimer(demonstration.actions, trial.retiming)
-                origin = fingerprint([task, demonstration.start, simulator_versions()]).encode()
-                for speed in settings.speeds:
-                    rng = np.random.default_rng([settings.seed, demonstration.number])
-                    actions, clipped = _as_played(retimer.episode(speed, rng).actions, limit)
-                    # The controllers differ only in where they clip, so clipped actions alone decide the episode.
-                    key = bytes_fingerprint(origin, actions.tobytes())
-                    playbacks.setdefault(key, _Playback(key, scene, demonstration.start, actions))
-                    trial.plays.append((demonstration.number, speed, key, clipped))
-            yield trial
+def _retime(
+    demonstration: _Demonstration, spec: EnvSpec, retiming: RetimeSettings, settings: ReplaySettings
+) -> Iterator[_Playback]:
+    retimer, limit = Retimer(demonstration.actions, retiming), sim_package().tasks.action_limit(spec.controller)
+    for speed in settings.speeds:
+        actions = retimer.episode(speed, np.random.default_rng([settings.seed, demonstration.number])).actions
+        pause = np.zeros((_STILL_STEPS_AT_END, ACTION_WIDTH), actions.dtype)
+        pause[:, -1] = actions[-1, -1]
+        actions = np.concatenate([actions, pause])
+        clipped = (np.abs(actions[:, :-1]) > limit).any(axis=1)
+        actions[:, :-1] = actions[:, :-1].clip(-limit, limit)
+        yield _Playback(spec, demonstration, speed, actions, clipped)
 
 
-def _as_played(actions: np.ndarray, limit: float) -> tuple[np.ndarray, np.ndarray]:
-    """What the controller makes of `actions` and a pause after them, and which steps it clipped."""
-    pause = np.zeros((_STILL_STEPS_AT_END, ACTION_WIDTH), actions.dtype)
-    pause[:, -1] = actions[-1, -1]
-    played = np.concatenate([actions, pause])
-    clipped = (np.abs(played[:, :-1]) > limit).any(axis=1)
-    played[:, :-1] = played[:, :-1].clip(-limit, limit)
-    return played, clipped
-
-
-def _play(playbacks: Mapping[str, _Playback], path: Path, workers: int | None) -> dict[str, Mapping[str, Any]]:
-    journal = Journal(path)
-    played: dict[str, Mapping[str, Any]] = {record["key"]: record for record in read_journal(path)}
+def _play(needed: Iterable[_Playback], path: Path, workers: int | None) -> dict[str, Mapping[str, Any]]:
+    playbacks: dict[str, _Playback] = {}
+    for playback in needed:
+        playbacks.setdefault(playback.key, playback)
+    played: dict[str, Mapping[str, Any]] = {record["key"]: record for record in read_jsonl(path)}
     to_play = [playback for key, playback in playbacks.items() if key not in played]
     with Progress("Replaying", len(playbacks), "episodes", done=len(playbacks) - len(to_play)) as progress:
         for playback, result in run_jobs(to_play, worker_count(workers)):
@@ -186,6 +171,6 @@ def _play(playbacks: Mapping[str, _Playback], path: Path, workers: int | None) -
                 played[playback.key] = {"crash": result.cause}  # not kept, so that a rerun tries it again
             else:
                 played[playback.key] = {"key": playback.key, **result}
-                journal.append(played[playback.key])
+                append_jsonl(path, played[playback.key])
             progress.advance()
     return played

@@ -1,11 +1,4 @@
-"""An evaluation's folder, for reading.
-
-evaluations/<config>/<run name>/<step>-<controller>[-<tag>]/
-    evaluation.json     the policy and the protocol, which every episode in the folder shares
-    episodes.jsonl      a line for each episode; a later line replaces an earlier one, such as a crash
-    videos/<task>/start<number>_<speed>x.mp4
-    summary.json        the scores, written last: it is absent while episodes are still to run
-"""
+"""Reads an evaluation's folder, whose files docs/evaluation.md describes."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,13 +7,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from robostage.core.errors import DatasetError
-from robostage.train.evaluation.journal import read_journal, read_versioned
+from robostage.train.evaluation.jsonl import read_jsonl, read_versioned
 from robostage.train.evaluation.scores import Outcome, Score, score
 
 EVALUATIONS_FOLDER = "evaluations"
 DESCRIPTION_FILE = "evaluation.json"
 EPISODES_FILE = "episodes.jsonl"
-SUMMARY_FILE = "summary.json"
+SUMMARY_FILE = "summary.json"  # written last, so it marks a finished evaluation
 VIDEOS_FOLDER = "videos"
 OWN_SUITE = "robostage"
 
@@ -58,7 +51,8 @@ class Evaluation:
         path = Path(path)
         description = read_versioned(path / DESCRIPTION_FILE)
         try:
-            outcomes = [Outcome(**record) for record in read_journal(path / EPISODES_FILE)]
+            outcomes = [Outcome(**record) for record in read_jsonl(path / EPISODES_FILE)]
+            # A later line replaces an earlier one of the same episode, such as a crash.
             newest = {(one.task, one.speed, one.start): one for one in outcomes}
             known = {name: description[name] for name in cls.__dataclass_fields__ if name not in ("path", "outcomes")}
             return cls(path=path, outcomes=[newest[key] for key in sorted(newest)], **known)
@@ -86,7 +80,7 @@ class Evaluation:
     def tasks_of(self, suite: str) -> list[str]:
         return [task for task in self.tasks if suite_of(task) == suite]
 
-    def is_even(self, suite: str) -> bool:
+    def is_balanced(self, suite: str) -> bool:
         """Whether at each speed the suite's tasks were run equally often, so that its scores weigh them alike."""
         counts = Counter((one.speed, one.task) for one in self.outcomes if suite_of(one.task) == suite)
         tasks = self.tasks_of(suite)

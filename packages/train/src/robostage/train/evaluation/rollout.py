@@ -1,94 +1,94 @@
-"""One closed-loop episode. This runs in the simulator's process, and asks for each chunk of actions."""
+"""One closed-loop episode. It runs in a worker process, and calls the parent's policy for each action chunk."""
 
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from robostage.core.video import write_video
-from robostage.train.evaluation.pool import Ask
+from robostage.train import tracks
+from robostage.train.evaluation.pool import Infer
 from robostage.train.evaluation.scores import Outcome
-from robostage.train.evaluation.simulator import CONTROL_HZ, Scene, Simulator, sim_package
+from robostage.train.evaluation.simulator import CONTROL_HZ, EnvCache, EnvSpec, sim_package
 
 if TYPE_CHECKING:
     from robostage.sim import Env
 
-type StateKind = Literal["state", "joints", "objects", "state_with_objects", "query_points"]
-
-_STEPS_A_VIDEO_FRAME = 2
+_STEPS_PER_FRAME = 2
 _VIDEO_SIZE = 192
-VIDEO_FPS = CONTROL_HZ / _STEPS_A_VIDEO_FRAME
-_STATES: dict[str, Callable[["Env"], np.ndarray]] = {
+VIDEO_FPS = CONTROL_HZ / _STEPS_PER_FRAME
+# How to read each state column of a recording from the live simulator.
+STATE_READERS: dict[str, Callable[["Env"], np.ndarray]] = {
     "state": lambda env: env.state(),
-    "joints": lambda env: env.joint_state(),
-    "objects": lambda env: env.object_poses(),
+    "joint_state": lambda env: env.joint_state(),
+    "joint_states": lambda env: env.joint_state(),
+    "object_poses": lambda env: env.object_poses(),
     "state_with_objects": lambda env: np.concatenate([env.state(), env.object_poses()]),
 }
 
 
 @dataclass(frozen=True)
-class Senses:
+class PolicyInputs:
     """What the policy looks at: the camera behind each image key of a request, and the kind of its state."""
 
     cameras: tuple[tuple[str, str], ...]
-    state: StateKind | None
+    state: str | None  # one of `STATE_READERS`, or "query_points"
 
     def request(self, env: "Env", image_size: int) -> dict[str, Any]:
         request: dict[str, Any] = {key: env.render(camera, image_size) for key, camera in self.cameras}
         if self.state == "query_points":
-            from robostage.train.tracks import query_points, scene_calibration
-
-            request["observation/query_state"] = query_points(env.state(), scene_calibration(env.scene)).ravel()
+            points = tracks.query_points(env.state(), tracks.scene_calibration(env.scene))
+            request["observation/query_state"] = points.ravel()
         elif self.state is not None:
-            request["observation/state"] = _STATES[self.state](env)
+            request["observation/state"] = STATE_READERS[self.state](env)
         return request | {"prompt": env.task.text}
 
 
 @dataclass(frozen=True)
-class Preflight:
-    """Builds a scene and names the renderer, so that a lack of either shows before a large model is loaded."""
+class SimulatorCheck:
+    """Makes an environment and returns the renderer's name, so that either fails before a large model is loaded."""
 
-    scene: Scene
+    spec: EnvSpec
 
-    def run(self, simulator: Simulator, ask: Ask) -> str:
+    def run(self, envs: EnvCache, infer: Infer) -> str:
         renderer = sim_package().check_renderer()
-        simulator.env(self.scene)
+        envs.get(self.spec)
         return renderer
 
 
 @dataclass(frozen=True)
 class Rollout:
-    scene: Scene
+    spec: EnvSpec
     start: int
     speed: float
     seed: int
     max_steps: int
     replan_steps: int
-    senses: Senses
+    inputs: PolicyInputs
     image_size: int
     video: Path | None = None
 
-    def run(self, simulator: Simulator, ask: Ask) -> Outcome:
-        env = simulator.env(self.scene)
+    def run(self, envs: EnvCache, infer: Infer) -> Outcome:
+        env = envs.get(self.spec)
         env.reset(env.start(self.start, self.seed))
-        # The noise is the same at every speed, which sharpens comparisons between speeds.
-        seeds = np.random.default_rng([self.seed, zlib.crc32(self.scene.task.encode()), self.start])
+        # The policy's sampling noise does not depend on the speed, so speeds are compared on equal terms.
+        seeds = np.random.default_rng([self.seed, zlib.crc32(self.spec.task.encode()), self.start])
         frames = [env.render("agent", _VIDEO_SIZE)] if self.video else []
         steps, clipped_steps, success = 0, 0, False
         while not success and steps < self.max_steps:
-            request = self.senses.request(env, self.image_size) | {"speed": self.speed}
-            chunk = ask((request, int(seeds.integers(2**31))))
+            request = self.inputs.request(env, self.image_size) | {"speed": self.speed}
+            chunk = infer((request, int(seeds.integers(2**31))))
             for action in chunk[: min(self.replan_steps, self.max_steps - steps)]:
                 clipped_steps += bool(np.abs(action[:-1]).max() > env.action_limit)
                 success = bool(env.step(action))
                 steps += 1
-                if self.video and (success or steps % _STEPS_A_VIDEO_FRAME == 0):
+                if self.video and (success or steps % _STEPS_PER_FRAME == 0):
                     frames.append(env.render("agent", _VIDEO_SIZE))
                 if success:
                     break
         if self.video:
             write_video(self.video, frames, VIDEO_FPS)
-        return Outcome(self.scene.task, self.start, self.speed, success, steps, clipped_steps)
+        return Outcome(self.spec.task, self.start, self.speed, success, steps, clipped_steps)

@@ -1,10 +1,11 @@
 """Finding the runs under a project root by the names that users know them by."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from robostage.core.errors import SettingsError, abridge, choices_hint
 from robostage.train.checkpoint import Checkpoint, CheckpointError, saved_steps
+from robostage.train.evaluation.settings import RunSelection
 from robostage.train.experiments import EXPERIMENTS, SHARED_NORM_CONTROLS
 
 _EXPERIMENT_OF_RUN = {one.exp_name: one.name for one in (*EXPERIMENTS, *SHARED_NORM_CONTROLS)}
@@ -15,20 +16,13 @@ def short_name(run: str) -> str:
     return _EXPERIMENT_OF_RUN.get(run, run)
 
 
-def select_runs(
-    folders: Iterable[Path],
-    where: Path,
-    *,
-    only: Sequence[str] | None = None,
-    exclude: Sequence[str] | None = None,
-    train_config: str | None = None,
-) -> list[Path]:
-    """Those of the `<config>/<run name>` folders, found under `where`, that the names pick out."""
-    folders = sorted(folders)
+def select_runs(folders: Iterable[Path], where: Path, selection: RunSelection) -> list[Path]:
+    """Those of the `<config>/<run name>` folders, found under `where`, that `selection` picks out."""
+    folders, train_config = sorted(folders), selection.train_config
     present = [f"{short_name(folder.name)} ({folder.parent.name})" for folder in folders]
     remedy = f"It has:{abridge(present)}" if present else "Train first, with `make train` or `robostage train ablate`."
     known = dict.fromkeys([*_EXPERIMENT_OF_RUN.values(), *(short_name(folder.name) for folder in folders)])
-    wanted, unwanted = ([short_name(name) for name in names or ()] for names in (only, exclude))
+    wanted, unwanted = ([short_name(name) for name in names or ()] for names in (selection.only, selection.exclude))
     for name in (*wanted, *unwanted):
         if name not in known:
             raise SettingsError(f"There is no experiment or run named {name!r}.", choices_hint(name, known))
@@ -49,17 +43,11 @@ def select_runs(
     return chosen
 
 
-def find_trained_runs(
-    project_root: Path,
-    *,
-    only: Sequence[str] | None = None,
-    exclude: Sequence[str] | None = None,
-    train_config: str | None = None,
-) -> list[Path]:
+def find_trained_runs(project_root: Path, selection: RunSelection) -> list[Path]:
     """The folders of the selected runs that have a checkpoint."""
     where = project_root.expanduser().absolute() / "checkpoints"
     folders = [folder for folder in where.glob("*/*") if saved_steps(folder)]
-    return select_runs(folders, where, only=only, exclude=exclude, train_config=train_config)
+    return select_runs(folders, where, selection)
 
 
 def checkpoint_at(path: Path, step: int | None) -> Path:

@@ -1,15 +1,12 @@
 """From episodes to figures: success and realised speed, each with its 95% interval."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
+import scipy  # loads the slow scipy.stats on first use, so simulator workers never do
 
 type Interval = tuple[float, float]
-
-_UPPER_TAIL = 0.975
 
 
 @dataclass(frozen=True)
@@ -65,13 +62,14 @@ def _score(speed: float, outcomes: Sequence[Outcome], steps_at_1x: Mapping[tuple
     paired = [one for one in successes if (one.task, one.start) in steps_at_1x]
     realised, interval = ratio_of_sums([steps_at_1x[one.task, one.start] for one in paired], [o.steps for o in paired])
     steps = sum(one.steps for one in finished)
+    wilson = scipy.stats.binomtest(len(successes), len(finished)).proportion_ci(method="wilson") if finished else None
     return Score(
         speed=speed,
         episodes=len(finished),
         successes=len(successes),
         crashes=len(outcomes) - len(finished),
         success_rate=len(successes) / len(finished) if finished else None,
-        success_interval=wilson_interval(len(successes), len(finished)) if finished else None,
+        success_interval=(float(wilson.low), float(wilson.high)) if wilson else None,
         mean_steps_to_success=sum(one.steps for one in successes) / len(successes) if successes else None,
         realised_speed=realised,
         realised_interval=interval,
@@ -80,23 +78,12 @@ def _score(speed: float, outcomes: Sequence[Outcome], steps_at_1x: Mapping[tuple
     )
 
 
-def wilson_interval(successes: int, trials: int) -> Interval:
-    """Wilson's score interval, which unlike the usual one keeps its width at 0% and 100%."""
-    z = NormalDist().inv_cdf(_UPPER_TAIL)
-    centre = (successes + z**2 / 2) / (trials + z**2)
-    half = z * math.sqrt(successes * (trials - successes) / trials + z**2 / 4) / (trials + z**2)
-    return centre - half if successes else 0.0, centre + half if successes < trials else 1.0
-
-
-def ratio_of_sums(tops: Sequence[float], bottoms: Sequence[float]) -> tuple[float | None, Interval | None]:
-    """sum(tops) / sum(bottoms) for paired values, and its interval by the delta method with Student's t."""
-    if not len(bottoms):
-        return None, None
-    ratio, count = sum(tops) / sum(bottoms), len(bottoms)
-    if count < 2:
+def ratio_of_sums(numerators: Sequence[float], denominators: Sequence[float]) -> tuple[float | None, Interval | None]:
+    """The ratio of the sums of paired values, and its 95% interval by the delta method with Student's t."""
+    count = len(denominators)
+    ratio = sum(numerators) / sum(denominators) if count else None
+    if ratio is None or count < 2:
         return ratio, None
-    from scipy.special import stdtrit
-
-    residuals = np.asarray(tops) - ratio * np.asarray(bottoms)
-    half = float(stdtrit(count - 1, _UPPER_TAIL) * residuals.std(ddof=1) / math.sqrt(count) / np.mean(bottoms))
+    residuals = np.asarray(numerators) - ratio * np.asarray(denominators)
+    half = float(scipy.stats.t.ppf(0.975, count - 1) * scipy.stats.sem(residuals) / np.mean(denominators))
     return ratio, (max(ratio - half, 0.0), ratio + half)

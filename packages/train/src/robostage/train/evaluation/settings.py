@@ -1,20 +1,22 @@
-"""What to replay, and what to evaluate."""
+"""What to replay, to evaluate and to report. The commands' flags come from here, so it imports nothing heavy."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from robostage.core.cli import EpisodeList
 from robostage.core.devices import usable_cores
 from robostage.core.errors import SettingsError, choices_hint
+from robostage.core.settings import Settings, setting
 from robostage.train.experiments import select_experiments
-from robostage.train.retime.settings import RetimeSettings, check_speed
+from robostage.train.retime.settings import RetimeSettings, Scheme, check_speed
 
-CONTROLLERS = ("stock", "widened")
+type Controller = Literal["stock", "widened"]
+
 WIDE_SPEEDS = select_experiments(["range_wide"])[0].speeds
-_MOST_DEFAULT_WORKERS = 16
-RETIMING_CHANGES: tuple[str, ...] = ("action_limit", "gripper_dwell", "catch_up")
+_MAX_DEFAULT_WORKERS = 16
+_RETIMING_CHANGES = ("action_limit", "gripper_dwell", "catch_up")
 
 
 def with_1x(speeds: Iterable[float]) -> tuple[float, ...]:
@@ -23,45 +25,35 @@ def with_1x(speeds: Iterable[float]) -> tuple[float, ...]:
 
 
 def worker_count(workers: int | None) -> int:
-    _require("--workers", workers, 0)
-    return min(usable_cores(), _MOST_DEFAULT_WORKERS) if workers is None else workers
+    if workers is not None and workers < 0:
+        raise SettingsError(f"--workers is {workers}.", "It must be 0 or more.")
+    return min(usable_cores(), _MAX_DEFAULT_WORKERS) if workers is None else workers
 
 
 @dataclass(frozen=True)
-class ReplaySettings:
-    """Every scheme is replayed on every controller at every speed.
+class ReplaySettings(Settings):
+    """Every scheme is replayed on every controller at every speed."""
 
-    Attributes:
-        speeds: 1 is always among them.
-        controllers: `stock`, `widened` or both. Empty means each task's own.
-        schemes: `anchored`, `blocks` or both.
-        changes: `action_limit`, `gripper_dwell` or `catch_up`, in place of those recommended for the controller.
-        episodes: None is all.
-        action_column: None takes the usual name.
-        seed: draws the offsets of `blocks`.
-        libero_assets: LIBERO's assets folder, if it is not where LIBERO puts it.
-    """
-
-    speeds: tuple[float, ...] = WIDE_SPEEDS
-    controllers: tuple[str, ...] = ()
-    schemes: tuple[str, ...] = ("anchored",)
+    speeds: tuple[float, ...] = setting(WIDE_SPEEDS, "1 is always added.")
+    controllers: tuple[Controller, ...] = setting(
+        (), "stock, widened or both.", flags=["--controller"], shown_default="stock for LIBERO, else widened"
+    )
+    schemes: tuple[Scheme, ...] = setting(("anchored",), "anchored, the published blocks, or both.", flags=["--scheme"])
+    # Any of `action_limit`, `gripper_dwell` and `catch_up`, in place of those recommended for the controller.
     changes: Mapping[str, Any] = field(default_factory=dict)
-    episodes: tuple[int, ...] | None = None
-    action_column: str | None = None
-    seed: int = 0
-    libero_assets: str | None = None
+    episodes: tuple[int, ...] | None = setting(None, "Only these, such as 0-9 15.", flag_type=EpisodeList())
+    action_column: str | None = setting(None, "The actions, if they have no usual name.")
+    seed: int = setting(0, "For the offsets of blocks.", at_least=0)
+    libero_assets: str | None = None  # LIBERO's assets folder, if it is not where LIBERO puts it
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         object.__setattr__(self, "speeds", with_1x(self.speeds))
-        _require("--seed", self.seed, 0)
+        self.require("schemes", bool(self.schemes), "anchored, blocks or both")
         for name in self.changes:
-            if name not in RETIMING_CHANGES:
-                raise SettingsError(f"Replay cannot change {name!r}.", choices_hint(name, RETIMING_CHANGES))
-        if not self.schemes:
-            raise SettingsError("There is no scheme to replay.", "Name anchored, blocks or both.")
-        for controller in self.controllers or CONTROLLERS:
-            for scheme in self.schemes:
-                self.retiming(controller, scheme)
+            if name not in _RETIMING_CHANGES:
+                raise SettingsError(f"Replay cannot change {name!r}.", choices_hint(name, _RETIMING_CHANGES))
+        RetimeSettings(**self.changes)  # checks their values
 
     def retiming(self, controller: str, scheme: str) -> RetimeSettings:
         recommended = RetimeSettings.for_controller(controller, scheme=scheme, **self.changes)
@@ -69,53 +61,51 @@ class ReplaySettings:
 
 
 @dataclass(frozen=True)
-class EvalSettings:
-    """A closed-loop evaluation. The defaults are LIBERO's protocol, and None follows the checkpoint.
+class EvalSettings(Settings):
+    """A closed-loop evaluation. The defaults are LIBERO's protocol, and None follows the checkpoint."""
 
-    Attributes:
-        tasks: tasks and suites by name; None is those whose instructions the policy was trained on.
-        speeds: the commanded speeds, to which 1 is added.
-        starts: the episodes for each task and speed. Every speed gets the same starts.
-        controller: `stock` or `widened`.
-        seed: decides the starts and the policy's noise.
-        replan_steps: the actions of each chunk that are carried out before the policy looks again.
-        max_steps: the step cap at 1x, in place of each task's own. Below 1x it is divided by the speed.
-        image_size: the size rendered for the policy; None is 256 for LIBERO, else that of the training data.
-        videos: how many of the first starts are filmed, for each task and speed.
-        tag: keeps this evaluation apart from another of the same checkpoint and controller.
-        libero_assets: LIBERO's assets folder, if it is not where LIBERO puts it.
-    """
-
-    tasks: tuple[str, ...] | None = None
-    speeds: tuple[float, ...] | None = None
-    starts: int = 50
-    controller: str | None = None
-    seed: int = 7
-    replan_steps: int = 5
-    max_steps: int | None = None
-    image_size: int | None = None
-    videos: int = 1
-    tag: str = ""
-    libero_assets: str | None = None
+    tasks: tuple[str, ...] | None = setting(
+        None,
+        "Such as lift, pick_place, libero_10 or libero_10:2.",
+        flags=["--tasks", "--task", "--suite"],
+        shown_default="those that the policy was trained on",
+    )
+    speeds: tuple[float, ...] | None = setting(None, "1 is always added.", shown_default="the run's eval speeds")
+    starts: int = setting(
+        50, "Episodes for each task and speed.", flags=["--starts", "--episodes"], at_least=1, at_most=100_000
+    )
+    controller: Controller | None = setting(None, "The action range, ±1 or ±5.", shown_default="the checkpoint's")
+    seed: int = setting(7, "Decides the starts and the policy's noise.", at_least=0)
+    replan_steps: int = setting(5, "Actions of each chunk that run before the policy looks again.", at_least=1)
+    max_steps: int | None = setting(None, "The step cap at 1x.", shown_default="each task's own", at_least=1)
+    image_size: int | None = setting(
+        None, "Pixels a side.", shown_default="256 for LIBERO, else the training data's", at_least=16, at_most=2048
+    )
+    videos: int = setting(1, "Starts to save as video, for each task and speed.", at_least=0)
+    tag: str = setting("", "A name that keeps these results apart from others of the same checkpoint.")
+    libero_assets: str | None = None  # LIBERO's assets folder, if it is not where LIBERO puts it
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.speeds is not None:
             object.__setattr__(self, "speeds", with_1x(self.speeds))
-        if self.controller not in (None, *CONTROLLERS):
-            raise SettingsError(f"There is no controller {self.controller!r}.", f"Choose {' or '.join(CONTROLLERS)}.")
-        if self.tasks is not None and not self.tasks:
-            raise SettingsError("There is no task to evaluate.", "Name one with --tasks.")
-        if not re.fullmatch(r"[\w.-]{0,64}", self.tag):
-            raise SettingsError(f"--tag is {self.tag!r}.", "Use up to 64 letters, digits, dots and dashes.")
-        _require("--starts", self.starts, 1, 100_000)
-        _require("--seed", self.seed, 0)
-        _require("--replan-steps", self.replan_steps, 1)
-        _require("--max-steps", self.max_steps, 1)
-        _require("--image-size", self.image_size, 16, 2048)
-        _require("--videos", self.videos, 0)
+        self.require("tasks", self.tasks != (), "at least one task")
+        self.require("tag", bool(re.fullmatch(r"[\w.-]{0,64}", self.tag)), "up to 64 letters, digits, dots and dashes")
 
 
-def _require(flag: str, value: int | None, least: int, most: float = math.inf) -> None:
-    if value is not None and not least <= value <= most:
-        allowed = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-        raise SettingsError(f"{flag} is {value}.", f"It must be {allowed}.")
+@dataclass(frozen=True)
+class RunSelection(Settings):
+    """Which of the runs under a project root to take."""
+
+    only: tuple[str, ...] | None = setting(None, "Experiments, or runs by name.", shown_default="all")
+    exclude: tuple[str, ...] | None = setting(None, "Experiments or runs to leave out.")
+    train_config: str | None = setting(None, "Only the runs of this config.")
+
+
+@dataclass(frozen=True)
+class ReportSettings(RunSelection):
+    """What the report covers."""
+
+    all_steps: bool = setting(False, "Show every evaluated step of a run, not only the newest.")
+    clip_speeds: tuple[float, ...] | None = setting(None, "The speeds to play side by side.", shown_default="all")
+    gif: bool = setting(False, "Also write each clip as a GIF, for pages that play no video.")

@@ -1,9 +1,9 @@
-"""The way to the simulator, which is an optional package and slow to set up."""
+"""Access to `robostage.sim`, which is an optional package whose environments are slow to make."""
 
 import functools
 import importlib.metadata
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
 
 from robostage.core.errors import import_extra
 
@@ -25,34 +25,26 @@ def simulator_versions() -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Scene:
-    """What it takes to make an environment."""
+class EnvSpec:
+    """The arguments of `make_env`."""
 
     task: str
     controller: str
     libero_assets: str | None = None
 
 
-class Simulator:
-    """Keeps the last environment for the next job. One is enough, as jobs come task by task."""
+class EnvCache:
+    """Keeps the last environment for the next job. One is enough, as jobs are ordered by task."""
 
     def __init__(self) -> None:
-        self._open: tuple[Scene, Env] | None = None
+        self._open: dict[EnvSpec, Env] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def env(self, scene: Scene) -> "Env":
-        if self._open is None or self._open[0] != scene:
+    def get(self, spec: EnvSpec) -> "Env":
+        if spec not in self._open:
             self.close()
-            env = sim_package().make_env(scene.task, controller=scene.controller, libero_assets=scene.libero_assets)
-            self._open = scene, env
-        return self._open[1]
+            self._open[spec] = sim_package().make_env(**asdict(spec))
+        return self._open[spec]
 
     def close(self) -> None:
-        last, self._open = self._open, None
-        if last is not None:
-            last[1].close()
+        if self._open:
+            self._open.popitem()[1].close()

@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from robostage.train.evaluation.scores import Interval, Score
-from robostage.train.report.findings import Run
+from robostage.train.report.project import Run
 
 _MARKERS = "osD^v<>Ph*"
 _LINES = ("-", "--", ":", "-.")
-_MOST_MARKED_POINTS = 30
+_MAX_MARKED_POINTS = 30
 _DODGE = 0.03  # the share of the speed axis over which the series' error bars are spread
 
 
@@ -61,7 +61,7 @@ def loss_chart(runs: Sequence[Run], metric: str, title: str) -> Figure | None:
     entries = []
     for number, run, points in curves:
         style = _style(number, 0)
-        if len(points) > _MOST_MARKED_POINTS:
+        if len(points) > _MAX_MARKED_POINTS:
             style["marker"] = ""
         entries.append((axes.plot(*zip(*points, strict=True), **style)[0], run.label))
     values = [value for *_, points in curves for _, value in points]
@@ -72,10 +72,10 @@ def loss_chart(runs: Sequence[Run], metric: str, title: str) -> Figure | None:
     return figure
 
 
-def _axes(title: str, across: str, up: str) -> tuple[Figure, Axes]:
+def _axes(title: str, x: str, y: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(5.4, 4.3), layout="constrained")
     axes = figure.subplots()
-    axes.set(title=title, xlabel=across, ylabel=up, axisbelow=True)
+    axes.set(title=title, xlabel=x, ylabel=y, axisbelow=True)
     axes.grid(color="0.88", lw=0.6)
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
@@ -85,8 +85,8 @@ def _speeds(series: Sequence[Series]) -> list[float]:
     return sorted({score.speed for one in series for score in one.scores})
 
 
-def _speed_axes(series: Sequence[Series], title: str, up: str) -> tuple[Figure, Axes]:
-    figure, axes = _axes(title, "Commanded speed", up)
+def _speed_axes(series: Sequence[Series], title: str, y: str) -> tuple[Figure, Axes]:
+    figure, axes = _axes(title, "Commanded speed", y)
     speeds = _speeds(series)
     if len(speeds) <= 7:
         axes.set_xticks(speeds)
@@ -113,11 +113,11 @@ def _draw(
         shift = _DODGE * (speeds[-1] - speeds[0] or 0.2) * (place - (len(series) - 1) / 2) / len(series)
         style = _style(one.run, one.variant)
         points = [(score.speed + shift, *pick(score)) for score in one.scores]
-        for across, _, interval in points:
+        for x, _, interval in points:
             if interval is not None:
-                axes.vlines(across, *interval, color=style["color"], lw=1, alpha=0.6)
+                axes.vlines(x, *interval, color=style["color"], lw=1, alpha=0.6)
         heights = [float("nan") if value is None else value for _, value, _ in points]
-        entries.append((axes.plot([across for across, *_ in points], heights, **style)[0], one.label))
+        entries.append((axes.plot([x for x, *_ in points], heights, **style)[0], one.label))
     return entries
 
 

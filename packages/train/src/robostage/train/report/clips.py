@@ -14,16 +14,16 @@ from robostage.train.evaluation.rollout import VIDEO_FPS
 from robostage.train.evaluation.scores import Outcome
 from robostage.train.evaluation.simulator import CONTROL_HZ
 
-_MOST_COLUMNS = 7
+_MAX_COLUMNS = 7
 _CAPTION_HEIGHT = 26
 _GAP = 4
-_FLICKER = 14  # of 255
+_FLICKER = 14  # of 255; a smaller change of a pixel is taken for compression noise
 _SECONDS_HELD_AT_END = 1.5
 _PLAYING, _SUCCEEDED, _FAILED = "#1c2430", "#1a7f37", "#b42318"
 
 
-def filmed_start(evaluation: Evaluation, task: str, speeds: Collection[float] | None) -> list[Outcome]:
-    """The episodes of the first start that is filmed at the most speeds, whether it went well or not."""
+def outcomes_with_video(evaluation: Evaluation, task: str, speeds: Collection[float] | None) -> list[Outcome]:
+    """The episodes of the first start that has videos at the most speeds, whether it went well or not."""
     by_start: dict[int, list[Outcome]] = {}
     for one in evaluation.outcomes:
         wanted = one.task == task and one.crash is None and (speeds is None or one.speed in speeds)
@@ -41,7 +41,7 @@ def write_clip(path: Path, evaluation: Evaluation, outcomes: Sequence[Outcome], 
 
 
 def _write_gif(path: Path, frames: Sequence[np.ndarray]) -> None:
-    """A GIF stores only the pixels that change, so all frames share a palette and the video's flicker is held still."""
+    """A GIF stores only the pixels that change, so one palette and ignoring compression noise keep it small."""
     samples = np.concatenate([frames[0], frames[len(frames) // 2], frames[-1]])
     palette = Image.fromarray(samples).quantize(255, Image.Quantize.FASTOCTREE, kmeans=3)
     shown, pictures = frames[0], []
@@ -54,7 +54,7 @@ def _write_gif(path: Path, frames: Sequence[np.ndarray]) -> None:
 
 
 def _pictures(videos: Sequence[Sequence[np.ndarray]], outcomes: Sequence[Outcome]) -> Iterator[Image.Image]:
-    rows = math.ceil(len(videos) / _MOST_COLUMNS)
+    rows = math.ceil(len(videos) / _MAX_COLUMNS)
     columns = math.ceil(len(videos) / rows)
     height, width = videos[0][0].shape[:2]
     across, down = width + _GAP, height + _CAPTION_HEIGHT + _GAP

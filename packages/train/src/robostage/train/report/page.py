@@ -1,46 +1,25 @@
 """Writing the report's folder."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from matplotlib.figure import Figure
 
 from robostage.core.errors import DatasetError
 from robostage.core.files import atomic_file
 from robostage.core.html import file_uri, render_page
 from robostage.core.progress import say
 from robostage.train.evaluation.results import Evaluation
+from robostage.train.evaluation.settings import ReportSettings
 from robostage.train.evaluation.tables import SCORE_HEADER, brief_cell, score_cells
 from robostage.train.report import charts
-from robostage.train.report.clips import filmed_start, write_clip
-from robostage.train.report.findings import Findings, Run, gather
-from robostage.train.report.records import write_records
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from robostage.train.report.clips import outcomes_with_video, write_clip
+from robostage.train.report.data_files import write_data_files
+from robostage.train.report.project import ProjectResults, Run, read_project
 
 _LOSSES = {"loss": "Training loss", "held_out_loss": "Held-out loss", "track_loss": "Track loss"}
-_CLIPS_A_SUITE = 2  # for each evaluation; one for every LIBERO task would make the page too large to send
-
-
-@dataclass(frozen=True)
-class ReportSettings:
-    """What the report covers.
-
-    Attributes:
-        only, exclude: experiments, or runs by name. None is all, and none.
-        train_config: only the runs of this config.
-        all_steps: every evaluated step of a run, and not only the newest.
-        clip_speeds: the speeds in the side-by-side clips. None is all that were filmed.
-        gif: also write each clip as a GIF, for pages that play no video.
-    """
-
-    only: tuple[str, ...] | None = None
-    exclude: tuple[str, ...] | None = None
-    train_config: str | None = None
-    all_steps: bool = False
-    clip_speeds: tuple[float, ...] | None = None
-    gif: bool = False
+_CLIPS_PER_SUITE = 2  # for each evaluation; one for every LIBERO task would make the page too large to send
 
 
 def write_report(
@@ -49,47 +28,41 @@ def write_report(
     """Report on whatever `project_root` holds, into `out` (by default its `report` folder); return the page's path."""
     settings, root = settings or ReportSettings(), Path(project_root).expanduser().absolute()
     out = Path(out).expanduser() if out else root / "report"
-    findings = gather(
-        root,
-        only=settings.only,
-        exclude=settings.exclude,
-        train_config=settings.train_config,
-        all_steps=settings.all_steps,
-    )
-    suites = [_suite_section(findings, suite, settings, out) for suite in findings.suites]
+    project = read_project(root, settings)
+    suites = [_suite_section(project, suite, settings, out) for suite in project.suites]
     losses = [
         _saved(figure, out / "figures" / f"{metric}.png", title)
         for metric, title in _LOSSES.items()
-        if (figure := charts.loss_chart(findings.runs, metric, title)) is not None
+        if (figure := charts.loss_chart(project.runs, metric, title)) is not None
     ]
-    write_records(out, findings)
+    write_data_files(out, project)
     page = out / "report.html"
     render_page(
         page,
         __package__,
         "report.html",
         title="Commanded speed: report",
-        findings=findings,
+        project=project,
         suites=suites,
         losses=losses,
         header=SCORE_HEADER,
         cells=score_cells,
     )
-    for note in findings.notes:
+    for note in project.notes:
         say(note)
     return page
 
 
-def _suite_section(findings: Findings, suite: str, settings: ReportSettings, out: Path) -> dict[str, Any]:
-    pairs = findings.evaluations_of(suite)
+def _suite_section(project: ProjectResults, suite: str, settings: ReportSettings, out: Path) -> dict[str, Any]:
+    pairs = project.evaluations_of(suite)
     series = [
-        charts.Series(run.label_of(one), findings.runs.index(run), variant, one.scores(suite))
-        for run in findings.runs
+        charts.Series(run.label_of(one), project.runs.index(run), variant, one.scores(suite))
+        for run in project.runs
         for variant, one in enumerate(one for one in run.evaluations if suite in one.suites)
     ]
     subjects = list(dict.fromkeys(one.subject(suite) for _, one in pairs))
     if len({frozenset(one.tasks_of(suite)) for _, one in pairs}) > 1:
-        findings.notes.append(f"The evaluations on {'; '.join(subjects)} share a chart, but not their tasks.")
+        project.notes.append(f"The evaluations on {'; '.join(subjects)} share a chart, but not their tasks.")
     figures = out / "figures"
     return {
         "title": subjects[0] if len(subjects) == 1 else f"{suite} tasks",
@@ -105,7 +78,7 @@ def _suite_section(findings: Findings, suite: str, settings: ReportSettings, out
                 "label": run.label_of(one),
                 "evaluation": one,
                 "tasks": one.tasks_of(suite),
-                "clips": list(_clips(findings, run, one, suite, settings, out)),
+                "clips": list(_clips(project, run, one, suite, settings, out)),
             }
             for run, one in pairs
         ],
@@ -113,21 +86,21 @@ def _suite_section(findings: Findings, suite: str, settings: ReportSettings, out
 
 
 def _clips(
-    findings: Findings, run: Run, evaluation: Evaluation, suite: str, settings: ReportSettings, out: Path
+    project: ProjectResults, run: Run, evaluation: Evaluation, suite: str, settings: ReportSettings, out: Path
 ) -> Iterator[dict[str, Any]]:
-    filmed = [filmed_start(evaluation, task, settings.clip_speeds) for task in evaluation.tasks_of(suite)]
-    for outcomes in [outcomes for outcomes in filmed if outcomes][:_CLIPS_A_SUITE]:
+    filmed = [outcomes_with_video(evaluation, task, settings.clip_speeds) for task in evaluation.tasks_of(suite)]
+    for outcomes in [outcomes for outcomes in filmed if outcomes][:_CLIPS_PER_SUITE]:
         task = outcomes[0].task
         path = out / "clips" / run.config / run.name / f"{evaluation.path.name}-{task.replace(':', '-')}.mp4"
         try:
             write_clip(path, evaluation, outcomes, gif=settings.gif)
         except DatasetError as error:
-            findings.notes.append(f"A clip is left out. {error.problem} Delete it and evaluate again to film it anew.")
+            project.notes.append(f"A clip is left out. {error.problem} Delete it and evaluate again to record it anew.")
             continue
         yield {"uri": file_uri(path), "task": task, "start": outcomes[0].start}
 
 
-def _saved(figure: "Figure", path: Path, description: str) -> dict[str, str]:
+def _saved(figure: Figure, path: Path, description: str) -> dict[str, str]:
     with atomic_file(path) as partial:
         figure.savefig(partial, dpi=150)
     return {"uri": file_uri(path), "description": description}

@@ -1,7 +1,8 @@
 """The `anchored` scheme: steps that start at any frame and cover about `speed` source steps each.
 
-Each source step is given a duration in retimed steps: 1/speed, or longer where the limit or the dwell asks for it.
-The running sum of these durations is a clock, and retimed steps are evenly spaced on it from one cut to the next.
+Each source step is given a duration in retimed steps: 1/speed, or longer if it would exceed the action limit or is in
+the dwell after a gripper switch. The running sum of these durations is the clock. No retimed step may span a cut (a
+gripper switch, or the end of a dwell), and between two cuts the steps are evenly spaced on the clock.
 """
 
 import math
@@ -31,27 +32,27 @@ class AnchoredSchedule:
         shortest = np.maximum(effort, dwelling)
         durations = np.maximum(shortest, 1 / _free_speed(speed, length, int(dwelling.sum()), settings.catch_up))
 
-        # Cutting where a dwell ends keeps its steps whole, and leaves the rounding to the free motion around it.
+        # A cut at the end of each dwell keeps the dwell's steps exactly as they were recorded.
         dwell_ends = np.flatnonzero(dwelling[:-1] & ~dwelling[1:]) + 1
         self._cuts: list[int] = sorted({0, *switches.tolist(), *dwell_ends.tolist(), length})
         self._clock = np.concatenate([[0.0], np.cumsum(durations)])
         self._frames = np.arange(length + 1, dtype=np.float64)
-        # From each frame to the next cut: the share of its time that the least compressible step needs.
-        self._tightness = shortest / durations
+        # How far the durations from each frame to the next cut may shrink: 1 is not at all, and 0.5 is to a half.
+        self._min_scale = shortest / durations
         for first, end in pairwise(self._cuts):
-            self._tightness[first:end] = np.maximum.accumulate(self._tightness[first:end][::-1])[::-1]
+            self._min_scale[first:end] = np.maximum.accumulate(self._min_scale[first:end][::-1])[::-1]
 
-    def times(self, start: int, most_steps: int | None) -> np.ndarray:
-        """The source times that bound the steps from frame `start` on: to the end, or `most_steps` of them."""
-        wanted = math.inf if most_steps is None else most_steps + 1
+    def times(self, start: int, max_steps: int | None) -> np.ndarray:
+        """The source times that bound the steps from frame `start` on: to the end, or `max_steps` of them."""
+        wanted = math.inf if max_steps is None else max_steps + 1
         origin = self._clock.item(start)
         ticks: list[float] = []
         first = start
         for end in self._cuts[bisect_right(self._cuts, start) :]:
             begins, ends = self._clock.item(first), self._clock.item(end)
-            # Counting from the origin, and not from the last cut, lets one cut's rounding be repaid at the next.
+            # Steps are counted from the chunk's start, so that rounding errors do not add up from cut to cut.
             on_time = math.floor(ends - origin + 0.5 + _ROUNDING) - len(ticks)
-            fewest = math.ceil((ends - begins) * self._tightness.item(first) - _ROUNDING)
+            fewest = math.ceil((ends - begins) * self._min_scale.item(first) - _ROUNDING)
             count = max(on_time, fewest, 1)
             tick = (ends - begins) / count
             ticks += [begins + tick * step for step in range(int(min(count, wanted - len(ticks))))]

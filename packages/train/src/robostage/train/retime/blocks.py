@@ -40,9 +40,9 @@ class BlocksSchedule:
         self._cuts = cuts
         self._block, self._steps = Fraction(speed).limit_denominator(_LARGEST_DENOMINATOR).as_integer_ratio()
 
-    def times(self, start: int, most_steps: int | None, rng: np.random.Generator) -> np.ndarray:
-        """The source times that bound the steps, from the last valid observation at or before frame `start`."""
-        wanted = math.inf if most_steps is None else most_steps + 1
+    def times(self, start: int, max_steps: int | None, rng: np.random.Generator) -> np.ndarray:
+        """The source times that bound the steps. They begin at `start`, or at the start of the block it is in."""
+        wanted = math.inf if max_steps is None else max_steps + 1
         block, steps = self._block, self._steps
         offsets = rng.integers(block, size=len(self._cuts) - 1).tolist()
         times: list[float] = []

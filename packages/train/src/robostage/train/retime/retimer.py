@@ -1,6 +1,5 @@
-"""Actions at the source times that a scheme chooses."""
+"""Resamples an episode's actions at the source times that a scheme (`anchored` or `blocks`) chooses."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from robostage.train.retime.settings import RetimeSettings, check_speed
 type Seed = np.random.Generator | int
 
 _ROUNDING = 1e-9
-_REMEMBERED_SPEEDS = 32
+_MAX_CACHED_SPEEDS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +45,7 @@ class Retimer:
         self.settings = settings = settings or RetimeSettings()
         self._source = source = _checked(actions)
         self.length, width = source.shape
-        is_gripper = _gripper_mask(settings.gripper_columns, width)
-        self._is_gripper = is_gripper
+        self._is_gripper = is_gripper = _gripper_mask(settings.gripper_columns, width)
         self._absolute = settings.action_space == "absolute"
 
         values = source.astype(np.float64)
@@ -100,7 +98,7 @@ class Retimer:
             times = np.concatenate([times, np.full(horizon - steps, times[-1])])
         actions = self._actions_between(times)
         if unchanged:
-            actions[:steps] = self._source[start : start + steps]  # to the bit, which differences of sums are not
+            actions[:steps] = self._source[start : start + steps]  # differences of a running sum would be rounded
         return Retimed(actions, times[:-1] < self.length, times)
 
     def _schedule(self, speed: float) -> AnchoredSchedule | BlocksSchedule:
@@ -111,7 +109,7 @@ class Retimer:
                 schedule = BlocksSchedule(self._cuts, speed)
             else:
                 schedule = AnchoredSchedule(self._effort, self._switches, speed, self.settings)
-            if len(self._schedules) < _REMEMBERED_SPEEDS:
+            if len(self._schedules) < _MAX_CACHED_SPEEDS:
                 self._schedules[speed] = schedule
         return schedule
 
@@ -134,7 +132,7 @@ def retime_episode(
 
     Any field of `RetimeSettings` can be given as a keyword, such as `action_limit=1.0` or `gripper_columns=()`.
     """
-    return Retimer(actions, _changed(settings, changes)).episode(speed, rng).actions
+    return Retimer(actions, (settings or RetimeSettings()).updated(changes)).episode(speed, rng).actions
 
 
 def retime_chunk(
@@ -151,12 +149,8 @@ def retime_chunk(
 
     Keywords are those of `retime_episode`. A `blocks` chunk may begin before `start`: `Retimer.chunk` says where.
     """
-    chunk = Retimer(actions, _changed(settings, changes)).chunk(start, speed, horizon, rng)
+    chunk = Retimer(actions, (settings or RetimeSettings()).updated(changes)).chunk(start, speed, horizon, rng)
     return chunk.actions, chunk.valid
-
-
-def _changed(settings: RetimeSettings | None, changes: dict[str, Any]) -> RetimeSettings:
-    return dataclasses.replace(settings, **changes) if settings else RetimeSettings(**changes)
 
 
 def _checked(actions: ArrayLike) -> np.ndarray:

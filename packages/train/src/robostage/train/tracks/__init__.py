@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING
 
 from robostage.core.lazy import lazy_names
+from robostage.train.tracks.calibration import Calibration, CalibrationSet, Camera, read_calibrations
+from robostage.train.tracks.scenes import scene_calibration
+from robostage.train.tracks.settings import TrackSettings
 
-if TYPE_CHECKING:
-    from robostage.train.tracks.calibration import Calibration, CalibrationSet, Camera, read_calibrations
+if TYPE_CHECKING:  # these load scipy, OpenCV and pyarrow, so they are imported on first use
     from robostage.train.tracks.gripper import query_points
-    from robostage.train.tracks.labelling import TrackSettings, label_tracks
-    from robostage.train.tracks.scenes import scene_calibration
+    from robostage.train.tracks.labelling import label_tracks
 
 __all__ = [
     "Calibration",
@@ -21,12 +22,4 @@ __all__ = [
     "scene_calibration",
 ]
 
-__getattr__ = lazy_names(
-    __name__,
-    {
-        "calibration": ("Calibration", "CalibrationSet", "Camera", "read_calibrations"),
-        "gripper": ("query_points",),
-        "labelling": ("TrackSettings", "label_tracks"),
-        "scenes": ("scene_calibration",),
-    },
-)
+__getattr__ = lazy_names(__name__, {"gripper": ("query_points",), "labelling": ("label_tracks",)})

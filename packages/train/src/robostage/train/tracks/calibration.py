@@ -1,4 +1,4 @@
-"""Where the two cameras are and how they see, and the JSON that says so."""
+"""The intrinsics and poses of the two cameras, and their JSON form."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,10 +10,11 @@ import numpy as np
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.files import read_json
 from robostage.core.fingerprints import to_jsonable
+from robostage.core.outputs import check_version
 
 RECORD_FILE = Path("meta/tracks.json")
 FORMAT_VERSION = 1
-_NEAREST = 1e-3  # metres
+_NEAR_PLANE = 1e-3  # metres
 
 type Matrix = tuple[tuple[float, ...], ...]
 
@@ -30,11 +31,9 @@ def _numbers(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _check_version(value: Mapping[str, Any]) -> None:
-    version = _numbers("version", value.get("version", FORMAT_VERSION), ())
-    if version > FORMAT_VERSION:
-        raise SettingsError(
-            f"It has version {version:g}, and this robostage reads {FORMAT_VERSION}.", "Upgrade robostage."
-        )
+    """A calibration that a user typed may leave its version out, or give it as 1.0."""
+    version = _numbers("version", value.get("version", 1), ())
+    check_version("It", int(np.ceil(version)), FORMAT_VERSION, SettingsError)
 
 
 @dataclass(frozen=True)
@@ -66,10 +65,10 @@ class Camera:
         """Points (..., 3) as (x, y) over the image's size, kept within -1..2. Those behind the camera are at -1."""
         pose = np.array(self.pose)
         rays = (points - pose[:3, 3]) @ pose[:3, :3] @ np.array(self.intrinsics).T
-        image = (rays[..., :2] / np.maximum(rays[..., 2:], _NEAREST) + 0.5) / self.image_size[::-1]
+        image = (rays[..., :2] / np.maximum(rays[..., 2:], _NEAR_PLANE) + 0.5) / self.image_size[::-1]
         if self.mirrored:
             image[..., 0] = 1 - image[..., 0]
-        return np.where(rays[..., 2:] < _NEAREST, -1, image.clip(-1, 2))
+        return np.where(rays[..., 2:] < _NEAR_PLANE, -1, image.clip(-1, 2))
 
 
 @dataclass(frozen=True)

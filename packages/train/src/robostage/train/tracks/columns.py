@@ -13,7 +13,7 @@ LONG_TARGETS_COLUMN = "track_targets_long"  # (window, 39, 2)
 VISIBILITY_COLUMN = "track_visibility"  # (window, 39) bool: False when out of view, lost, or past the end
 
 PUBLISHED_WINDOW = 16
-DEFAULT_WINDOW = 40  # 16 steps at 2x, with room for free motion that runs 25% faster to win back a dwell
+DEFAULT_WINDOW = 40  # covers 16 steps at 2x, even where retiming goes 25% faster to make up for a gripper dwell
 
 GRID_SIDE = 5
 NUM_GRIPPER_POINTS = 7

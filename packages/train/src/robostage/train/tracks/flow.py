@@ -7,7 +7,7 @@ import numpy as np
 
 from robostage.train.tracks.columns import grid_points
 
-WORKING_SIZE = 256  # frames are scaled until their longer side is this, so that pixel limits mean one thing
+WORKING_SIZE = 256  # frames are scaled until their longer side is this, so `max_error` suits any image size
 _SHORTEST_SIDE = 64
 
 
@@ -35,7 +35,7 @@ def track_grid(
     points = np.tile(grid, (length, window, 1, 1))
     followed = np.zeros(points.shape[:-1], bool)
     followed[:, 0] = True
-    # One pair of flow fields a frame serves every grid in flight, so a longer window costs no more time.
+    # The flow between two frames is computed once and moves the grids of all launches, so a longer window is no slower.
     estimator = cv2.DISOpticalFlow_create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
     estimator.setFinestScale(1)
     before = None

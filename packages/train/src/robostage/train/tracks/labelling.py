@@ -1,9 +1,7 @@
 """Writes a copy of a LeRobot dataset with point tracks."""
 
-import math
 import shutil
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,52 +9,28 @@ import numpy as np
 
 from robostage.core import open_dataset
 from robostage.core.devices import opencv_on_one_thread, usable_cores
-from robostage.core.errors import DatasetError, SettingsError, abridge, choices_hint
-from robostage.core.files import atomic_file, exclusive, read_json, remove_partials, write_json
-from robostage.core.fingerprints import bytes_fingerprint, differences, fingerprint
+from robostage.core.errors import DatasetError, SettingsError, choices_hint
+from robostage.core.files import atomic_file
+from robostage.core.fingerprints import bytes_fingerprint, fingerprint
+from robostage.core.outputs import claim_output
 from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress, say
 from robostage.core.readers.lerobot import LeRobotEpisode, LeRobotSource
 from robostage.core.roles import choose_column, is_wrist_camera
-from robostage.train.tracks import columns, copying
-from robostage.train.tracks.calibration import RECORD_FILE, Calibration, CalibrationSet, read_calibrations
+from robostage.train.tracks import columns, lerobot_copy
+from robostage.train.tracks.calibration import RECORD_FILE, Calibration, CalibrationSet
 from robostage.train.tracks.flow import in_image
 from robostage.train.tracks.gripper import STATE_WIDTH, query_points
 from robostage.train.tracks.labels import Labels, empty_columns, label_episode
 from robostage.train.tracks.preview import write_preview
 from robostage.train.tracks.scenes import ANY_LIBERO_SCENE, SCENE_NAMES, libero_scene_at, scene_calibration
+from robostage.train.tracks.settings import TrackSettings
 
 PREVIEW_FILE = Path("tracks_preview.png")
 _WORK_FOLDER = ".labels"
-_WRITER_MARKER = Path("meta/robostage.json")  # it would let `sim record` append unlabelled episodes to the copy
+_RECORDING_FILE = Path("meta/robostage.json")  # not copied, or `sim record` could append unlabelled episodes
 _FROM_FILE = "file"  # the scene's name, where the user gave the calibration
-_LONGEST_WINDOW = 256
-_LEAST_IN_VIEW = 0.25
-
-
-@dataclass(frozen=True)
-class TrackSettings:
-    """How to label. With neither `scene` nor `calibration`, each episode must name its scene, as ours do."""
-
-    scene: str | None = None  # a scene's name, or `libero` to tell LIBERO's scenes apart by where the hand starts
-    calibration: Calibration | None = None
-    state_column: str | None = None
-    wrist_camera: str | None = None
-    window: int = columns.DEFAULT_WINDOW
-    max_flow_error: float = 0.5  # pixels, at 256 on the longer side
-
-    def __post_init__(self) -> None:
-        known = (ANY_LIBERO_SCENE, *SCENE_NAMES)
-        if self.scene is not None and self.calibration is not None:
-            raise SettingsError("Both --scene and --calibration were given.", "Give one of them.")
-        if self.scene is not None and self.scene not in known:
-            raise SettingsError(f"There is no scene {self.scene!r}.", choices_hint(self.scene, known))
-        if not columns.PUBLISHED_WINDOW <= self.window <= _LONGEST_WINDOW:
-            raise SettingsError(
-                f"--window is {self.window}.", f"Choose {columns.PUBLISHED_WINDOW} to {_LONGEST_WINDOW}."
-            )
-        if not 0 < self.max_flow_error < math.inf:
-            raise SettingsError(f"--max-flow-error is {self.max_flow_error}.", "Give a positive number of pixels.")
+_MIN_SHARE_IN_VIEW = 0.25
 
 
 def label_tracks(
@@ -66,13 +40,9 @@ def label_tracks(
     out = Path(out)
     if workers is not None and workers < 0:
         raise SettingsError(f"--workers is {workers}.", "Choose 0 or more.")
-    job = _Job(_open_source(Path(source), out), out, settings or TrackSettings())
-    job.check_output()
-    with exclusive(out / ".lock", str(out)):
-        job.check_output()
-        remove_partials(out)
-        write_json(out / RECORD_FILE, job.record)
-        job.run(usable_cores() if workers is None else max(workers, 1))
+    labeller = _Labeller(_open_source(Path(source), out), out, settings or TrackSettings())
+    with claim_output(out, str(RECORD_FILE), labeller.description):
+        labeller.run(usable_cores() if workers is None else max(workers, 1))
     return out
 
 
@@ -119,8 +89,8 @@ def _choose_scene(episode: LeRobotEpisode, hand: np.ndarray, settings: TrackSett
     return str(scene)
 
 
-class _Job:
-    """Making one checks every episode's state and scene, so that a fault shows before any frame is decoded."""
+class _Labeller:
+    """Its constructor checks every episode's state and scene, so that a fault shows before any frame is decoded."""
 
     def __init__(self, source: LeRobotSource, out: Path, settings: TrackSettings) -> None:
         self.source, self.out, self.settings = source, out, settings
@@ -131,14 +101,14 @@ class _Job:
                 "Name a column with the hand's position (3), axis-angle (3) and finger joints (2) in --state-column.",
             )
         self.wrist = _choose_wrist_camera(source, settings.wrist_camera)
-        self.data_files = copying.data_files(source)
-        self.plain_files = copying.other_files(
-            source, {*self.data_files, copying.INFO_FILE, RECORD_FILE, PREVIEW_FILE, _WRITER_MARKER}
+        self.data_files = lerobot_copy.data_files(source)
+        self.unchanged_files = lerobot_copy.other_files(
+            source, {*self.data_files, lerobot_copy.INFO_FILE, RECORD_FILE, PREVIEW_FILE, _RECORDING_FILE}
         )
         self.calibrations: dict[int, Calibration] = {}
-        self.record = self._survey()
+        self.description = self._check_episodes()
 
-    def _survey(self) -> dict[str, Any]:
+    def _check_episodes(self) -> dict[str, Any]:
         """Find each episode's calibration, and return what decides the output, for meta/tracks.json."""
         scenes: dict[str, Calibration] = {}
         tasks: dict[str, set[str]] = {}
@@ -155,13 +125,13 @@ class _Job:
             tasks.setdefault(episode.task, set()).add(scene)
             digests.append((scene, bytes_fingerprint(states.tobytes())))
             in_view.append(in_image(query_points(states, scenes[scene])[:, columns.AGENT_GRIPPER_POINTS]).mean())
-        if np.mean(in_view) < _LEAST_IN_VIEW:
+        if np.mean(in_view) < _MIN_SHARE_IN_VIEW:
             raise DatasetError(
                 f"With this calibration, {1 - np.mean(in_view):.0%} of gripper points are outside the agent view.",
                 "Check the scene, or that the calibration and the state share one frame and are in metres.",
             )
         sizes = [
-            (str(path), (self.source.path / path).stat().st_size) for path in (*self.data_files, *self.plain_files)
+            (str(path), (self.source.path / path).stat().st_size) for path in (*self.data_files, *self.unchanged_files)
         ]
         return {
             **CalibrationSet(scenes, {task: tuple(sorted(names)) for task, names in tasks.items()}).to_json(),
@@ -171,16 +141,6 @@ class _Job:
             "window": self.settings.window,
             "max_flow_error": self.settings.max_flow_error,
         }
-
-    def check_output(self) -> None:
-        if read_calibrations(self.out) is not None:
-            if changes := differences(read_json(self.out / RECORD_FILE), self.record):
-                raise SettingsError(
-                    f"{self.out} was labelled from other data or with other settings:{abridge(changes)}",
-                    "Choose another output, or remove this one.",
-                )
-        elif self.out.is_file() or any(file.is_file() for file in self.out.rglob("[!.]*")):
-            raise SettingsError(f"{self.out} already holds other files.", "Choose a new or empty folder.")
 
     def run(self, workers: int) -> None:
         added = empty_columns(self.settings.window)
@@ -200,20 +160,20 @@ class _Job:
                 for index in indices:
                     next(finished)
                     progress.advance(lengths[index] if index in unlabelled else 0)
-                copying.write_with_columns(self.source, indices, self.out / path, self._load_columns)
+                lerobot_copy.write_with_columns(self.source, indices, self.out / path, self._load_columns)
                 for index in indices:
                     self._saved(index).unlink()
 
-        missing = [path for path in self.plain_files if not (self.out / path).is_file()]
+        missing = [path for path in self.unchanged_files if not (self.out / path).is_file()]
         with Progress("Copying", len(missing), "files") as progress:
             for path in missing:
-                copying.copy_file(self.source.path / path, self.out / path)
+                lerobot_copy.copy_file(self.source.path / path, self.out / path)
                 progress.advance()
         shutil.rmtree(self.out / _WORK_FOLDER, ignore_errors=True)
-        copying.write_info(self.source, self.out, added)
+        lerobot_copy.write_info(self.source, self.out, added)
 
     def _saved(self, index: int) -> Path:
-        """Labels wait on disk until their data file is written, since one v3.0 file can hold hours of work."""
+        """Where an episode's labels are kept until its data file is written; a v3.0 file can take hours to label."""
         return self.out / _WORK_FOLDER / f"{index}.npz"
 
     def _label(self, index: int) -> None:

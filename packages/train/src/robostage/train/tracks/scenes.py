@@ -1,7 +1,6 @@
-"""The cameras of the simulator's scenes, as figures, so that labelling and serving need no simulator."""
+"""The calibration of the simulator's cameras, as constants, so that labelling and serving need no simulator."""
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from robostage.core.errors import SettingsError, choices_hint
 from robostage.train.tracks.calibration import Calibration, Camera
@@ -19,7 +18,7 @@ _AGENT_VIEWS = {
     "libero_floor": ((0.8965774, 0, 0.65), _STEEP),
 }
 _WRIST_VIEW = ((0.05, 0, -0.097), (0, 1, 1, 0))
-_AGENT_FIELD, _WRIST_FIELD = 45, 75  # degrees
+_AGENT_FOV, _WRIST_FOV = 45, 75  # degrees
 _SIZE = 256
 
 # LIBERO's robot stands in a different place in each scene, and every episode starts near its home pose.
@@ -34,8 +33,10 @@ _NEAR_HOME = 0.08
 SCENE_NAMES = tuple(_AGENT_VIEWS)
 
 
-def _mujoco_camera(position: tuple[float, ...], quaternion: tuple[float, ...], field: float) -> Camera:
-    focal, centre = _SIZE / 2 / np.tan(np.radians(field) / 2), (_SIZE - 1) / 2
+def _mujoco_camera(position: tuple[float, ...], quaternion: tuple[float, ...], fov: float) -> Camera:
+    from scipy.spatial.transform import Rotation  # not at the top, since `--help` imports this module
+
+    focal, centre = _SIZE / 2 / np.tan(np.radians(fov) / 2), (_SIZE - 1) / 2
     pose = np.eye(4)
     pose[:3, :3] = Rotation.from_quat(quaternion, scalar_first=True).as_matrix() * (1, -1, -1)  # MuJoCo looks along -z
     pose[:3, 3] = position
@@ -48,7 +49,7 @@ def scene_calibration(scene: str) -> Calibration:
     """The calibration of `robostage` (our own tasks) or of one of LIBERO's scenes, such as `libero_kitchen`."""
     if scene not in _AGENT_VIEWS:
         raise SettingsError(f"There is no scene {scene!r}.", choices_hint(scene, _AGENT_VIEWS))
-    return Calibration(_mujoco_camera(*_AGENT_VIEWS[scene], _AGENT_FIELD), _mujoco_camera(*_WRIST_VIEW, _WRIST_FIELD))
+    return Calibration(_mujoco_camera(*_AGENT_VIEWS[scene], _AGENT_FOV), _mujoco_camera(*_WRIST_VIEW, _WRIST_FOV))
 
 
 def libero_scene_at(hand: np.ndarray) -> str | None:

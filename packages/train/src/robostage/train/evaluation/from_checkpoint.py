@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from robostage.core.errors import MissingDependencyError, SettingsError
 from robostage.core.roles import is_wrist_camera
 from robostage.train.checkpoint import Checkpoint
-from robostage.train.evaluation.rollout import Senses, StateKind
+from robostage.train.evaluation.results import OWN_SUITE
+from robostage.train.evaluation.rollout import STATE_READERS, PolicyInputs
 from robostage.train.evaluation.simulator import ACTION_WIDTH, sim_package
 
 if TYPE_CHECKING:
@@ -13,18 +14,11 @@ if TYPE_CHECKING:
 
 _LIBERO_IMAGE_SIZE = 256
 _IMAGE_KEYS = ("observation/image", "observation/wrist_image")
-_STATE_WIDTHS = {"state": 8, "joints": 7}
-_STATE_KINDS: dict[str, StateKind] = {
-    "state": "state",
-    "joint_state": "joints",
-    "joint_states": "joints",
-    "object_poses": "objects",
-    "state_with_objects": "state_with_objects",
-}
+_STATE_WIDTHS = {"state": 8, "joint_state": 7, "joint_states": 7}
 _REMEDY = "Evaluation needs a policy trained on LIBERO's conventions; for another robot, use `robostage train serve`."
 
 
-def senses_of(checkpoint: Checkpoint) -> Senses:
+def policy_inputs(checkpoint: Checkpoint) -> PolicyInputs:
     """What to show this policy, or an error if the simulator's Panda is not the robot that it was trained on."""
     data, statistics = checkpoint.config.data, checkpoint.statistics()
     if statistics.actions.width != ACTION_WIDTH or data.action_space == "absolute":
@@ -43,21 +37,21 @@ def senses_of(checkpoint: Checkpoint) -> Senses:
     kind, width = None, statistics.state.width
     if checkpoint.config.model.state_input:
         column = data.state_column or ""
-        kind = "query_points" if data.query_points else _STATE_KINDS.get(column.removeprefix("observation."))
-        if kind is None or _STATE_WIDTHS.get(kind, width) != width:
+        kind = "query_points" if data.query_points else column.removeprefix("observation.")
+        if not (data.query_points or kind in STATE_READERS) or _STATE_WIDTHS.get(kind, width) != width:
             raise SettingsError(
                 f"{checkpoint.path} reads the state {column!r} of {width} numbers, which the simulator does not give.",
                 _REMEDY,
             )
-    return Senses(tuple(zip(_IMAGE_KEYS, cameras, strict=False)), kind)
+    return PolicyInputs(tuple(zip(_IMAGE_KEYS, cameras, strict=False)), kind)
 
 
 def trained_tasks(checkpoint: Checkpoint) -> tuple["Task", ...]:
     """The simulator's tasks whose instructions the policy was trained on."""
     sim = sim_package()
-    unmatched = {_plain(prompt) for prompt in checkpoint.prompts}
-    suites = [sim.expand_tasks([sim.tasks.OWN_SUITE])]
-    if not unmatched <= {_plain(task.text) for task in suites[0]}:
+    unmatched = {_normalised(prompt) for prompt in checkpoint.prompts}
+    suites = [sim.expand_tasks([OWN_SUITE])]
+    if not unmatched <= {_normalised(task.text) for task in suites[0]}:
         try:
             suites += [sim.expand_tasks([suite]) for suite in sim.tasks.LIBERO_STEP_CAPS]
         except MissingDependencyError as error:
@@ -65,10 +59,10 @@ def trained_tasks(checkpoint: Checkpoint) -> tuple["Task", ...]:
                 f"{checkpoint.path} was not trained on robostage's own tasks alone. {error}", "Or name --tasks."
             ) from error
     found: list[Task] = []
-    # libero_90 comes last, and repeats some instructions of the other suites in other scenes.
+    # An instruction counts for the first suite that has it: libero_90, the last, repeats some in other scenes.
     for suite in suites:
-        found += [task for task in suite if _plain(task.text) in unmatched]
-        unmatched -= {_plain(task.text) for task in suite}
+        found += [task for task in suite if _normalised(task.text) in unmatched]
+        unmatched -= {_normalised(task.text) for task in suite}
     if not found:
         raise SettingsError(
             f"None of the instructions that {checkpoint.path} was trained on is that of a task in the simulator.",
@@ -78,11 +72,11 @@ def trained_tasks(checkpoint: Checkpoint) -> tuple["Task", ...]:
 
 
 def image_size_for(checkpoint: Checkpoint, task: "Task") -> int:
-    """LIBERO's protocol fixes the size. Our tasks are drawn as they were recorded, since edges alias differently."""
-    if task.suite != sim_package().tasks.OWN_SUITE:
+    """LIBERO's protocol fixes the size. Our tasks use the training data's, as other sizes alias edges differently."""
+    if task.suite != OWN_SUITE:
         return _LIBERO_IMAGE_SIZE
     return max(side for size in checkpoint.camera_sizes.values() for side in size)
 
 
-def _plain(instruction: str) -> str:
+def _normalised(instruction: str) -> str:
     return " ".join(instruction.lower().replace("_", " ").split())

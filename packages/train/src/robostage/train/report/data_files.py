@@ -1,4 +1,4 @@
-"""The report's figures as flat records, which go into report.json and the CSV files alike."""
+"""Writes the report's numbers as report.json and as CSV files, which hold the same rows."""
 
 import csv
 import dataclasses
@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from robostage.core.files import atomic_file, write_json
-from robostage.train.evaluation.journal import FORMAT_VERSION
+from robostage.train.evaluation.jsonl import FORMAT_VERSION
 from robostage.train.evaluation.results import suite_of
 from robostage.train.evaluation.runs import short_name
 from robostage.train.evaluation.scores import Score
-from robostage.train.report.findings import Findings, Run
+from robostage.train.report.project import ProjectResults, Run
 
-type Record = dict[str, Any]
+type Row = dict[str, Any]
 
 _RUN_COLUMNS = ("experiment", "config", "run", "stand_in")
 _EVALUATION_COLUMNS = ("step", "controller", "tag", "speed_integration", "retiming")
@@ -27,17 +27,17 @@ _REPLAY_COLUMNS = ("dataset", "task", "controller", "retiming", *_SCORE_COLUMNS)
 _LOSS_COLUMNS = (*_RUN_COLUMNS, "step", "metric", "value")
 
 
-def write_records(out: Path, findings: Findings) -> None:
-    results, losses, replays = list(_results(findings)), list(_losses(findings)), list(_replays(findings))
+def write_data_files(out: Path, project: ProjectResults) -> None:
+    results, losses, replays = list(_results(project)), list(_losses(project)), list(_replays(project))
     _write_csv(out / "report.csv", _RESULT_COLUMNS, results)
     _write_csv(out / "losses.csv", _LOSS_COLUMNS, losses)
     _write_csv(out / "replays.csv", _REPLAY_COLUMNS, replays)
     tables = {"results": results, "losses": losses, "replays": replays}
-    write_json(out / "report.json", {"format_version": FORMAT_VERSION, "notes": findings.notes, **tables})
+    write_json(out / "report.json", {"format_version": FORMAT_VERSION, "notes": project.notes, **tables})
 
 
-def _results(findings: Findings) -> Iterator[Record]:
-    for run in findings.runs:
+def _results(project: ProjectResults) -> Iterator[Row]:
+    for run in project.runs:
         for evaluation in run.evaluations:
             about = _about(run) | {name: getattr(evaluation, name) for name in _EVALUATION_COLUMNS}
             for name in (*evaluation.suites, *evaluation.tasks):
@@ -46,35 +46,35 @@ def _results(findings: Findings) -> Iterator[Record]:
                     yield about | {"complete": evaluation.is_complete, "suite": suite, "task": task} | _flat(score)
 
 
-def _losses(findings: Findings) -> Iterator[Record]:
-    for run in findings.runs:
+def _losses(project: ProjectResults) -> Iterator[Row]:
+    for run in project.runs:
         for line in run.metrics:
             for metric, value in line.items():
                 if "loss" in metric and math.isfinite(value):
                     yield _about(run) | {"step": line["step"], "metric": metric, "value": value}
 
 
-def _replays(findings: Findings) -> Iterator[Record]:
-    for dataset, results in findings.replays.items():
+def _replays(project: ProjectResults) -> Iterator[Row]:
+    for dataset, results in project.replays.items():
         for result in results:
             about = {"dataset": dataset, "task": result.task, "controller": result.controller}
             for score in result.scores:
                 yield about | {"retiming": result.retiming.describe()} | _flat(score)
 
 
-def _about(run: Run) -> Record:
+def _about(run: Run) -> Row:
     return dict(zip(_RUN_COLUMNS, (short_name(run.name), run.config, run.name, run.stand_in), strict=True))
 
 
-def _flat(score: Score) -> Record:
+def _flat(score: Score) -> Row:
     values = dataclasses.asdict(score)
     for name in ("success", "realised"):
         values[f"{name}_low"], values[f"{name}_high"] = values[f"{name}_interval"] or (None, None)
     return {name: values[name] for name in _SCORE_COLUMNS}
 
 
-def _write_csv(path: Path, columns: Sequence[str], records: Sequence[Mapping[str, Any]]) -> None:
+def _write_csv(path: Path, columns: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> None:
     with atomic_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, columns)
         writer.writeheader()
-        writer.writerows(records)
+        writer.writerows(rows)

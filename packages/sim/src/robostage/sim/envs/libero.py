@@ -1,11 +1,12 @@
-"""LIBERO's tasks: its scenes, goals and look, driven by the same controller as ours."""
+"""LIBERO's tasks: its scenes, goals and visuals, driven by our controller.
+
+robosuite and LIBERO give their MuJoCo model and their goal only under private names, which tests/sim/test_patches.py
+watches. This file reads them, and changes none.
+"""
 
 import contextlib
 import importlib
 import io
-import os
-import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.sim.env import Env
-from robostage.sim.runtime import import_robosuite
+from robostage.sim.runtime import use_libero_assets
 from robostage.sim.starts import Start
 from robostage.sim.tasks import Task, libero_folder
 
@@ -26,28 +27,9 @@ _ASSETS_REMEDY = (
 )
 
 
-def _import_libero() -> Any:
-    """Without a config file LIBERO asks a question on import and writes to the home folder. It needs none here."""
-    import_robosuite()
-    if "libero.libero" in sys.modules:
-        return sys.modules["libero.libero"]
-    saved = os.environ.get("LIBERO_CONFIG_PATH")
-    if (Path(saved or "~/.libero").expanduser() / "config.yaml").is_file():
-        return importlib.import_module("libero.libero")
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.yaml").write_text("{}")
-        os.environ["LIBERO_CONFIG_PATH"] = folder
-        try:
-            return importlib.import_module("libero.libero")
-        finally:
-            del os.environ["LIBERO_CONFIG_PATH"]
-            if saved is not None:
-                os.environ["LIBERO_CONFIG_PATH"] = saved
-
-
 @contextlib.contextmanager
 def _seeded(seed: int, number: int) -> Iterator[None]:
-    """LIBERO places things with NumPy's global generator, which belongs to the caller."""
+    """Seed NumPy's global generator, with which LIBERO places objects, and restore the caller's state afterwards."""
     saved = np.random.get_state()
     np.random.seed(np.random.SeedSequence([seed, number]).generate_state(4))
     try:
@@ -60,11 +42,7 @@ def load_problem(task: Task, assets: str | Path | None) -> Any:
     """LIBERO's own robosuite environment for `task`, without cameras."""
     if assets is not None and not (Path(assets).expanduser() / "scenes").is_dir():
         raise DatasetError(f"{assets} is not LIBERO's assets folder: it has no folder `scenes`.", _ASSETS_REMEDY)
-    libero = _import_libero()
-    # LIBERO has no setting for this. Left empty, it looks in its own folder and then downloads them.
-    libero._assets_path_cache = None if assets is None else str(Path(assets).expanduser().resolve())
-    with contextlib.redirect_stdout(sys.stderr):
-        libero._assets_path_cache = folder = libero.get_assets_path()
+    folder = use_libero_assets(assets)
     if not Path(folder).is_dir():
         raise DatasetError("LIBERO's assets are not installed and could not be downloaded.", _ASSETS_REMEDY)
     bddl = libero_folder() / "bddl_files" / task.suite / f"{task.file_stem}.bddl"
@@ -79,6 +57,7 @@ def load_problem(task: Task, assets: str | Path | None) -> Any:
 def _stored_states(task: Task) -> np.ndarray:
     import torch
 
+    # The file is a pickled NumPy array. Allowing only the parts of an array keeps it from running code.
     arrays = [(np._core.multiarray._reconstruct, "numpy.core.multiarray._reconstruct")]  # type: ignore[attr-defined]
     path = libero_folder() / "init_files" / task.suite / f"{task.file_stem}.pruned_init"
     with torch.serialization.safe_globals([*arrays, np.ndarray, np.dtype, np.dtypes.Float64DType]):
@@ -86,8 +65,6 @@ def _stored_states(task: Task) -> np.ndarray:
 
 
 class LiberoEnv(Env):
-    _plain_look = False
-
     def __init__(self, task: Task, controller: str, image_size: int, assets: str | Path | None) -> None:
         self._problem = problem = load_problem(task, assets)
         self._place(0, 0)
@@ -129,8 +106,8 @@ class LiberoEnv(Env):
             self._problem.reset()
 
     def _rest_posture(self, joints: np.ndarray) -> np.ndarray:
-        # LIBERO makes its controller at the home pose, and only then loads a state.
+        # LIBERO's controller pulls towards the home pose, because it is made before the start's state is loaded.
         return self._problem.robots[0].init_qpos
 
     def _after_motion(self) -> None:
-        self._problem._post_process()  # lights the stove's burner, for one
+        self._problem._post_process()  # updates visuals that follow the state, such as the stove's flame

@@ -1,4 +1,4 @@
-"""The model of our tasks: robosuite's Lift scene, with its physics as they are and a look that is cheap to draw."""
+"""The MuJoCo model of our tasks: robosuite's Lift, with the same physics and visuals that are cheap to render."""
 
 from typing import Any
 from xml.etree import ElementTree
@@ -9,13 +9,9 @@ from robostage.sim.runtime import import_robosuite, mujoco
 
 TABLE_HEIGHT = 0.8
 CUBE_HALF = 0.021
-TRAY_HALF = 0.08
-TRAY_FLOOR = 0.004
 CUBE_BODY = "cube_main"
-TRAY_BODY = "tray"
 
 _TABLE_SIDE = 0.8
-_TRAY_WALL = 0.02
 _TEXTURE_SIDE = 512
 _AGENT_CAMERA = {"pos": "0.52 0 1.35", "quat": "0.638 0.305 0.305 0.638"}  # LIBERO's angle, nearer the table
 _VISUAL = {"group": "1", "contype": "0", "conaffinity": "0"}
@@ -33,11 +29,10 @@ _COLOURS = {
 }
 
 
-def build_model(*, tray: bool) -> Any:
+def build_model(fixtures: list[ElementTree.Element]) -> Any:
     root = _robosuite_scene()
     _replace_visuals(root)
-    if tray:
-        _add_tray(root)
+    _child(root, "worldbody").extend(fixtures)
     model = mujoco.MjModel.from_xml_string(ElementTree.tostring(root, encoding="unicode"))
     model.tex_data[:] = _stone_texture().ravel()
     return model
@@ -70,7 +65,7 @@ def _replace_visuals(root: ElementTree.Element) -> None:
                 ElementTree.SubElement(parent, "geom", {**shape, **_VISUAL, "rgba": _COLOURS[name]})
 
     assets, world = _child(root, "asset"), _child(root, "worldbody")
-    # The hand's hull would hide the fingers from the wrist camera, and the first link's has 12,000 triangles.
+    # The hand's collision mesh would hide the fingers from the wrist camera, and link 1's has 12,000 triangles.
     slim_hand = {"name": "slim_hand", "file": _child(assets, "mesh[@name='gripper0_hand']").attrib["file"]}
     ElementTree.SubElement(assets, "mesh", slim_hand, scale="0.6 1 0.9")
     for body, shape in _SIMPLER_SHAPES.items():
@@ -87,21 +82,10 @@ def _replace_visuals(root: ElementTree.Element) -> None:
     _child(world, "camera[@name='agentview']").attrib.update(_AGENT_CAMERA)
 
 
-def _add_tray(root: ElementTree.Element) -> None:
-    tray = ElementTree.SubElement(_child(root, "worldbody"), "body", name=TRAY_BODY, pos=f"0 0.15 {TABLE_HEIGHT}")
-    wall, rim = _TRAY_WALL / 2, TRAY_FLOOR / 2
-    boxes = [((0.0, 0.0, rim), (TRAY_HALF, TRAY_HALF, rim))]
-    for edge in (-TRAY_HALF, TRAY_HALF):
-        boxes += [((edge, 0, wall), (rim, TRAY_HALF + rim, wall)), ((0, edge, wall), (TRAY_HALF + rim, rim, wall))]
-    for position, size in boxes:
-        box = {"type": "box", "pos": " ".join(map(str, position)), "size": " ".join(map(str, size))}
-        ElementTree.SubElement(tray, "geom", {**box, "group": "1", "rgba": "0.12 0.3 0.8 1"})
-
-
 def _stone_texture() -> np.ndarray:
     """Mottling at every scale and in every direction, which optical flow can follow from near and far."""
     frequency = np.hypot(*np.meshgrid(*[np.fft.fftfreq(_TEXTURE_SIDE, 1 / _TEXTURE_SIDE)] * 2))
-    # NumPy keeps this generator's stream fixed for ever, and a policy must see the table that it was trained on.
+    # RandomState's output never changes between NumPy versions, so a policy always sees the table it was trained on.
     noise = np.random.RandomState(0).standard_normal((_TEXTURE_SIDE, _TEXTURE_SIDE))
     shade = np.fft.ifft2(np.fft.fft2(noise) * np.exp(-((frequency / 110) ** 2)) / (frequency + 14)).real
     colour = np.array([176, 164, 140]) + 24 * (shade / shade.std())[..., None]

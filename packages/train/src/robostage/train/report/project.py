@@ -1,4 +1,4 @@
-"""Everything under a project root that the report shows."""
+"""Reads the training runs, evaluations and replays under a project root."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from robostage.train.checkpoint import METRICS_FILE, Checkpoint, read_metrics, r
 from robostage.train.evaluation.replay import REPLAY_FILE, REPLAYS_FOLDER, ReplayResult, read_replay
 from robostage.train.evaluation.results import DESCRIPTION_FILE, EVALUATIONS_FOLDER, Evaluation
 from robostage.train.evaluation.runs import select_runs, short_name
+from robostage.train.evaluation.settings import ReportSettings
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Findings:
+class ProjectResults:
     runs: Sequence[Run]
     replays: Mapping[str, Sequence[ReplayResult]]  # by the dataset's name
     notes: list[str]  # what was left out or is unfinished, and why
@@ -53,9 +54,7 @@ class Findings:
         return [(run, one) for run in self.runs for one in run.evaluations if suite in one.suites]
 
 
-def gather(
-    root: Path, *, only: Sequence[str] | None, exclude: Sequence[str] | None, train_config: str | None, all_steps: bool
-) -> Findings:
+def read_project(root: Path, settings: ReportSettings) -> ProjectResults:
     notes: list[str] = []
     replays = {}
     for path in sorted(root.glob(f"{REPLAYS_FOLDER}/*/{REPLAY_FILE}")):
@@ -67,21 +66,21 @@ def gather(
     trained = [path.parent for path in root.glob(f"checkpoints/*/*/{METRICS_FILE}")]
     evaluated = [path.parents[1] for path in root.glob(f"{EVALUATIONS_FOLDER}/*/*/*/{DESCRIPTION_FILE}")]
     folders = {run_folder(root, path.parent.name, path.name) for path in (*trained, *evaluated)}
-    if replays and not (folders or only or train_config):
-        return Findings([], replays, notes)
-    chosen = select_runs(folders, root, only=only, exclude=exclude, train_config=train_config)
+    if replays and not (folders or settings.only or settings.train_config):
+        return ProjectResults([], replays, notes)
+    chosen = select_runs(folders, root, settings)
 
     runs = []
     for folder in chosen:
         config, name = folder.parent.name, folder.name
-        has_namesake = sum(other.name == name for other in chosen) > 1
-        label = f"{short_name(name)} ({config})" if has_namesake else short_name(name)
+        is_ambiguous = sum(other.name == name for other in chosen) > 1
+        label = f"{short_name(name)} ({config})" if is_ambiguous else short_name(name)
         checkpoint = _newest_checkpoint(folder, notes)
-        evaluations = _evaluations(root / EVALUATIONS_FOLDER / config / name, checkpoint, all_steps, notes)
+        evaluations = _evaluations(root / EVALUATIONS_FOLDER / config / name, checkpoint, settings.all_steps, notes)
         run = Run(label, config, name, checkpoint, read_metrics(folder), evaluations)
         notes += [f"{run.label_of(one)}: {caveat}" for one in evaluations for caveat in _caveats(one, checkpoint)]
         runs.append(run)
-    return Findings(runs, replays, notes)
+    return ProjectResults(runs, replays, notes)
 
 
 def _newest_checkpoint(folder: Path, notes: list[str]) -> Checkpoint | None:
@@ -112,7 +111,7 @@ def _caveats(evaluation: Evaluation, checkpoint: Checkpoint | None) -> list[str]
     caveats = []
     if not evaluation.is_complete:
         caveats.append("the evaluation is unfinished, so its figures cover only the episodes run so far.")
-    if uneven := [suite for suite in evaluation.suites if not evaluation.is_even(suite)]:
+    if uneven := [suite for suite in evaluation.suites if not evaluation.is_balanced(suite)]:
         caveats.append(f"{evaluation.subject(uneven[0])} were not run equally often, so compare them task by task.")
     if crashes := evaluation.crashes:
         caveats.append(

@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from robostage.core.readers.lerobot import LeRobotEpisode, LeRobotSource
 from robostage.core.readers.parquet import reading
 
 INFO_FILE = Path("meta/info.json")
-_MOST_ROWS = 1000  # in a row group; a reader loads a whole one to get a row
+_MAX_ROWS = 1000  # in a row group; a reader loads a whole one to get a row
 
 
 def data_files(source: LeRobotSource) -> dict[Path, list[int]]:
@@ -34,7 +35,7 @@ def data_files(source: LeRobotSource) -> dict[Path, list[int]]:
 
 
 def other_files(source: LeRobotSource, rewritten: set[Path]) -> list[Path]:
-    """Every other file, through links, but for hidden ones such as .git and the Hub's .cache."""
+    """The files not in `rewritten`. It follows links, and skips hidden names such as .git and the Hub's .cache."""
     found = []
     for folder, subfolders, names in os.walk(source.path, followlinks=True):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
@@ -58,35 +59,29 @@ def write_with_columns(
     episodes = sorted((LeRobotEpisode(source, index) for index in indices), key=lambda episode: episode.rows.start)
     path = episodes[0].data_file()
     columns_of = functools.lru_cache(maxsize=1)(columns_of)
-    with atomic_file(target) as partial:
+    with atomic_file(target) as partial, ExitStack() as stack:
         writer, first = None, 0
-        try:
-            for table in _tables(path):
-                stop = first + len(table)
-                parts = [
-                    (episode.index, slice(max(first - episode.rows.start, 0), stop - episode.rows.start))
-                    for episode in episodes
-                    if episode.rows.start < stop and first < episode.rows.stop
-                ]
-                pieces = [{name: values[rows] for name, values in columns_of(index).items()} for index, rows in parts]
-                if sum(len(next(iter(piece.values()))) for piece in pieces) != len(table):
-                    raise DatasetError(
-                        f"{path} has rows of episodes that the metadata does not list.", "Export the dataset again."
-                    )
-                table = table.drop_columns([name for name in pieces[0] if name in table.column_names])
-                for name in pieces[0]:
-                    table = table.append_column(name, _nested(np.concatenate([piece[name] for piece in pieces])))
-                writer = writer or pq.ParquetWriter(
-                    partial,
-                    table.schema,
-                    compression="zstd",
-                    use_dictionary=[name for name in table.column_names if name not in pieces[0]],
+        for table in _tables(path):
+            stop = first + len(table)
+            spans = [
+                (episode.index, slice(max(first - episode.rows.start, 0), stop - episode.rows.start))
+                for episode in episodes
+                if episode.rows.start < stop and first < episode.rows.stop
+            ]
+            parts = [{name: values[rows] for name, values in columns_of(index).items()} for index, rows in spans]
+            if sum(len(next(iter(part.values()))) for part in parts) != len(table):
+                raise DatasetError(
+                    f"{path} has rows of episodes that the metadata does not list.", "Export the dataset again."
                 )
-                writer.write_table(table)
-                first = stop
-        finally:
-            if writer is not None:
-                writer.close()
+            kept = [name for name in table.column_names if name not in parts[0]]
+            table = table.select(kept)
+            for name in parts[0]:
+                table = table.append_column(name, _nested(np.concatenate([part[name] for part in parts])))
+            writer = writer or stack.enter_context(
+                pq.ParquetWriter(partial, table.schema, compression="zstd", use_dictionary=kept)
+            )
+            writer.write_table(table)
+            first = stop
 
 
 def write_info(source: LeRobotSource, out: Path, columns: Mapping[str, np.ndarray]) -> None:
@@ -101,7 +96,7 @@ def write_info(source: LeRobotSource, out: Path, columns: Mapping[str, np.ndarra
 def _tables(path: Path) -> Iterator[pa.Table]:
     with reading(path), pq.ParquetFile(path) as file:
         for group in range(file.num_row_groups):
-            for batch in file.iter_batches(_MOST_ROWS, row_groups=[group], use_threads=False):
+            for batch in file.iter_batches(_MAX_ROWS, row_groups=[group], use_threads=False):
                 yield pa.Table.from_batches([batch])
 
 
