@@ -1,4 +1,6 @@
 import ast
+import functools
+import graphlib
 import subprocess
 import sys
 from importlib import import_module
@@ -10,13 +12,33 @@ PACKAGES = Path(__file__).parents[1] / "packages"
 MAY_IMPORT = {"core": set(), "sim": {"core"}, "preprocess": {"core"}, "train": {"core", "sim"}, "pbrl": {"core"}}
 
 
-def imported_modules(package):
-    for file in (PACKAGES / package / "src").rglob("*.py"):
+# Imports that break the two rules below and are being removed. Nothing may be added here.
+KNOWN_VIOLATIONS = {
+    ("robostage.train.ablation.jobs", "robostage.train.commands._data_options"),
+    ("robostage.train.ablation.jobs", "robostage.train.commands.run"),
+}
+
+
+@functools.cache
+def import_graph():
+    """Each of our modules, with those of ours that it imports anywhere: at the top, in a function or for types."""
+    files = {
+        ".".join(file.relative_to(PACKAGES).with_suffix("").parts[2:]).removesuffix(".__init__"): file
+        for file in PACKAGES.glob("*/src/robostage/**/*.py")
+    }
+    graph = {module: set() for module in files}
+    for module, file in files.items():
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
+                graph[module] |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+                assert not node.level, f"{file} has a relative import, which these tests cannot follow"
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                graph[module] |= {name if name in files else node.module for name in names}
+    return {
+        module: {name for name in imported & files.keys() if (module, name) not in KNOWN_VIOLATIONS}
+        for module, imported in graph.items()
+    }
 
 
 def loaded_by(code):
@@ -27,9 +49,22 @@ def loaded_by(code):
 
 @pytest.mark.parametrize("package", sorted(folder.name for folder in PACKAGES.iterdir() if folder.is_dir()))
 def test_imports_point_one_way(package):
-    used = {name.split(".")[1] for name in imported_modules(package) if name.startswith("robostage.")}
+    imports = [names for module, names in import_graph().items() if module.split(".")[1] == package]
+    used = {name.split(".")[1] for names in imports for name in names}
     assert package in used
     assert used - {package} <= MAY_IMPORT[package]
+
+
+def test_no_modules_import_each_other():
+    try:
+        graphlib.TopologicalSorter(import_graph()).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_only_commands_import_from_commands():
+    imports = [(module, name) for module, names in import_graph().items() for name in names]
+    assert [(module, name) for module, name in imports if ".commands" in name and ".commands" not in module] == []
 
 
 def test_help_loads_no_heavy_library():
