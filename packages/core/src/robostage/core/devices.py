@@ -43,7 +43,7 @@ def choose_device(name: str = "auto") -> "torch.device":
 
 @contextmanager
 def opencv_on_one_thread() -> Iterator[None]:
-    """For work that runs episodes side by side, where OpenCV's own pool would only fight them for the cores."""
+    """Turn off OpenCV's thread pool, which only competes for cores when episodes are already decoded in parallel."""
     import cv2
 
     threads = cv2.getNumThreads()

@@ -13,6 +13,8 @@ from robostage.core.fingerprints import fingerprint
 
 type FrameIndices = Sequence[int] | np.ndarray
 
+_EXPORT_AGAIN = "Export or download that episode again."
+
 
 @dataclass(frozen=True)
 class ColumnSpec:
@@ -43,7 +45,7 @@ class Episode(ABC):
 
     @property
     def weight(self) -> int:
-        """A number in proportion to the episode's frames, known without reading it, for sharing out work."""
+        """A number in proportion to the episode's frames, known without reading it, for balancing ranks."""
         return self.length
 
     @property
@@ -61,10 +63,8 @@ class Episode(ABC):
         self.source.require_columns([name])
         values = self._column(name)
         if len(values) != self.length:
-            raise DatasetError(
-                f"In {self}, column {name!r} has {len(values)} rows for {self.length} steps.",
-                "Export or download that episode again.",
-            )
+            problem = f"In {self}, column {name!r} has {len(values)} rows for {self.length} steps."
+            raise DatasetError(problem, _EXPORT_AGAIN)
         return values
 
     def frames(self, camera: str, indices: FrameIndices | None = None) -> np.ndarray:
@@ -73,8 +73,10 @@ class Episode(ABC):
         if not len(wanted):
             return np.empty((0, *self.source.cameras[camera], 3), np.uint8)
         order, places = np.unique(wanted, return_inverse=True)
-        frames = self._stack(camera, list(self._frames(camera, order)))
-        return frames if np.array_equal(order, wanted) else frames[places]
+        frames = list(self._frames(camera, order))
+        if len(sizes := sorted({frame.shape[:2] for frame in frames})) > 1:
+            raise DatasetError(f"In {self}, camera {camera!r} has frames of several sizes: {sizes}.", _EXPORT_AGAIN)
+        return np.stack([frames[place] for place in places])
 
     def iter_frames(self, camera: str, indices: FrameIndices | None = None) -> Iterator[np.ndarray]:
         """The same frames one at a time, for episodes too long to hold. `indices` must increase."""
@@ -96,24 +98,12 @@ class Episode(ABC):
         """The files that reading the columns and `cameras` would need and not find."""
         return []
 
-    def _listed_task(self) -> str:
-        """The instruction if it is known without reading the episode."""
-        return self.task
-
     def _wanted(self, camera: str, indices: FrameIndices | None) -> np.ndarray:
         self.source.require_cameras([camera])
         wanted = np.arange(self.length) if indices is None else np.asarray(indices, dtype=np.int64)
         if len(wanted) and not (wanted.min() >= 0 and wanted.max() < self.length):
             raise IndexError(f"frames {wanted.min()}..{wanted.max()} are outside the {self.length} steps of {self}")
         return wanted
-
-    def _stack(self, camera: str, frames: list[np.ndarray]) -> np.ndarray:
-        sizes = sorted({frame.shape[:2] for frame in frames})
-        if len(sizes) > 1:
-            raise DatasetError(
-                f"In {self}, camera {camera!r} has frames of several sizes: {sizes}.", "Export that episode again."
-            )
-        return np.stack(frames)
 
     @abstractmethod
     def _column(self, name: str) -> np.ndarray: ...
@@ -152,7 +142,7 @@ class EpisodeSource(ABC):
 
     def fingerprint(self) -> str:
         """A cheap digest of which episodes these are. It ignores where they lie, and reads no values or pixels."""
-        episodes = [(episode.index, episode.weight, episode._listed_task()) for episode in self]
+        episodes = [(each.index, each.weight, each.task if self.random_access else "") for each in self]
         return fingerprint([self.format, dict(self.columns), dict(self.cameras), episodes])
 
     def require_columns(self, names: Iterable[str]) -> None:

@@ -1,5 +1,6 @@
 """Output that is whole or absent: written under a temporary name, then renamed."""
 
+import io
 import json
 import os
 import shutil
@@ -15,7 +16,7 @@ _PARTIAL_PREFIX = ".partial-"
 
 
 def _partial_name(path: Path) -> Path:
-    # The suffix stays last, since libraries choose a format by it.
+    # The suffix is kept, since libraries choose a file format by it.
     return path.with_name(f"{_PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}{path.suffix}")
 
 
@@ -95,33 +96,35 @@ def write_json(path: str | Path, value: Any, *, indent: int | None = 2, durable:
     write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n", durable=durable)
 
 
-def _read_text(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-    except FileNotFoundError as error:
-        raise DatasetError(f"{path} is missing.", "Check the path, or restore the file.") from error
+def _read_bytes(path: Path) -> bytes:
+    if not path.exists():
+        raise DatasetError(f"{path} is missing.", "Check the path, or restore the file.")
     refuse_lfs_pointer(path)
-    try:
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        raise DatasetError(f"{path} is not UTF-8 text (byte {error.start}).", "Save it as UTF-8.") from error
+    return path.read_bytes()
 
 
-def _parse_json(text: str, where: str) -> Any:
+@contextmanager
+def _parsing(where: object) -> Iterator[None]:
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise DatasetError(f"{where} is not valid JSON: {error}.", "Repair or restore the file.") from error
+        yield
+    except ValueError as error:
+        raise DatasetError(f"{where} is not valid JSON: {error}.", "Repair it, and save it as UTF-8.") from error
 
 
 def read_json(path: str | Path) -> Any:
-    return _parse_json(_read_text(Path(path)), str(path))
+    with _parsing(path):
+        return json.loads(_read_bytes(Path(path)))
 
 
 def read_json_lines(path: str | Path) -> list[Any]:
-    # Not splitlines(): that also cuts at separators that JSON allows inside a string.
-    lines = _read_text(Path(path)).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return [_parse_json(line, f"{path}, line {number},") for number, line in enumerate(lines, 1) if line.strip()]
+    raw, values = _read_bytes(Path(path)), []
+    with _parsing(path):
+        # Decoded as json.loads decodes bytes. str.splitlines would also cut at separators inside JSON strings.
+        lines = list(io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)))
+    for number, line in enumerate(lines, 1):
+        with _parsing(f"{path}, line {number},"):
+            values += [json.loads(line)] if line.strip() else []
+    return values
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -154,7 +157,7 @@ def exclusive(lock_path: str | Path, what: str) -> Iterator[None]:
         lock.release()
 
 
-def version_of(path: Path) -> tuple[int, int, int]:
+def file_stamp(path: Path) -> tuple[int, int, int]:
     """A value that changes when the file is rewritten or replaced, for the keys of in-memory caches."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns

@@ -44,9 +44,8 @@ def figure_uri(figure: "Figure", *, dpi: int = 130) -> str:
 def image_uri(pixels: np.ndarray, *, quality: int = 88) -> str:
     """A uint8 RGB picture, as a JPEG."""
     buffer = io.BytesIO()
-    import_extra("PIL.Image", "core[report]", "Writing a report").fromarray(pixels).save(
-        buffer, "JPEG", quality=quality
-    )
+    image = import_extra("PIL.Image", "core[report]", "Writing a report").fromarray(pixels)
+    image.save(buffer, "JPEG", quality=quality)
     return _uri("image/jpeg", buffer.getvalue())
 
 

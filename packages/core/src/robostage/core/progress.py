@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Self
 
@@ -69,3 +70,11 @@ class Progress:
         elif rate > 0:
             parts.append(f"{timedelta(seconds=round((self._total - self._done) / rate))} left")
         return ", ".join([*parts, self._note] if self._note else parts)
+
+
+def track[Item](items: Iterable[Item], label: str, total: int, unit: str, *, enabled: bool = True) -> Iterator[Item]:
+    """Yield `items`, showing progress as the caller finishes each."""
+    with Progress(label, total, unit, enabled=enabled) as progress:
+        for item in items:
+            yield item
+            progress.advance()

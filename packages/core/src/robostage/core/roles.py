@@ -1,4 +1,4 @@
-"""Which column or camera of a dataset plays which part, under the names that the common formats give them."""
+"""Finding a dataset's state, action, reward and cameras by the names that the common formats give them."""
 
 from collections.abc import Sequence
 from typing import Literal

@@ -1,4 +1,4 @@
-"""What a dataset holds, and what it lacks."""
+"""The summary that `robostage info` prints: what a dataset holds, and which files are missing or damaged."""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, abridge
 from robostage.core.fingerprints import to_jsonable
-from robostage.core.progress import Progress
+from robostage.core.progress import track
 
 _FORMAT_VERSION = 1
 
@@ -75,19 +75,17 @@ def summarise(source: EpisodeSource, cameras: Sequence[str] | None = None, *, re
     summary = Summary(source, list(cameras or source.cameras))
     source.require_cameras(summary.cameras)
     slow = read_everything or not source.random_access
-    with Progress("Reading", len(source), "episodes", enabled=slow) as progress:
-        for episode in source:
-            missing = episode.missing_files(summary.cameras)
-            summary.missing_files += missing
-            summary.splits.update([episode.split] if episode.split else [])
-            try:
-                summary.lengths.append(episode.length)
-                summary.tasks.update([episode.task] if episode.task else [])
-                if read_everything and not missing:
-                    _read_everything(episode, summary.cameras)
-            except DatasetError as error:
-                summary.faults.append(str(error))
-            progress.advance()
+    for episode in track(source, "Reading", len(source), "episodes", enabled=slow):
+        missing = episode.missing_files(summary.cameras)
+        summary.missing_files += missing
+        summary.splits.update([episode.split] if episode.split else [])
+        try:
+            summary.lengths.append(episode.length)
+            summary.tasks.update([episode.task] if episode.task else [])
+            if read_everything and not missing:
+                _read_everything(episode, summary.cameras)
+        except DatasetError as error:
+            summary.faults.append(str(error))
     summary.missing_files = list(dict.fromkeys(summary.missing_files))
     summary.faults = list(dict.fromkeys(summary.faults))
     return summary

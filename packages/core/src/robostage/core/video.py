@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from robostage.core.errors import DatasetError, import_extra
-from robostage.core.files import atomic_file, refuse_lfs_pointer, version_of
+from robostage.core.files import atomic_file, file_stamp, refuse_lfs_pointer
 
 # Starting a decoder's threads costs more than they save on a few frames.
 _FRAMES_WORTH_THREADS = 16
@@ -53,7 +53,7 @@ def video_index(path: str | Path) -> VideoIndex:
     path = Path(path)
     if not path.is_file():
         raise DatasetError(f"The video {path} is missing.", "Finish the download, or leave that episode out.")
-    return _index(path, version_of(path))
+    return _index(path, file_stamp(path))
 
 
 @lru_cache(maxsize=4096)

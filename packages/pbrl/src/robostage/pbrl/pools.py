@@ -5,7 +5,7 @@ from pathlib import Path
 from robostage.core import open_dataset
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError
-from robostage.core.readers.episode_videos import SIDE_CAMERA, side_video
+from robostage.core.readers.episode_videos import SIDECAR_CAMERA, sidecar_video
 from robostage.core.roles import choose_cameras
 from robostage.pbrl.buffers import ReplayBuffer
 from robostage.pbrl.videos import DatasetVideo, FileVideo, Video
@@ -42,10 +42,10 @@ class Pool:
                 f"Labels from video need the frames of {self.name}, and no path to them was given.",
                 "Set dataset_1_path and dataset_2_path, and dataset_expert_path with an expert buffer.",
             )
-        steps, file = int(self.buffer.episode_lengths[position]), side_video(self.path, self.buffer.number(position))
+        steps, file = int(self.buffer.episode_lengths[position]), sidecar_video(self.path, self.buffer.number(position))
         if self._source is None:
             # The caller loaded the buffer, so its file may be one that we cannot read, and need not.
-            if self._camera in (None, SIDE_CAMERA) and any(file.parent.glob("episode_*.mp4")):
+            if self._camera in (None, SIDECAR_CAMERA) and any(file.parent.glob("episode_*.mp4")):
                 return FileVideo(file, steps)
             self._source = self._open_for_frames(self.path, file)
         return DatasetVideo(self._source, position, self._choose_camera(self._source), steps)
@@ -67,6 +67,6 @@ class Pool:
 
     def _choose_camera(self, source: EpisodeSource) -> str:
         # Videos beside a dataset have no name, so they also serve when the other pool's camera is named.
-        if SIDE_CAMERA in source.cameras and (self._camera is None or len(source.cameras) == 1):
-            return SIDE_CAMERA
+        if SIDECAR_CAMERA in source.cameras and (self._camera is None or len(source.cameras) == 1):
+            return SIDECAR_CAMERA
         return choose_cameras(source, [self._camera] if self._camera else None, "--camera")[0]

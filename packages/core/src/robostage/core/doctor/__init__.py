@@ -13,6 +13,6 @@ def run_checks(project_root: Path, *, models: bool = True) -> Iterator[Check]:
     yield from machine.check_containers()
     yield from machine.check_shared_memory()
     yield machine.check_disk(project_root)
-    for group in ("robostage.checks", "robostage.model_checks")[: 2 if models else 1]:
+    for group in ["robostage.checks", "robostage.model_checks"] if models else ["robostage.checks"]:
         for point in sorted(entry_points(group=group)):
             yield from point.load()()

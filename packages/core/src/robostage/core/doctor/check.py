@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Check:
-    """One finding. It is a gap if it has a remedy."""
+    """One line of `robostage doctor`. With a remedy it is printed as a gap: something that the machine lacks."""
 
     subject: str
     finding: str

@@ -1,19 +1,43 @@
-"""Finding the right reader for a path. Each reader's libraries are imported only when it is chosen."""
+"""Finding the reader for a path. A reader's libraries are imported only when it is chosen."""
 
+import pkgutil
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge, import_extra
 from robostage.core.files import refuse_lfs_pointer
+from robostage.core.readers.rlds import RldsSource, find_rlds
 
-_HDF5_SUFFIXES = (".hdf5", ".h5")
-_ZARR_MARKERS = (".zgroup", "zarr.json")
-_FORMATS = (
-    "robostage reads a LeRobot folder (with meta/info.json), an RLDS folder (with *.tfrecord shards), "
-    "a robomimic or LIBERO HDF5 file, or a Diffusion Policy zarr folder or zip."
-)
+
+@dataclass(frozen=True)
+class Reader:
+    """How to recognise a format, and the `EpisodeSource` that reads it."""
+
+    source: str  # "module:Class" in this package; the module's name is also the extra that installs `library`
+    library: str
+    description: str
+    markers: tuple[str, ...] = ()  # globs, of which a dataset's folder matches one
+    suffixes: tuple[str, ...] = ()
+    magic: bytes | None = None  # the first bytes of a dataset that is one file
+
+    def recognises(self, path: Path) -> bool:
+        return path.name.lower().endswith(self.suffixes) or any(any(path.glob(marker)) for marker in self.markers)
+
+    def open(self, path: Path) -> EpisodeSource:
+        import_extra(self.library, f"core[{self.source.partition(':')[0]}]", f"Reading {path}")
+        return pkgutil.resolve_name(f"{__name__}.{self.source}")(path)
+
+
+_HDF5 = Reader("hdf5:Hdf5Source", "h5py", "a robomimic or LIBERO HDF5 file", (), (".hdf5", ".h5"), b"\x89HDF")
+# RLDS is not listed, since `find_rlds` has to search version folders for it.
+READERS = [
+    Reader("lerobot:LeRobotSource", "pyarrow", "a LeRobot folder (with meta/info.json)", ("meta/info.json",)),
+    _HDF5,
+    Reader("zarr:ZarrSource", "zarr", "a zarr folder or zip", (".zgroup", "zarr.json"), (".zarr", ".zarr.zip"), b"PK"),
+]
 
 
 def open_dataset(path: str | Path, episodes: Iterable[int] | None = None) -> EpisodeSource:
@@ -42,15 +66,17 @@ def _selection(source: EpisodeSource, wanted: list[int]) -> list[int]:
 def _open(path: Path) -> EpisodeSource:
     if not path.exists():
         raise DatasetError(f"There is no dataset at {path}: that path does not exist.", "Check its spelling.")
+    start = b""
     if path.is_file():
-        return _open_file(path)
-    if (path / "meta" / "info.json").is_file():
-        import_extra("pyarrow", "core[lerobot]", f"Reading {path}")
-        from robostage.core.readers.lerobot import LeRobotSource
-
-        return LeRobotSource(path)
-    if _is_zarr(path):
-        return _open_zarr(path)
+        refuse_lfs_pointer(path)
+        with path.open("rb") as file:
+            start = file.read(16)
+    by_magic = [reader for reader in READERS if reader.magic and start.startswith(reader.magic)]
+    if readers := by_magic or [reader for reader in READERS if reader.recognises(path)]:
+        return readers[0].open(path)
+    if path.is_file():
+        is_part = ".tfrecord" in path.name or path.suffix == ".parquet"
+        raise DatasetError(f"{path} is not a dataset.", "Give the folder that holds it." if is_part else _formats())
     if any(path.glob("meta/*.json*")) or any(path.glob("data/chunk-*")):
         raise DatasetError(
             f"{path} is an unfinished LeRobot dataset: it has no meta/info.json.",
@@ -59,51 +85,20 @@ def _open(path: Path) -> EpisodeSource:
     return _open_contents(path)
 
 
-def _open_file(path: Path) -> EpisodeSource:
-    refuse_lfs_pointer(path)
-    with path.open("rb") as file:
-        start = file.read(8)
-    if start.startswith(b"\x89HDF") or path.suffix.lower() in _HDF5_SUFFIXES:
-        return _open_hdf5(path, [path])
-    if start.startswith(b"PK") or path.suffix.lower() == ".zip":
-        return _open_zarr(path)
-    hint = "Give the folder that holds it." if ".tfrecord" in path.name or path.suffix == ".parquet" else _FORMATS
-    raise DatasetError(f"{path} is not a dataset.", hint)
-
-
 def _open_contents(folder: Path) -> EpisodeSource:
-    """A folder that is no dataset by its own markers may hold one: RLDS shards, HDF5 files, or a single other."""
-    from robostage.core.readers.rlds import RldsSource, find_rlds
-
+    """The one dataset inside `folder`. Several HDF5 files count as one, as in a LIBERO suite."""
     children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
-    if not children:
-        raise DatasetError(f"{folder} is empty.", _FORMATS)
-    suites = list(find_rlds(folder).values())
-    hdf5_files = [child for child in children if child.suffix.lower() in _HDF5_SUFFIXES and child.is_file()]
-    others = [child for child in children if _is_zarr(child) or (child / "meta" / "info.json").is_file()]
-    if hdf5_files and not suites and not others:
-        return _open_hdf5(folder, hdf5_files)
-    found = [*suites, *others, *hdf5_files]
-    if len(found) > 1:
+    rlds = list(find_rlds(folder).values())
+    others = [child for child in children if any(reader.recognises(child) for reader in READERS)]
+    if others and not rlds and all(child.is_file() and _HDF5.recognises(child) for child in others):
+        return _HDF5.open(folder)
+    if len(found := rlds + others) > 1:
         raise DatasetError(f"{folder} holds {len(found)} datasets:{abridge(found)}", "Give the path of one.")
     if not found:
-        raise DatasetError(f"{folder} is not a dataset.", _FORMATS)
-    return RldsSource(suites[0]) if suites else _open(others[0])
+        raise DatasetError(f"{folder} is {'not a dataset' if children else 'empty'}.", _formats())
+    return RldsSource(rlds[0]) if rlds else _open(others[0])
 
 
-def _is_zarr(path: Path) -> bool:
-    return path.name.endswith((".zarr", ".zarr.zip")) or any((path / marker).is_file() for marker in _ZARR_MARKERS)
-
-
-def _open_hdf5(path: Path, files: list[Path]) -> EpisodeSource:
-    import_extra("h5py", "core[hdf5]", f"Reading {path}")
-    from robostage.core.readers.hdf5 import Hdf5Source
-
-    return Hdf5Source(path, files)
-
-
-def _open_zarr(path: Path) -> EpisodeSource:
-    import_extra("zarr", "core[zarr]", f"Reading {path}")
-    from robostage.core.readers.replay_buffer import ZarrSource
-
-    return ZarrSource(path)
+def _formats() -> str:
+    listed = ", ".join(reader.description for reader in READERS)
+    return f"robostage reads {listed}, or an RLDS folder (with *.tfrecord shards)."

@@ -11,29 +11,40 @@ from robostage.core.errors import DatasetError
 from robostage.core.fingerprints import file_fingerprint
 from robostage.core.video import iter_video, video_index
 
-SIDE_CAMERA = "video"
+SIDECAR_CAMERA = "video"
 
 
-def side_video(dataset: Path, number: int) -> Path:
+def sidecar_video(dataset: Path, number: int) -> Path:
+    """Where rollout recorders put an episode's video: in a folder beside the HDF5 or zarr dataset."""
     return dataset.parent / "videos" / f"episode_{number}.mp4"
 
 
-def side_camera(dataset: Path) -> dict[str, tuple[int, int]]:
-    """The camera that videos beside an HDF5 or zarr dataset make, if there are any."""
+def sidecar_camera(dataset: Path) -> dict[str, tuple[int, int]]:
+    """The name and size of the camera that the sidecar videos stand for; empty if there are none."""
     videos = sorted((dataset.parent / "videos").glob("episode_*.mp4"))
     for video in videos:
         try:
-            return {SIDE_CAMERA: video_index(video).size}
+            return {SIDECAR_CAMERA: video_index(video).size}
         except DatasetError:
             continue  # reported when its episode's frames are read; the columns are still good
-    return {SIDE_CAMERA: (0, 0)} if videos else {}
+    return {SIDECAR_CAMERA: (0, 0)} if videos else {}
+
+
+def has_extra_frame(video: Path, steps: int, episode: object = "its episode") -> bool:
+    """Whether the video ends with a picture taken after the last action. Any other surplus or shortfall raises."""
+    if (count := len(video_index(video))) not in (steps, steps + 1):
+        raise DatasetError(
+            f"The video {video} has {count} frames, but {episode} has {steps} steps.",
+            "It needs one frame a step, and may have one more at the end. Check that it is this episode's video.",
+        )
+    return count > steps
 
 
 class EpisodeWithVideos(Episode):
-    """An episode whose cameras are each either a video of its own or stored by the format."""
+    """An episode in which a camera may be a video file of just this episode. Other cameras use `_stored_frames`."""
 
     @abstractmethod
-    def _own_video(self, camera: str) -> Path | None: ...
+    def _episode_video(self, camera: str) -> Path | None: ...
 
     @abstractmethod
     def _stored_frames(self, camera: str, indices: np.ndarray) -> Iterator[np.ndarray]: ...
@@ -43,13 +54,11 @@ class EpisodeWithVideos(Episode):
 
     def extra_frame(self, camera: str) -> np.ndarray | None:
         self.source.require_cameras([camera])
-        video = self._checked_video(camera)
-        if video is None or len(video_index(video)) == self.length:
-            return None
-        return next(iter_video(video, [self.length]))
+        video = self._episode_video(camera)
+        return next(iter_video(video, [self.length])) if video and has_extra_frame(video, self.length, self) else None
 
     def missing_files(self, cameras: Iterable[str]) -> list[Path]:
-        return [video for video in map(self._own_video, cameras) if video and not video.is_file()]
+        return [video for video in map(self._episode_video, cameras) if video and not video.is_file()]
 
     def _frames(self, camera: str, indices: np.ndarray) -> Iterator[np.ndarray]:
         video = self._checked_video(camera)
@@ -60,11 +69,6 @@ class EpisodeWithVideos(Episode):
         return file_fingerprint(video) if video else self._stored_fingerprint(camera)
 
     def _checked_video(self, camera: str) -> Path | None:
-        video = self._own_video(camera)
-        # Rollout recorders add the picture after the last action.
-        if video and (count := len(video_index(video))) not in (self.length, self.length + 1):
-            raise DatasetError(
-                f"The video {video} has {count} frames, but {self} has {self.length} steps.",
-                "It needs one frame a step, and may have one more at the end. Check that it is this episode's video.",
-            )
+        if video := self._episode_video(camera):
+            has_extra_frame(video, self.length, self)
         return video

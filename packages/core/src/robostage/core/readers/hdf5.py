@@ -15,16 +15,17 @@ from robostage.core.episodes import ColumnSpec, EpisodeSource
 from robostage.core.errors import DatasetError
 from robostage.core.files import refuse_lfs_pointer
 from robostage.core.fingerprints import bytes_fingerprint
-from robostage.core.readers.episode_videos import EpisodeWithVideos, side_camera, side_video
+from robostage.core.readers.episode_videos import EpisodeWithVideos, sidecar_camera, sidecar_video
 from robostage.core.readers.pixel_arrays import PixelLayout
 
+_FILE_NAME = re.compile(r"[^.].*\.(hdf5|h5)", re.IGNORECASE)
 _GROUP_NAME = re.compile(r"(?:demo|episode)_(\d+)")
 _JOINED_COLUMNS = {
     "obs": ("object", "robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos"),  # robomimic's default
     "state": ("ee_states", "gripper_states"),  # LIBERO's 8-D state
 }
-# LIBERO stores these upside down. Its RLDS and LeRobot copies, and its evaluation, turn them by 180 degrees.
-_TURNED_CAMERAS = ("agentview_rgb", "eye_in_hand_rgb")
+# LIBERO stores these upside down. Its RLDS and LeRobot copies, and its evaluation, rotate them by 180 degrees.
+_UPSIDE_DOWN_CAMERAS = ("agentview_rgb", "eye_in_hand_rgb")
 
 
 @dataclass(frozen=True)
@@ -76,32 +77,33 @@ def _list_episodes(path: Path) -> list[_Entry]:
                 if "actions" not in group:
                     raise DatasetError(f"data/{name} in {path} has no actions.", "Remove it, or export it again.")
                 task = _json_attribute(group, "ep_meta").get("lang") or shared_task
-                # The num_samples attribute is wrong in rollout files.
+                # The length is that of the actions, since the num_samples attribute is wrong in some rollout files.
                 entries.append(_Entry(path, f"data/{name}", int(match[1]), len(group["actions"]), task))
     return sorted(entries, key=lambda entry: entry.number)
 
 
 class Hdf5Source(EpisodeSource):
-    """One file, or several in the order of their names, as a LIBERO suite has one for each task."""
+    """One file, or a folder's files in the order of their names: a LIBERO suite has a file for each task."""
 
     format = "hdf5"
 
-    def __init__(self, path: Path, files: list[Path]) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
+        files = [path] if path.is_file() else sorted(file for file in path.iterdir() if _FILE_NAME.fullmatch(file.name))
         entries = [entry for file in files for entry in _list_episodes(file)]
         numbers = [entry.number for entry in entries]
         keeps_numbers = len(files) == 1 and len(set(numbers)) == len(numbers)
         self.entries = dict(zip(numbers if keeps_numbers else range(len(entries)), entries, strict=True))
         self.indices = list(self.entries)
-        self.parts: dict[str, tuple[str, ...]] = {}  # the arrays in an episode's group behind each name
+        self.parts: dict[str, tuple[str, ...]] = {}  # for each column or camera, the HDF5 datasets that make it up
         self.layouts: dict[str, PixelLayout] = {}
         self.columns = {}
         if entries:
             with _reading(entries[0].file) as file:
                 self.columns = self._describe(file[entries[0].group])
                 self.fps = _json_attribute(file["data"], "env_args").get("env_kwargs", {}).get("control_freq")
-        beside = side_camera(files[0]) if keeps_numbers else {}
-        self.cameras = beside | {name: layout.size for name, layout in self.layouts.items()}
+        sidecar = sidecar_camera(files[0]) if keeps_numbers else {}
+        self.cameras = sidecar | {name: layout.size for name, layout in self.layouts.items()}
 
     def _describe(self, group: h5py.Group) -> dict[str, ColumnSpec]:
         keys = list(group)
@@ -170,11 +172,11 @@ class Hdf5Episode(EpisodeWithVideos):
             parts = [array[()] for array in self._arrays(file, name)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
-    def _own_video(self, camera: str) -> Path | None:
-        return None if camera in self.source.layouts else side_video(self._entry.file, self._entry.number)
+    def _episode_video(self, camera: str) -> Path | None:
+        return None if camera in self.source.layouts else sidecar_video(self._entry.file, self._entry.number)
 
     def _stored_frames(self, camera: str, indices: np.ndarray) -> Iterator[np.ndarray]:
-        step = -1 if camera in _TURNED_CAMERAS else 1
+        step = -1 if camera in _UPSIDE_DOWN_CAMERAS else 1
         with _reading(self._entry.file) as file:
             (array,) = self._arrays(file, camera)
             # Compressed chunks often span many frames, and reading one frame unpacks them all.

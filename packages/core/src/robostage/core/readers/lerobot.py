@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from robostage.core.episodes import ColumnSpec, EpisodeSource
 from robostage.core.errors import DatasetError
-from robostage.core.files import read_json, read_json_lines, version_of
+from robostage.core.files import file_stamp, read_json, read_json_lines
 from robostage.core.fingerprints import bytes_fingerprint, file_fingerprint, fingerprint
 from robostage.core.readers.episode_videos import EpisodeWithVideos
 from robostage.core.readers.parquet import ParquetRows, parquet_rows, reading, to_numpy
@@ -62,7 +62,7 @@ class LeRobotSource(EpisodeSource):
         listing = self._listing()
         self.entries = {int(entry["episode_index"]): entry | {"length": int(entry["length"])} for entry in listing}
         self.indices = sorted(self.entries)
-        # A list longer than the total loses nothing, so only a shorter one is refused.
+        # An episode list longer than total_episodes is harmless. A shorter one has lost episodes.
         if len(self.entries) < max(len(listing), self.info.get("total_episodes", 0)):
             raise DatasetError(
                 f"The episode list in {self.path / 'meta'} has {len(self.entries)} different episodes in "
@@ -70,7 +70,7 @@ class LeRobotSource(EpisodeSource):
                 "Download that folder again, or correct the list and total_episodes.",
             )
         if self.indices:
-            LeRobotEpisode(self, self.indices[0]).missing_files(self.cameras)  # tries out the path templates
+            LeRobotEpisode(self, self.indices[0]).missing_files(self.cameras)  # raises now if a path template is broken
 
     def _listing(self) -> list[dict[str, Any]]:
         meta = self.path / "meta"
@@ -163,7 +163,7 @@ class LeRobotEpisode(EpisodeWithVideos):
         where = f"Column {name!r} of episode {self.index} in {file.path}"
         return to_numpy(file.read(name, self.rows), self.source.columns[name].shape, where)
 
-    def _own_video(self, camera: str) -> Path | None:
+    def _episode_video(self, camera: str) -> Path | None:
         return None if self._shares_files else self.video_file(camera)
 
     def _first_frame(self, camera: str, video: Path) -> int:
@@ -194,5 +194,5 @@ class LeRobotEpisode(EpisodeWithVideos):
     def _stored_fingerprint(self, camera: str) -> str:
         if video := self.video_file(camera):
             first = self._first_frame(camera, video)
-            return fingerprint([_shared_video_fingerprint(video, version_of(video)), first, self.length])
+            return fingerprint([_shared_video_fingerprint(video, file_stamp(video)), first, self.length])
         return bytes_fingerprint(*self._encoded(camera, range(self.length)))

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robostage.core.errors import DatasetError
-from robostage.core.files import refuse_lfs_pointer, version_of
+from robostage.core.files import file_stamp, refuse_lfs_pointer
 from robostage.core.readers.cache import BoundedCache
 
 _ROW_GROUPS = BoundedCache(64 << 20)
@@ -31,7 +31,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 class ParquetRows:
-    """One version of one file. Get it from `parquet_rows`."""
+    """A parquet file as it was at one `file_stamp`. `parquet_rows` makes and caches these."""
 
     def __init__(self, path: Path, version: object) -> None:
         self.path = path
@@ -69,7 +69,7 @@ _cached_rows = lru_cache(maxsize=4096)(ParquetRows)  # LIBERO has 1,693 files
 
 def parquet_rows(path: Path) -> ParquetRows:
     with reading(path):
-        return _cached_rows(path, version_of(path))
+        return _cached_rows(path, file_stamp(path))
 
 
 def to_numpy(values: pa.Array, shape: tuple[int, ...], where: str) -> np.ndarray:

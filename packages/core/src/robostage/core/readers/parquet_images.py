@@ -14,7 +14,7 @@ from robostage.core.readers.parquet_pages import ValueIndex, index_values
 
 _ROW_GROUPS = BoundedCache(128 << 20)
 _INDEXES = BoundedCache(256 << 20)  # 40 bytes a picture
-_PICTURES_WORTH_A_ROW_GROUP = 8
+_PICTURES_WORTH_A_ROW_GROUP = 8  # fewer than this are read one by one, through an index of their pages
 
 
 def encoded_images(file: ParquetRows, name: str, rows: Iterable[int], root: Path) -> Iterator[bytes | memoryview]:

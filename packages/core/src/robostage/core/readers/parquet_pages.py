@@ -2,7 +2,7 @@
 
 pyarrow reads nothing smaller than a row group, which for pictures is tens of megabytes, often in one page. But snappy,
 the usual codec, packs each 64 KiB by itself. So we find once where each value lies, and from then on unpack only the
-blocks around it. An index is made by matching pyarrow's own values byte for byte, so it is right or it is not made.
+blocks around it. The index is built by searching for pyarrow's own values; if one is not found, there is no index.
 """
 
 import os
@@ -149,7 +149,7 @@ def _unpack(stored: bytes, plain_size: int, codec: str | None) -> bytes:
     if codec is None:
         return stored
     if codec == "snappy":
-        stored = _varint(plain_size) + stored  # blocks are a whole stream but for its length
+        stored = _varint(plain_size) + stored  # a snappy stream starts with its unpacked size
     return pa.decompress(stored, plain_size, codec, asbytes=True)
 
 

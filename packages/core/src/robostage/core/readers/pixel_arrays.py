@@ -15,7 +15,7 @@ _PROBED_FRAMES = 3
 class PixelLayout:
     size: tuple[int, int]
     channels_first: bool
-    scale: int  # what takes the stored values to 0..255
+    scale: int  # the factor that brings the stored values to 0..255
 
     @classmethod
     def of(cls, array: Any) -> Self | None:

@@ -30,7 +30,7 @@ _INSTRUCTIONS = (
 
 
 def _version_folder(folder: Path) -> Path | None:
-    """`folder` if it holds shards, else its newest version that does."""
+    """`folder` if it holds shards, else the newest of its version folders, such as 1.0.0, that does."""
     try:
         versions = [child for child in folder.iterdir() if _VERSION.fullmatch(child.name) and child.is_dir()]
     except PermissionError:  # such as lost+found
@@ -58,7 +58,7 @@ class _Entry:
 
 
 def _list_shards(folder: Path, lengths: Mapping[tuple[str, int], int]) -> list[tuple[str, int, Path]]:
-    """Every shard that names or `lengths` promise, as (split, number, path), with the training split first."""
+    """Every shard that should exist, by the file names and by `lengths`, as (split, number, path), `train` first."""
     sets = defaultdict(set)
     for file in folder.iterdir():
         if match := _SHARD.fullmatch(file.name):
@@ -134,7 +134,7 @@ class RldsSource(EpisodeSource):
             yield from [_Entry(split, shard, fault)] * (expected - len(records))
 
     def _infer_schema(self) -> Schema:
-        """The first schema that two episodes share, since one with a short column can pass for a narrower one."""
+        """The first schema that two episodes share. One is not enough: a cut column looks like a narrower one."""
         faults, schemas = [], []
         for episode in map(self._episode, self.indices):
             try:
@@ -199,9 +199,6 @@ class RldsEpisode(Episode):
 
     def missing_files(self, cameras: Iterable[str]) -> list[Path]:
         return [] if self._entry.shard.is_file() else [self._entry.shard]
-
-    def _listed_task(self) -> str:
-        return ""
 
     def _values(self, key: str) -> Any:
         return values_of(self.features[key]) if key in self.features else []

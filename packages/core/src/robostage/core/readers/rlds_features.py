@@ -22,7 +22,7 @@ _GROUP = 16
 @cache
 def tensorflow() -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # unused here, and announced at every start
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # oneDNN is unused here, and prints a notice
     tf = import_extra("tensorflow", "core[rlds]", "Reading RLDS")
     if tf.config.list_physical_devices("GPU"):
         tf.config.set_visible_devices([], "GPU")  # its GPU build would take the memory that torch needs
@@ -47,7 +47,7 @@ def _group_decoder() -> Callable[[Any], list[Any]]:
 
 
 def decode_pictures(encoded: Sequence[bytes], numbers: Iterable[int], where: str) -> Iterator[np.ndarray]:
-    """The pictures with these numbers. One call decodes a group of JPEGs, as a call costs a third of a decoding."""
+    """The pictures with these numbers. JPEGs go in groups: a call into TensorFlow costs a third of decoding one."""
     tf = tensorflow()
     for group in itertools.batched(numbers, _GROUP):
         pictures, decoded = [encoded[number] for number in group], None
@@ -102,7 +102,7 @@ def _is_plain_numbers(tensor: Mapping[str, Any]) -> bool:
 
 
 def declared_schema(path: Path) -> Schema | None:
-    """The schema in a `features.json`, or None if it is absent or leaves something open."""
+    """The schema in a `features.json`, or None if it is absent, unreadable or has no picture sizes."""
     if not path.is_file():
         return None
     schema = Schema()
@@ -115,7 +115,7 @@ def declared_schema(path: Path) -> Schema | None:
             elif (tensor := feature.get("tensor")) and _is_plain_numbers(tensor):
                 schema.columns[schema.name(key)] = ColumnSpec(_shape(tensor), tensor["dtype"])
     except (DatasetError, KeyError, TypeError, ValueError):
-        return None  # the records themselves say nearly as much
+        return None  # the schema is then inferred from the records
     return None if any(-1 in size for size in schema.cameras.values()) else schema
 
 

@@ -1,4 +1,4 @@
-"""Episodes as a LeRobot v2.1 dataset, written so that a stopped recording can go on."""
+"""Episodes as a LeRobot v2.1 dataset, written so that a stopped recording can resume."""
 
 import json
 import shutil
@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from robostage.core.errors import DatasetError, SettingsError, abridge, import_extra
+from robostage.core.errors import DatasetError, abridge, import_extra
 from robostage.core.files import atomic_file, read_json, read_json_lines, remove_partials, write_json, write_text
 from robostage.core.fingerprints import differences, to_jsonable
+from robostage.core.outputs import check_record
 from robostage.core.video import write_video
 from robostage.core.writers.episode_data import EpisodeData
 
 _FORMAT_VERSION = 1
+_RECORD_FILE = "meta/robostage.json"
 _CHUNK = 1000
 _DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 _VIDEO_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
@@ -38,7 +40,7 @@ def _write_lines(path: Path, values: Iterable[Any]) -> None:
 class LeRobotWriter:
     """Appends episodes in order; `finish` makes the folder a dataset. `count` says how many it already holds.
 
-    Opening a folder that this class wrote, finished or not, goes on after its last whole episode, provided that
+    Opening a folder that this class wrote, finished or not, resumes after its last whole episode, provided that
     `settings` (whatever decides the content) and the other arguments are the same. Lock the folder first if two
     processes might write to it.
     """
@@ -57,7 +59,10 @@ class LeRobotWriter:
         self._fps = int(fps) if float(fps).is_integer() else fps
         self._video = {"crf": crf, "keyframe_interval": keyframe_interval} if video else None
         self._pending = self._path / "meta" / "pending"
-        self._claim({"version": _FORMAT_VERSION, "fps": self._fps, "video": self._video, "settings": settings})
+        record = to_jsonable({"version": _FORMAT_VERSION, "fps": self._fps, "video": self._video, "settings": settings})
+        check_record(self._path, _RECORD_FILE, record)
+        write_json(self._path / _RECORD_FILE, record)
+        remove_partials(self._path)
         self._features: dict[str, Any] = {}
         self._entries: list[dict[str, Any]] = []
         self._statistics: list[dict[str, Any]] = []
@@ -119,25 +124,11 @@ class LeRobotWriter:
         write_json(meta / "info.json", info)
         shutil.rmtree(self._pending, ignore_errors=True)
 
-    def _claim(self, wanted: dict[str, Any]) -> None:
-        marker = self._path / "meta" / "robostage.json"
-        if marker.is_file():
-            if changes := differences(read_json(marker), wanted):
-                raise SettingsError(
-                    f"{self._path} was written with other settings:{abridge(changes)}",
-                    "Use those settings to go on with it, or choose another output.",
-                )
-            remove_partials(self._path)
-        elif any(file.is_file() and not file.name.startswith(".") for file in self._path.rglob("*")):
-            raise SettingsError(f"{self._path} already holds other files.", "Choose a new or empty folder.")
-        else:
-            write_json(marker, to_jsonable(wanted))
-
     def _load_finished(self) -> None:
         meta = self._path / "meta"
         if (meta / "info.json").is_file():
             info = read_json(meta / "info.json")
-            count = info["total_episodes"]  # the lists are ahead of it if `finish` was cut short
+            count = info["total_episodes"]  # the .jsonl files list more if `finish` was interrupted
             self._features = info["features"]
             self._entries = read_json_lines(meta / "episodes.jsonl")[:count]
             self._statistics = [line["stats"] for line in read_json_lines(meta / "episodes_stats.jsonl")[:count]]

@@ -18,7 +18,7 @@ from robostage.core.errors import DatasetError
 from robostage.core.fingerprints import bytes_fingerprint
 from robostage.core.progress import say
 from robostage.core.readers.cache import BoundedCache
-from robostage.core.readers.episode_videos import EpisodeWithVideos, side_camera, side_video
+from robostage.core.readers.episode_videos import EpisodeWithVideos, sidecar_camera, sidecar_video
 from robostage.core.readers.pixel_arrays import PixelLayout
 from robostage.core.roles import find_column
 
@@ -28,22 +28,23 @@ _ARRAY_MARKERS = (".zarray", "zarr.json")
 
 
 class _Store:
-    """The buffer's arrays, as one process has them open."""
+    """The open arrays of one zarr folder or zip. Each process needs its own."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.process = os.getpid()
-        self.token = os.urandom(8)  # so that cached frames never outlive this opening
+        self.token = os.urandom(8)  # part of the frame cache's keys, so that reopening reads the file again
         self._arrays: dict[str, Any] = {}
         self._prefix = ""
-        self._zipped: set[str] | None = None
+        self._root: Path | zipfile.Path = path
         self._store: Any = path
         if path.is_file():
-            with self.reading("its list of files"), zipfile.ZipFile(path) as archive:
-                self._zipped = set(archive.namelist())
+            with self.reading("its list of files"):
+                archive = zipfile.ZipFile(path)
             # Zipping the folder itself, rather than its contents, puts everything under its name.
-            self._prefix = min((name.split(_ENDS)[0] for name in self._zipped if _ENDS in name), key=len, default="")
-            self._store = zarr.storage.ZipStore(path, mode="r")
+            prefixes = (name.split(_ENDS)[0] for name in archive.namelist() if _ENDS in name)
+            self._prefix = min(prefixes, key=len, default="")
+            self._root, self._store = zipfile.Path(archive, self._prefix), zarr.storage.ZipStore(path, mode="r")
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -58,18 +59,14 @@ class _Store:
             ) from error
 
     def has(self, key: str) -> bool:
-        return (self.path / key).is_file() if self._zipped is None else self._prefix + key in self._zipped
+        return (self._root / key).is_file()
 
     def has_array(self, key: str) -> bool:
         return any(self.has(f"{key}/{marker}") for marker in _ARRAY_MARKERS)
 
     def data_names(self) -> list[str]:
-        if self._zipped is None:
-            names = {child.name for child in self.path.glob("data/*")}
-        else:
-            start = f"{self._prefix}data/"
-            names = {name.removeprefix(start).split("/")[0] for name in self._zipped if name.startswith(start)}
-        return sorted(name for name in names if self.has_array(f"data/{name}"))
+        children = (self._root / "data").iterdir() if (self._root / "data").is_dir() else ()
+        return sorted(child.name for child in children if self.has_array(f"data/{child.name}"))
 
     def array(self, key: str) -> Any:
         if key not in self._arrays:
@@ -117,10 +114,10 @@ class ZarrSource(EpisodeSource):
         self.indices = range(len(ends))
         self.layouts: dict[str, PixelLayout] = {}
         self.columns = self._describe()
-        self.cameras = side_camera(path) | {name: layout.size for name, layout in self.layouts.items()}
-        # zarr leaves out chunks of zeros, which are ordinary in rewards and flags. In these they mean lost files.
+        self.cameras = sidecar_camera(path) | {name: layout.size for name, layout in self.layouts.items()}
+        # zarr does not store chunks of zeros. In rewards they are ordinary; in states and actions, they are lost files.
         usual = (find_column(self, "state"), find_column(self, "action"))
-        self.never_zero = {name for name in usual if name and self._partly_stored(f"data/{name}")}
+        self.never_zero = {name for name in usual if name and self._has_values(f"data/{name}")}
 
     def _describe(self) -> dict[str, ColumnSpec]:
         columns = {}
@@ -145,7 +142,7 @@ class ZarrSource(EpisodeSource):
                 columns[name] = ColumnSpec(tuple(array.shape[1:]), np.dtype(array.dtype).name)
         return columns
 
-    def _partly_stored(self, key: str) -> bool:
+    def _has_values(self, key: str) -> bool:
         return bool(self.store.read(key, range(self.starts[-1]), must_be_stored=False).any())
 
     @property
@@ -176,8 +173,8 @@ class ZarrEpisode(EpisodeWithVideos):
     def _column(self, name: str) -> np.ndarray:
         return self.source.store.read(f"data/{name}", self._rows, must_be_stored=name in self.source.never_zero)
 
-    def _own_video(self, camera: str) -> Path | None:
-        return None if camera in self.source.layouts else side_video(self.source.path, self.index)
+    def _episode_video(self, camera: str) -> Path | None:
+        return None if camera in self.source.layouts else sidecar_video(self.source.path, self.index)
 
     def _stored_frames(self, camera: str, indices: np.ndarray) -> Iterator[np.ndarray]:
         store = self.source.store
