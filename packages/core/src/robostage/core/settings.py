@@ -80,7 +80,8 @@ class Setting:
         return isinstance(self.kind, type) and issubclass(self.kind, Settings) and not self.is_list
 
     def error(self, value: object, remedy: str) -> SettingsError:
-        return SettingsError(f"{self.flags[0] if self.flags else self.name} is {value!r}.", remedy)
+        shown = str(value) if isinstance(value, Path) else value
+        return SettingsError(f"{self.flags[0] if self.flags else self.name} is {shown!r}.", remedy)
 
     def checked(self, value: Any) -> Any:
         """`value` in the declared type, such as a tuple for a list and a `Path` for text."""
