@@ -23,9 +23,9 @@ from benchmarks.common import hardware, print_table
 from robostage.core import EpisodeData, write_dataset
 from robostage.core.readers.rlds_features import tensorflow
 from robostage.preprocess import PreprocessSettings
-from robostage.preprocess.encoder import Encoder, Tuning
+from robostage.preprocess.encoding.encoder import Encoder, Speedups
+from robostage.preprocess.encoding.vae import Vae, load_vae
 from robostage.preprocess.run import Summary, preprocess_with
-from robostage.preprocess.vae import Vae, load_vae
 
 LIBERO_STEPS = 161  # the mean over its four suites
 _ROUNDS = 5
@@ -149,7 +149,7 @@ def _without_encoder(scratch: Path) -> None:
 
     def scaling_on_device(out: Path) -> None:
         # What a GPU does for us includes scaling the uint8 frames. The loop does that before it uploads them.
-        with mock.patch("robostage.preprocess.encoder._Moments.forward", _NoEncoder.forward):
+        with mock.patch("robostage.preprocess.encoding.encoder._Moments.forward", _NoEncoder.forward):
             ours(suite, out, vae)
 
     contenders: dict[str, Callable[[Path], object]] = {
@@ -198,7 +198,7 @@ def _on_cuda(scratch: Path) -> None:
     encoder, began, tuned = calls[0]
     fast = (8 * shard_frames - encoder.batch_size) / (ended - tuned)
 
-    alone = Encoder(vae, torch.device("cuda"), encoder.batch_size, Tuning(encoder.half, encoder.compiled))
+    alone = Encoder(vae, torch.device("cuda"), encoder.batch_size, Speedups(encoder.half, encoder.compiled))
     batch = np.random.default_rng(0).integers(0, 256, (encoder.batch_size, 192, 320, 3), np.uint8)
     alone.encode(batch)
     started = time.perf_counter()
@@ -207,7 +207,7 @@ def _on_cuda(scratch: Path) -> None:
     ceiling = 30 * len(batch) / (time.perf_counter() - started)
     print_table(
         f"Full-size encoder on CUDA: half {encoder.half}, compiled {encoder.compiled}, "
-        f"after {tuned - began:.0f} s of tuning ({hardware()})",
+        f"after {tuned - began:.0f} s of speedups ({hardware()})",
         ("Baseline", "Its frames a second", "robostage", "Ratio", "Target"),
         [("plain loop", loop, fast, fast / loop, ">= 3"), ("encoder alone", ceiling, fast, fast / ceiling, ">= 0.95")],
     )

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from robostage.preprocess import PreprocessSettings
+from robostage.preprocess.encoding.vae import load_vae
 from robostage.preprocess.run import preprocess_with
-from robostage.preprocess.vae import load_vae
 
 
 def die_at(moment):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from robostage.core import RobostageError
-from robostage.preprocess.encoder import Encoder, Tuning, posterior_error
-from robostage.preprocess.streams import merge
-from robostage.preprocess.vae import load_vae
+from robostage.preprocess.encoding.encoder import Encoder, Speedups, posterior_error
+from robostage.preprocess.encoding.vae import load_vae
+from robostage.preprocess.reading.threads import interleave
 from tests.preprocess.support import LENGTHS, assert_same_dataset, convert, latents, pictures
 
 CPU = torch.device("cpu")
@@ -73,7 +73,7 @@ def test_no_memory_at_all_and_other_errors_stop_the_encoder(error, raised, messa
 @pytest.mark.parametrize(("factor", "kept"), [(1.0, True), (1.03, False), (float("nan"), False)])
 def test_half_precision_is_kept_only_within_one_percent(exact, capsys, factor, kept):
     vae = vae_with(lambda moments: moments * factor if moments.dtype == torch.float16 else None)
-    encoder = Encoder(vae, CPU, 32, Tuning(half=True))
+    encoder = Encoder(vae, CPU, 32, Speedups(half=True))
     error = posterior_error(encoder.encode(FRAMES[:1]), exact[:1])
     assert encoder.half == kept and (1e-5 < error < 0.01 if kept else error < 1e-5)
     assert ("Using half" if kept else "Not using half") in capsys.readouterr().err
@@ -81,7 +81,7 @@ def test_half_precision_is_kept_only_within_one_percent(exact, capsys, factor, k
 
 def test_a_later_batch_that_overflows_is_encoded_in_float32(exact):
     vae = vae_with(lambda moments: moments * np.inf if moments.dtype == torch.float16 and len(moments) == 2 else None)
-    encoder = Encoder(vae, CPU, 32, Tuning(half=True))
+    encoder = Encoder(vae, CPU, 32, Speedups(half=True))
     encoder.encode(FRAMES[:1])
     assert encoder.half
     np.testing.assert_allclose(encoder.encode(FRAMES[:2]), exact[:2], atol=1e-5)
@@ -95,7 +95,7 @@ def test_the_encoder_compiles_as_one_graph_for_one_shape(exact, monkeypatch):
         return graph.forward
 
     monkeypatch.setattr(torch, "compile", lambda network, **options: compile(network, backend=backend, **options))
-    encoder = Encoder(load_vae("stand-in"), CPU, 4, Tuning(compile=True))
+    encoder = Encoder(load_vae("stand-in"), CPU, 4, Speedups(compile=True))
     np.testing.assert_allclose(encoder.encode(FRAMES), exact, atol=1e-5)
     np.testing.assert_allclose(encoder.encode(FRAMES[:1]), exact[:1], atol=1e-5)
     assert encoder.compiled and len(graphs) == 1
@@ -106,7 +106,7 @@ def test_a_compiler_that_fails_costs_only_its_speed(exact, monkeypatch, capsys):
         raise RuntimeError("Failed to find C compiler")
 
     monkeypatch.setattr(torch, "compile", lambda network, **options: broken)
-    encoder = Encoder(load_vae("stand-in"), CPU, 32, Tuning(compile=True))
+    encoder = Encoder(load_vae("stand-in"), CPU, 32, Speedups(compile=True))
     np.testing.assert_allclose(encoder.encode(FRAMES), exact, atol=1e-5)
     assert not encoder.compiled and "Failed to find C compiler" in capsys.readouterr().err
 
@@ -119,7 +119,7 @@ def test_readers_wait_for_the_encoder_and_stop_with_it():
             emit(piece)
             emitted.append(piece)
 
-    pieces = merge(produce, range(100), workers=3, ahead=5)
+    pieces = interleave(produce, range(100), workers=3, ahead=5)
     next(pieces)
     pieces.close()
     assert len(emitted) <= 1 + 5 + 3

@@ -12,7 +12,7 @@ from robostage.core import DatasetError, RobostageError
 from robostage.core.files import exclusive
 from robostage.core.main import main
 from robostage.preprocess import IncompleteError, verify
-from robostage.preprocess.vae import load_vae
+from robostage.preprocess.encoding.vae import load_vae
 from tests.preprocess.support import (
     IMAGE,
     JOINTS,

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from robostage.preprocess.geometry import centred_window, fit_frame
-from robostage.preprocess.layout import spread_rows
-from robostage.preprocess.states import droid_states, seven_states
-from robostage.preprocess.suites import balance, choose_splits
-from robostage.preprocess.vae import sample_latents
+from robostage.preprocess.encoding.vae import sample_latents
+from robostage.preprocess.layout import repeat_rows
+from robostage.preprocess.reading.geometry import centred_window, fit_frame
+from robostage.preprocess.reading.states import ctrl_world_states, droid_states
+from robostage.preprocess.reading.suites import balance, choose_splits
 from tests.preprocess.support import libero_states, pictures
 
 sides, seeds = st.integers(1, 700), st.integers(0, 2**32)
@@ -52,7 +52,7 @@ def test_a_padded_square_lies_between_black_bars():
 
 @given(st.integers(1, 50), st.integers(1, 5))
 def test_frame_k_is_at_row_k_times_down_sample(frames, down_sample):
-    rows = spread_rows(np.arange(frames), down_sample)
+    rows = repeat_rows(np.arange(frames), down_sample)
     assert len(rows) == down_sample * (frames - 1) + 1
     np.testing.assert_array_equal(rows[::down_sample], np.arange(frames))
 
@@ -60,12 +60,12 @@ def test_frame_k_is_at_row_k_times_down_sample(frames, down_sample):
 def test_axis_angles_past_pi_are_not_wrapped():
     raw = libero_states(0, 50)
     assert (np.linalg.norm(raw[:, 3:6], axis=1) > np.pi).any()
-    np.testing.assert_array_equal(seven_states(raw, "axis-angle"), np.c_[raw[:, :6], raw[:, 6] - raw[:, 7]])
+    np.testing.assert_array_equal(ctrl_world_states(raw, "axis-angle"), np.c_[raw[:, :6], raw[:, 6] - raw[:, 7]])
 
 
 @given(seeds)
 def test_droid_angles_are_the_same_rotation_about_fixed_x_y_z(seed):
-    states = seven_states(libero_states(seed, 4), "axis-angle")
+    states = ctrl_world_states(libero_states(seed, 4), "axis-angle")
     for before, after in zip(states, droid_states(states, "axis-angle", (0.08, 0)), strict=True):
         x, y, z = (cv2.Rodrigues(axis * angle)[0] for axis, angle in zip(np.eye(3), after[3:6], strict=True))
         np.testing.assert_allclose(z @ y @ x, cv2.Rodrigues(before[3:6])[0], atol=1e-9)
@@ -83,8 +83,8 @@ def test_quaternions_of_either_sign_give_the_same_continuous_axis_angles(seed):
     raw = libero_states(seed, 20)
     signs = np.random.default_rng(seed).choice([-1, 1], (20, 1))
     quaternions = Rotation.from_rotvec(raw[:, 3:6]).as_quat() * signs
-    states = seven_states(np.c_[raw[:, :3], quaternions, raw[:, 6:]], "quaternion")
-    np.testing.assert_allclose(states, seven_states(raw, "axis-angle"), atol=1e-5)
+    states = ctrl_world_states(np.c_[raw[:, :3], quaternions, raw[:, 6:]], "quaternion")
+    np.testing.assert_allclose(states, ctrl_world_states(raw, "axis-angle"), atol=1e-5)
 
 
 @pytest.mark.parametrize(("count", "ratio", "held"), [(432, 0.1, 43), (379, 0.1, 37), (5, 0.1, 1), (5, 0, 0)])

@@ -62,7 +62,7 @@ def test_latents_are_samples_of_diffusers_own_posterior(tmp_path, svd_folder):
 
 def test_the_encoder_gets_exactly_the_plain_loops_pixels(tmp_path, rlds_root):
     from benchmarks.preprocess_speed import ours, plain_loop
-    from robostage.preprocess.vae import load_vae
+    from robostage.preprocess.encoding.vae import load_vae
 
     vae = load_vae("stand-in")
     vae.model.quant_conv.bias[4:] = -30  # no noise, so that only the pixels can differ

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from robostage.core.distributed import DistributedContext
 from robostage.core.readers.tfrecord import Record
 from robostage.preprocess import IncompleteError, PreprocessSettings
-from robostage.preprocess.processes import Processes
-from robostage.preprocess.suites import find_suites, open_suites, plan_jobs, share_jobs
+from robostage.preprocess.reading.suites import find_suites, open_suites, plan_jobs, share_jobs
 from tests.preprocess.support import SPATIAL, STATE, WRIST, assert_same_dataset, convert, listed, write_shards
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "preprocess_libero.py"
@@ -39,7 +39,7 @@ def test_two_processes_under_accelerate_equal_one_and_report_both_their_failures
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HOME": str(tmp_path / "no-config")}
     result = subprocess.run([*launch, *flags, "--device", "cpu"], capture_output=True, text=True, env=environment)
 
-    assert result.returncode != 0 and "Process 0 of 2" in result.stderr, result.stderr
+    assert result.returncode != 0 and "Rank 0 of 2" in result.stderr, result.stderr
     assert result.stderr.count("libero_spatial_0001: ") == result.stderr.count("libero_spatial_0003: ") == 1
     assert result.stdout.count("Wrote 4 episodes") == 1
     assert listed(tmp_path / "two") == {"train": [0, 2, 4], "val": [5]}
@@ -52,8 +52,8 @@ def test_a_process_reads_only_its_own_records(tmp_path, rlds_root, monkeypatch):
     jobs, reads, read = jobs_of(rlds_root), [], Record.read
     records = [entry.record for entry in jobs[0].suite.source.entries]
     monkeypatch.setattr(Record, "read", lambda record: reads.append(records.index(record)) or read(record))
-    monkeypatch.setattr(Processes, "_join", lambda processes, device: setattr(processes, "count", 3))
-    monkeypatch.setattr(Processes, "gather", lambda processes, value: [value])
+    monkeypatch.setattr(DistributedContext, "_join", lambda context, timeout: setattr(context, "world_size", 3))
+    monkeypatch.setattr(DistributedContext, "gather", lambda context, value: [value])
     monkeypatch.setenv("WORLD_SIZE", "3")
     convert(rlds_root, tmp_path / "out")
     own = [job.position for job in share_jobs(jobs, set(), 0, 3)]

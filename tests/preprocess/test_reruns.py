@@ -13,7 +13,7 @@ import pytest
 from benchmarks.preprocess_speed import plain_loop
 from robostage.core import DatasetError, EpisodeData, SettingsError, write_dataset
 from robostage.preprocess import IncompleteError, verify
-from robostage.preprocess.vae import load_vae
+from robostage.preprocess.encoding.vae import load_vae
 from tests.preprocess.support import (
     IMAGE,
     LENGTHS,
@@ -167,7 +167,7 @@ def test_videos_are_added_without_encoding_and_then_kept(rlds_root, output):
 def test_a_newer_manifest_is_refused(rlds_root, output):
     manifest = output / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    with pytest.raises(DatasetError, match="has version 2.*Upgrade"):
+    with pytest.raises(DatasetError, match="has format version 2.*Upgrade"):
         convert(rlds_root, output)
 
 

@@ -6,10 +6,10 @@ from robostage.core.lazy import lazy_names
 from robostage.preprocess.settings import PreprocessSettings
 
 if TYPE_CHECKING:
-    from robostage.preprocess.inspection import Finding
-    from robostage.preprocess.previews import preview
+    from robostage.preprocess.checking.dataset import Verdict, verify
+    from robostage.preprocess.checking.episode import Finding
+    from robostage.preprocess.checking.preview import preview
     from robostage.preprocess.run import IncompleteError, Summary, preprocess
-    from robostage.preprocess.verification import Verdict, verify
 
 __all__ = ["Finding", "IncompleteError", "PreprocessSettings", "Summary", "Verdict", "preprocess", "preview", "verify"]
 
@@ -17,9 +17,9 @@ __all__ = ["Finding", "IncompleteError", "PreprocessSettings", "Summary", "Verdi
 __getattr__ = lazy_names(
     __name__,
     {
-        "inspection": ("Finding",),
-        "previews": ("preview",),
+        "checking.episode": ("Finding",),
+        "checking.preview": ("preview",),
         "run": ("IncompleteError", "Summary", "preprocess"),
-        "verification": ("Verdict", "verify"),
+        "checking.dataset": ("Verdict", "verify"),
     },
 )

@@ -18,17 +18,19 @@ VIEWS = (0, 1, 2)
 CAMERA_VIEWS = (0, 2, 1)  # the views that the first, second and third camera fill
 LATENT_SHAPE = (4, 24, 40)
 FUTURE_FRAMES = 4
-JOINT_ROWS_PER_FRAME = 3  # fixed in the loader's code, whatever its `down_sample`
+JOINT_ROWS_PER_FRAME = 3  # fixed in the code of Ctrl-World's loader, whatever its `down_sample`
 MIN_VAL_SAMPLES = 20
 
 POSE = "observation.state.cartesian_position"
 GRIPPER = "observation.state.gripper_position"
 JOINT_POSITION = "observation.state.joint_position"
+# Our own key: a digest of the source episode. The annotation is written last, so it also marks the episode as finished.
+SOURCE_KEY = "source_fingerprint"
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One episode's place in a Ctrl-World dataset."""
+    """The paths of one episode in a Ctrl-World dataset. The `_name` ones are relative, as annotations hold them."""
 
     root: Path
     split: str
@@ -38,15 +40,17 @@ class Entry:
     def annotation(self) -> Path:
         return self.root / "annotation" / self.split / f"{self.id}.json"
 
-    @property
-    def latent_folder(self) -> Path:
-        return (self.root / self.latent_name(0)).parent
-
     def latent_name(self, view: int) -> str:
         return f"latent_videos/{self.split}/{self.id}/{view}.pt"
 
     def video_name(self, view: int) -> str:
         return f"videos/{self.split}/{self.id}/{view}.mp4"
+
+    def latent_path(self, view: int) -> Path:
+        return self.root / self.latent_name(view)
+
+    def video_path(self, view: int) -> Path:
+        return self.root / self.video_name(view)
 
     def read_annotation(self) -> dict[str, Any]:
         annotation = read_json(self.annotation)
@@ -69,16 +73,12 @@ def started_entries(root: Path) -> list[Entry]:
     return list(dict.fromkeys(annotated_entries(root) + encoded))
 
 
-def meta_folder(root: Path, meta_dir: Path | None) -> Path:
-    return (meta_dir or root / "meta_info") / root.name
-
-
 def sample_count(frames: int) -> int:
     """How many of an episode's frames start a sample."""
     return max(1, frames - FUTURE_FRAMES)
 
 
-def spread_rows(values: np.ndarray, rows_per_frame: int) -> np.ndarray:
+def repeat_rows(values: np.ndarray, rows_per_frame: int) -> np.ndarray:
     """K(N - 1) + 1 rows with frame k at row Kk. The loader never reads the rows between, which repeat it."""
     return np.repeat(values, rows_per_frame, axis=0)[: rows_per_frame * (len(values) - 1) + 1]
 
@@ -86,7 +86,7 @@ def spread_rows(values: np.ndarray, rows_per_frame: int) -> np.ndarray:
 def make_annotation(
     entry: Entry, text: str, states: np.ndarray, joints: np.ndarray | None, down_sample: int, *, videos: bool
 ) -> dict[str, Any]:
-    poses = spread_rows(states, down_sample)
+    poses = repeat_rows(states, down_sample)
     angles = np.zeros((len(states), 7)) if joints is None else joints
     annotation = {
         "texts": [text],
@@ -97,7 +97,7 @@ def make_annotation(
         "states": states.tolist(),
         POSE: poses[:, :6].tolist(),
         GRIPPER: poses[:, 6].tolist(),
-        JOINT_POSITION: spread_rows(angles, JOINT_ROWS_PER_FRAME).tolist(),
+        JOINT_POSITION: repeat_rows(angles, JOINT_ROWS_PER_FRAME).tolist(),
     }
     if joints is not None:
         annotation["joints"] = np.column_stack([joints, states[:, 6]]).tolist()
@@ -105,12 +105,12 @@ def make_annotation(
 
 
 def blank_latents(frames: int) -> torch.Tensor:
-    """A view with no camera. It is saved as one frame, and loads as `frames`."""
+    """Zeros for a view with no camera. As an expanded tensor they take the disk space of one frame."""
     return torch.zeros(1, *LATENT_SHAPE).expand(frames, -1, -1, -1)
 
 
 def write_latents(path: Path, latents: torch.Tensor) -> None:
-    # Through memory, since torch's own writer turns a full disk into an error that does not say so.
+    # Through memory, since torch.save reports a full disk with an error that does not name the cause.
     buffer = io.BytesIO()
     torch.save(latents, buffer)
     with atomic_file(path) as partial:

@@ -6,25 +6,25 @@ import numpy as np
 
 from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.progress import say
-from robostage.preprocess.drafts import ChangedSourceError, draft_episode
-from robostage.preprocess.encoder import Encoder
+from robostage.preprocess.encoding.encoder import Encoder
+from robostage.preprocess.encoding.vae import split_moments
 from robostage.preprocess.layout import VIEWS, Entry, read_latents
+from robostage.preprocess.reading.states import holds_quaternions
+from robostage.preprocess.reading.suites import Job
 from robostage.preprocess.settings import PreprocessSettings
-from robostage.preprocess.states import holds_quaternions
-from robostage.preprocess.suites import Job
-from robostage.preprocess.vae import split_moments
+from robostage.preprocess.writing.pending import ChangedSourceError, prepare_episode
 
-# Old latents may be off by this share of their size, on top of their noise, for half precision or another GPU.
-_ADOPTION_TOLERANCE = 0.05
+# Besides their sampling noise, legacy latents may differ by this share of their norm: another GPU or precision does so.
+_LEGACY_TOLERANCE = 0.05
 _EPISODES_TO_TRY = 5
 
 
 def check_first_episode(jobs: Sequence[Job], settings: PreprocessSettings) -> None:
-    """Look in one suite's first readable episode for what its column names cannot show."""
+    """Refuse an undeclared quaternion in a suite's first readable episode, and note a missing instruction."""
     for job in jobs[:_EPISODES_TO_TRY]:
         try:
             episode = job.open()
-            raw, task = job.suite.recipe.raw_state(episode), episode.task
+            raw, task = job.suite.mapping.raw_state(episode), episode.task
         except DatasetError:
             continue
         if settings.rotation is None and holds_quaternions(raw):
@@ -42,7 +42,7 @@ def check_same_source(jobs: Sequence[Job], settings: PreprocessSettings) -> None
     """Refuse to add to a suite that was begun from another dataset of the same name."""
     for job in [job for job in jobs if job.entry.annotation.exists()][:_EPISODES_TO_TRY]:
         try:
-            draft_episode(job, job.open(), settings, adopted=False)
+            prepare_episode(job, job.open(), settings, legacy=False)
             return
         except ChangedSourceError:
             raise
@@ -66,22 +66,22 @@ def check_splits(jobs: Sequence[Job], present: Sequence[Entry]) -> None:
         )
 
 
-def check_old_latents(jobs: Sequence[Job], encoder: Encoder, scaling_factor: float) -> None:
-    """Refuse to complete a suite that the older script began, unless this run would give the same latents.
+def check_legacy_latents(jobs: Sequence[Job], encoder: Encoder, scaling_factor: float) -> None:
+    """Refuse to complete a suite that the older preprocess_libero.py began, unless this run gives its latents.
 
     That script recorded no settings, so one frame of each camera is encoded and compared.
     """
-    recipe = jobs[0].suite.recipe
+    mapping = jobs[0].suite.mapping
     refusal = f"{jobs[0].entry.root} holds episodes of {jobs[0].suite.name} from the older script, made with other"
     remedy = "Use that script's VAE and the default cameras, crop and stride, or another --output-dir."
-    if recipe.frame_stride != 1 or recipe.gripper_range is not None:
+    if mapping.frame_stride != 1 or mapping.gripper_range is not None:
         raise SettingsError(f"{refusal} settings: it kept every frame and had no preset.", remedy)
     for view in VIEWS:
         for job in jobs:
-            path = job.entry.root / job.entry.latent_name(view)
+            path = job.entry.latent_path(view)
             try:
                 old = read_latents(path)[:1].float().numpy() / scaling_factor
-                frame = next(recipe.frames(job.open(), view, 1)) if view in recipe.views else None
+                frame = next(mapping.frames(job.open(), view, 1)) if view in mapping.views else None
             except DatasetError:
                 continue
             if frame is None and old.any():
@@ -90,7 +90,7 @@ def check_old_latents(jobs: Sequence[Job], encoder: Encoder, scaling_factor: flo
                 )
             if frame is not None and not _could_be_sampled(old, encoder.encode(frame)):
                 raise SettingsError(
-                    f"{refusal} settings or data: {path} is not what this VAE makes of camera {recipe.views[view]!r}.",
+                    f"{refusal} settings or data: {path} is not what this VAE makes of camera {mapping.views[view]!r}.",
                     remedy,
                 )
             break
@@ -98,5 +98,5 @@ def check_old_latents(jobs: Sequence[Job], encoder: Encoder, scaling_factor: flo
 
 def _could_be_sampled(latents: np.ndarray, moments: np.ndarray) -> bool:
     mean, deviation = split_moments(moments)
-    allowed = 1.5 * np.linalg.norm(deviation) + _ADOPTION_TOLERANCE * np.linalg.norm(mean)
+    allowed = 1.5 * np.linalg.norm(deviation) + _LEGACY_TOLERANCE * np.linalg.norm(mean)
     return bool(np.linalg.norm(latents - mean) <= allowed)

@@ -4,33 +4,37 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
+from robostage.core.devices import usable_cores
+from robostage.core.distributed import DistributedContext, local_world_size
 from robostage.core.errors import DatasetError, RobostageError, abridge
-from robostage.core.files import exclusive, remove_partials
+from robostage.core.files import remove_partials
+from robostage.core.outputs import claim_output
 from robostage.core.progress import Progress, say
 from robostage.preprocess import preflight
-from robostage.preprocess.conversion import Conversion, Tally
-from robostage.preprocess.encoder import Encoder, Tuning
+from robostage.preprocess.conversion import Conversion, Outcomes
+from robostage.preprocess.encoding.encoder import Encoder, Speedups
+from robostage.preprocess.encoding.vae import STAND_IN_NOTICE, Vae, load_vae
 from robostage.preprocess.layout import (
     MIN_VAL_SAMPLES,
     VIEWS,
     annotated_entries,
     config_lines,
-    meta_folder,
     read_latents,
     started_entries,
 )
-from robostage.preprocess.manifest import Manifest, manifest_path, next_manifest, read_manifest, write_manifest
-from robostage.preprocess.meta import write_meta
-from robostage.preprocess.processes import Processes
-from robostage.preprocess.recipe import describe_recipe
+from robostage.preprocess.reading.mapping import describe_mapping
+from robostage.preprocess.reading.suites import Job, find_suites, open_suites, plan_jobs, share_jobs, split_id
 from robostage.preprocess.settings import LIBERO_SUITES, PreprocessSettings
-from robostage.preprocess.suites import Job, find_suites, open_suites, plan_jobs, share_jobs, split_id
-from robostage.preprocess.vae import STAND_IN_NOTICE, Vae, load_vae
+from robostage.preprocess.writing.manifest import Manifest, manifest_path, next_manifest, read_manifest, write_manifest
+from robostage.preprocess.writing.meta import meta_folder, write_meta
 
 _SECONDS_TO_SEE_A_FILE = 90  # network file systems may cache a folder's listing for a minute
-_MAX_CPU_BATCH = 4  # more is no faster there, and a CPU that runs out of memory is killed, not told
+_MAX_CPU_BATCH = 4  # a larger batch is no faster on a CPU, where running out of memory kills the process
+_MAX_DECODING_THREADS = 8
+_RANK_TIMEOUT = timedelta(days=7)  # ranks meet only at the start and the end, and one may finish hours before another
 
 
 @dataclass(frozen=True)
@@ -72,15 +76,15 @@ def preprocess(settings: PreprocessSettings) -> Summary:
 
 def preprocess_with(settings: PreprocessSettings, load: Callable[[str | None], Vae]) -> Summary:
     """`preprocess`, with a VAE that a benchmark or a test supplies."""
-    processes = Processes(settings.device)
-    jobs, failures = processes.each(lambda: _plan(settings, speak=processes.is_main))
-    vae = processes.each(lambda: load(settings.svd_path))
+    context = DistributedContext(settings.device, _RANK_TIMEOUT)
+    jobs, failures = context.on_all(lambda: _plan(settings, context))
+    vae = context.on_all(lambda: load(settings.svd_path))
     with contextlib.ExitStack() as locks:
-        manifest, finished = processes.on_main(lambda: _claim_output(settings, jobs, vae, processes, locks))
-        processes.each(lambda: _await_manifest(settings.output_dir))
-        mine = share_jobs(jobs, finished, processes.rank, processes.count)
-        tallies = processes.gather(_convert(settings, mine, vae, manifest, processes))
-        summary = processes.on_main(lambda: _finish(settings, jobs, manifest, tallies, failures))
+        manifest, finished = context.on_rank_0(lambda: _begin(settings, jobs, vae, context, locks))
+        context.on_all(lambda: _await_manifest(settings.output_dir))
+        mine = share_jobs(jobs, finished, context.rank, context.world_size)
+        ranks = context.gather(_convert(settings, mine, vae, manifest, context))
+        summary = context.on_rank_0(lambda: _finish(settings, jobs, manifest, ranks, failures))
     if summary.failures:
         error = IncompleteError(
             f"The dataset is incomplete. Failures ({len(summary.failures)}):{abridge(summary.failures, 20)}",
@@ -92,24 +96,27 @@ def preprocess_with(settings: PreprocessSettings, load: Callable[[str | None], V
     return summary
 
 
-def _plan(settings: PreprocessSettings, *, speak: bool) -> tuple[list[Job], list[str]]:
+def _plan(settings: PreprocessSettings, context: DistributedContext) -> tuple[list[Job], list[str]]:
     paths = find_suites(settings.rlds_dir, settings.suites)
     suites, failures = open_suites(paths, settings)
     jobs = [job for suite in suites for job in plan_jobs(suite, settings)]
-    if speak:
-        for suite in suites:
-            say(f"{suite.name}: {len(suite.source)} episodes; {describe_recipe(suite.recipe, suite.source)}")
-        absent = [name for name in LIBERO_SUITES if name not in paths]
-        is_root = all(path.parent.parent == settings.rlds_dir for path in paths.values())
-        if is_root and not settings.suites and 0 < len(absent) < len(LIBERO_SUITES):
-            say(f"Note: {settings.rlds_dir} lacks {', '.join(absent)}; converting the suites that it has.")
+    for suite in suites:
+        context.say(f"{suite.name}: {len(suite.source)} episodes; {describe_mapping(suite.mapping, suite.source)}")
+    absent = [name for name in LIBERO_SUITES if name not in paths]
+    is_root = all(path.parent.parent == settings.rlds_dir for path in paths.values())
+    if is_root and not settings.suites and 0 < len(absent) < len(LIBERO_SUITES):
+        context.say(f"Note: {settings.rlds_dir} lacks {', '.join(absent)}; converting the suites that it has.")
     return jobs, failures
 
 
-def _claim_output(
-    settings: PreprocessSettings, jobs: Sequence[Job], vae: Vae, processes: Processes, locks: contextlib.ExitStack
+def _begin(
+    settings: PreprocessSettings,
+    jobs: Sequence[Job],
+    vae: Vae,
+    context: DistributedContext,
+    locks: contextlib.ExitStack,
 ) -> tuple[Manifest, set[str]]:
-    """Lock the output, check that this run may add to it, and record the run. Gives the ids that seem finished."""
+    """Lock the output, check that this run may add to it, and record the run. Also returns the ids that seem done."""
     root = settings.output_dir
     by_suite: dict[str, list[Job]] = {}
     for job in jobs:
@@ -117,10 +124,10 @@ def _claim_output(
     for group in by_suite.values():
         preflight.check_first_episode(group, settings)
 
-    locks.enter_context(exclusive(root / ".lock", str(root)))
+    locks.enter_context(claim_output(root, sweep=False))
     saved = read_manifest(root)
     recorded = {name for name, record in (saved["suites"] if saved else {}).items() if not record["adopted"]}
-    # Our own latents count only with their annotation; the older script's count without.
+    # Our latents count only once their annotation is written. Those of the older preprocess_libero.py always count.
     present = annotated_entries(root)
     present += [entry for entry in started_entries(root) if _suite_name(entry.id) not in recorded]
     in_use = {_suite_name(entry.id) for entry in present}
@@ -128,22 +135,22 @@ def _claim_output(
     preflight.check_splits(jobs, list(dict.fromkeys(present)))
     for name, group in by_suite.items():
         if manifest["suites"][name]["adopted"] and not (saved and name in saved["suites"]):
-            preflight.check_old_latents(group, Encoder(vae, processes.device, 1), vae.scaling_factor)
+            preflight.check_legacy_latents(group, Encoder(vae, context.device, 1), vae.scaling_factor)
             say(f"{name} was begun by the older script: keeping its good latents, and completing the rest.")
         preflight.check_same_source(group, settings)
 
-    for folder in ("annotation", "latent_videos", "videos"):
-        remove_partials(root / folder)
-    meta = _meta_folder(root, manifest)
+    meta = meta_folder(root, manifest["meta_dir"])
     meta.mkdir(parents=True, exist_ok=True)
-    remove_partials(meta)
+    # Only our own folders are swept, since the user may keep other work under the same root.
+    for folder in (root / "annotation", root / "latent_videos", root / "videos", meta):
+        remove_partials(folder)
     for leftover in root.glob(".partial-*.json"):
         leftover.unlink()
     write_manifest(root, manifest)
     say(f"Encoding with {STAND_IN_NOTICE}." if vae.stand_in else f"Encoding with the VAE of {vae.name}.")
-    if processes.device.type == "cpu" and not vae.stand_in:
+    if context.device.type == "cpu" and not vae.stand_in:
         say("Note: this runs on the CPU, where the full-size VAE takes seconds a frame.")
-    return manifest, {job.entry.id for job in jobs if (job.entry.root / job.entry.latent_name(2)).exists()}
+    return manifest, {job.entry.id for job in jobs if job.entry.latent_path(2).exists()}
 
 
 def _await_manifest(root: Path) -> None:
@@ -158,34 +165,35 @@ def _await_manifest(root: Path) -> None:
 
 
 def _convert(
-    settings: PreprocessSettings, jobs: Sequence[Job], vae: Vae, manifest: Manifest, processes: Processes
-) -> Tally:
-    on_cuda = processes.device.type == "cuda"
-    tuning = Tuning(half=on_cuda and settings.precision == "auto", compile=on_cuda and settings.compile)
+    settings: PreprocessSettings, jobs: Sequence[Job], vae: Vae, manifest: Manifest, context: DistributedContext
+) -> Outcomes:
+    on_cuda = context.device.type == "cuda"
+    speedups = Speedups(half=on_cuda and settings.precision == "auto", compile=on_cuda and settings.compile)
     batch_size = settings.vae_batch_size
-    if processes.device.type == "cpu" and not vae.stand_in:
+    if context.device.type == "cpu" and not vae.stand_in:
         batch_size = min(batch_size, _MAX_CPU_BATCH)
-    encoder = Encoder(vae, processes.device, batch_size, tuning)
-    adopted = {name for name, record in manifest["suites"].items() if record["adopted"]}
-    conversion = Conversion(settings, encoder, vae.scaling_factor, adopted)
-    who = f"Process 0 of {processes.count}" if processes.count > 1 else "Converting"
+    encoder = Encoder(vae, context.device, batch_size, speedups)
+    legacy = {name for name, record in manifest["suites"].items() if record["adopted"]}
+    conversion = Conversion(settings, encoder, vae.scaling_factor, legacy)
+    threads = max(1, min(_MAX_DECODING_THREADS, usable_cores() // local_world_size()))
+    who = f"Rank 0 of {context.world_size}" if context.world_size > 1 else "Converting"
     try:
-        with Progress(f"{who} on {processes.device}", len(jobs), "episodes", enabled=processes.is_main) as progress:
-            conversion.run(jobs, progress, settings.workers or processes.readers)
+        with Progress(f"{who} on {context.device}", len(jobs), "episodes", enabled=context.is_rank_0) as progress:
+            conversion.run(jobs, progress, settings.workers or threads)
     except (RobostageError, OSError) as error:
         cause = f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else error
-        stopped = f"process {processes.rank}" if processes.count > 1 else "the run"
-        conversion.tally.failures.insert(0, f"{stopped} stopped early: {cause}")
-    return conversion.tally
+        stopped = f"rank {context.rank}" if context.world_size > 1 else "the run"
+        conversion.outcomes.failures.insert(0, f"{stopped} stopped early: {cause}")
+    return conversion.outcomes
 
 
 def _finish(
-    settings: PreprocessSettings, jobs: Sequence[Job], manifest: Manifest, tallies: Sequence[Tally], refused: list[str]
+    settings: PreprocessSettings, jobs: Sequence[Job], manifest: Manifest, ranks: Sequence[Outcomes], refused: list[str]
 ) -> Summary:
-    root, meta = settings.output_dir, _meta_folder(settings.output_dir, manifest)
-    good = {episode_id for tally in tallies for episode_id in tally.written + tally.kept}
+    root, meta = settings.output_dir, meta_folder(settings.output_dir, manifest["meta_dir"])
+    good = {episode_id for outcomes in ranks for episode_id in outcomes.written + outcomes.kept}
     planned = {job.entry.id for job in jobs}
-    failures = [failure for tally in tallies for failure in tally.failures]
+    failures = [failure for outcomes in ranks for failure in outcomes.failures]
     failures = refused + sorted(failures, key=lambda failure: (failure.partition(": ")[0] in planned, failure))
     damaged = {job.entry.id for job in jobs if job.entry.id not in good and not _has_whole_latents(job)}
     listing = write_meta(root, meta, settings.seed, damaged)
@@ -206,9 +214,9 @@ def _finish(
         notes.append(f"Ctrl-World's validation needs {MIN_VAL_SAMPLES} val samples, and there are {samples['val']}.")
     return Summary(
         output_dir=root,
-        written=sum(len(tally.written) for tally in tallies),
-        kept=sum(len(tally.kept) for tally in tallies),
-        frames=sum(tally.frames for tally in tallies),
+        written=sum(len(outcomes.written) for outcomes in ranks),
+        kept=sum(len(outcomes.kept) for outcomes in ranks),
+        frames=sum(outcomes.frames for outcomes in ranks),
         episodes={split: len(counts) for split, counts in listing.samples.items()},
         samples=samples,
         config=tuple(config_lines(root, meta.parent, root.name, settings.rows_per_frame)),
@@ -220,14 +228,10 @@ def _finish(
 def _has_whole_latents(job: Job) -> bool:
     """Whether what an earlier run left of an episode that failed in this one is still fit to list."""
     try:
-        return len({len(read_latents(job.entry.root / job.entry.latent_name(view))) for view in VIEWS}) == 1
+        return len({len(read_latents(job.entry.latent_path(view))) for view in VIEWS}) == 1
     except DatasetError:
         return False
 
 
 def _suite_name(episode_id: str) -> str:
     return (split_id(episode_id) or ("", 0))[0]
-
-
-def _meta_folder(root: Path, manifest: Manifest) -> Path:
-    return meta_folder(root, Path(manifest["meta_dir"]) if manifest["meta_dir"] else None)

@@ -1,20 +1,16 @@
-"""What a run is asked to do."""
+"""The settings of `robostage preprocess run`."""
 
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from robostage.core.errors import SettingsError, choices_hint
+from robostage.core.cli import EpisodeList
+from robostage.core.settings import Settings, setting
 
 type Fit = Literal["crop", "pad"]
 type Rotation = Literal["axis-angle", "euler", "quaternion"]
 
-FITS = ("crop", "pad")
-ROTATIONS = ("axis-angle", "euler", "quaternion")
-PRESETS = ("droid",)
-PRECISIONS = ("auto", "float32")
 STAND_IN = "stand-in"
 LOCAL_SVD = "checkpoints/svd"
 HUB_SVD = "stabilityai/stable-video-diffusion-img2vid"
@@ -22,97 +18,64 @@ DROID_FPS = 5
 DROID_DOWN_SAMPLE = 3
 LIBERO_SUITES = ("libero_spatial_no_noops", "libero_goal_no_noops", "libero_object_no_noops", "libero_10_no_noops")
 
-_MAX_DOWN_SAMPLE = 100
-
 
 @dataclass(frozen=True, kw_only=True)
-class PreprocessSettings:
-    """The flags of `robostage preprocess run`, under the same names."""
+class PreprocessSettings(Settings):
+    rlds_dir: Path = setting(
+        Path("raw_data/modified_libero_rlds"),
+        "A folder of RLDS suites, or one RLDS, LeRobot, HDF5 or zarr dataset.",
+        flags=["--rlds-dir", "--dataset"],
+    )
+    output_dir: Path = setting(Path("dataset_example/libero"), "The dataset to make or complete.")
+    meta_dir: Path | None = setting(None, "Ctrl-World's meta folder. Default: the last run's, or OUTPUT_DIR/meta_info.")
+    svd_path: str | None = setting(
+        None,
+        f"Stable Video Diffusion as a folder or a Hub name, or '{STAND_IN}' for a trial without weights. "
+        f"Default: {LOCAL_SVD} if present, else {HUB_SVD}.",
+    )
+    suites: tuple[str, ...] | None = setting(None, "Suites to convert. Default: those of LIBERO's four, else all.")
+    episodes: tuple[int, ...] | None = setting(None, "Convert only these, such as 0-39 45.", flag_type=EpisodeList())
+    name: str | None = setting(None, "What the episodes' ids start with. Default: the dataset's name less _no_noops.")
 
-    rlds_dir: Path = Path("raw_data/modified_libero_rlds")
-    output_dir: Path = Path("dataset_example/libero")
-    meta_dir: Path | None = None
-    svd_path: str | None = None
-    suites: tuple[str, ...] | None = None
-    episodes: tuple[int, ...] | None = None
-    name: str | None = None
+    cameras: tuple[str, ...] | None = setting(None, "Up to three, for views 0, 2 and 1. Default: agent, wrist.")
+    state_column: tuple[str, ...] | None = setting(None, "The state's column, or several to join.")
+    state_dims: tuple[int, ...] | None = setting(None, "Take only these numbers of the state, counting from 0.")
+    rotation: Rotation | None = setting(None, "The source's orientation: axis-angle (default), Euler xyz, or xyzw.")
+    joints_column: str | None = setting(None, "The column of the seven joint angles.")
+    instruction: str = setting("", "The text for episodes that have none.")
+    fps: float | None = setting(None, "The source's rate, for --preset and --videos. Default: its own.", above=0)
 
-    cameras: tuple[str, ...] | None = None
-    state_column: tuple[str, ...] | None = None
-    state_dims: tuple[int, ...] | None = None
-    rotation: Rotation | None = None
-    joints_column: str | None = None
-    instruction: str = ""
-    fps: float | None = None
+    val_ratio: float = setting(0.1, "The share held out of a suite with no val split of its own.", at_least=0, below=1)
+    fit: Fit = setting("crop", "Reach 5:3 by cropping or with black bars.")
+    frame_stride: int | None = setting(None, "Keep one frame in this many. Default: 1.", at_least=1)
+    down_sample: int | None = setting(None, "Ctrl-World's pose rows for a frame. Default: 1.", at_least=1, at_most=100)
+    preset: Literal["droid"] | None = setting(None, "Write the conventions of Ctrl-World's released checkpoint.")
+    gripper_range: tuple[float, ...] | None = setting(None, "OPEN CLOSED, for --preset. Two fingers' default: 0.08 0.")
+    videos: bool = setting(False, "Also write each view as MP4, which Ctrl-World's rollout scripts need.")
+    seed: int = setting(0, "Seeds the posterior noise and the order of samples.", at_least=0)
 
-    val_ratio: float = 0.1
-    fit: Fit = "crop"
-    frame_stride: int | None = None
-    down_sample: int | None = None
-    preset: Literal["droid"] | None = None
-    gripper_range: tuple[float, ...] | None = None
-    videos: bool = False
-    seed: int = 0
-
-    vae_batch_size: int = 32
-    device: str = "auto"
-    precision: Literal["auto", "float32"] = "auto"
-    compile: bool = True
-    workers: int | None = None
+    vae_batch_size: int = setting(32, "Frames in a batch; halved if memory runs out.", at_least=1)
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
+    precision: Literal["auto", "float32"] = setting("auto", "auto is float16 on CUDA, if within 1% of float32.")
+    compile: bool = setting(True, "Compile the encoder on CUDA, which a small job does not repay.")
+    workers: int | None = setting(None, "Decoding threads in each process. Default: a core each, up to 8.", at_least=1)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for field in ("rlds_dir", "output_dir", "meta_dir"):
             if (path := getattr(self, field)) is not None:
                 # Not resolve(): Ctrl-World knows a dataset by the name of its folder, which may be a link.
                 object.__setattr__(self, field, Path(os.path.abspath(os.path.expanduser(path))))
-        for field in ("suites", "cameras", "state_column"):
-            if isinstance(name := getattr(self, field), str):
-                object.__setattr__(self, field, (name,))
-        self._check_numbers()
-        self._check_names()
-
-    def _check_numbers(self) -> None:
-        for field in ("vae_batch_size", "frame_stride", "down_sample", "workers"):
-            if (value := getattr(self, field)) is not None and value < 1:
-                raise SettingsError(f"{_flag(field)} is {value}.", "Give 1 or more.")
-        if self.rows_per_frame > _MAX_DOWN_SAMPLE:
-            raise SettingsError(f"--down-sample is {self.down_sample}.", f"Give at most {_MAX_DOWN_SAMPLE}.")
-        if not 0 <= self.val_ratio < 1:
-            raise SettingsError(f"--val-ratio is {self.val_ratio}.", "Give a share of at least 0 and below 1.")
-        if self.fps is not None and not 0 < self.fps < math.inf:
-            raise SettingsError(f"--fps is {self.fps}.", "Give the source's frames a second.")
-        if self.seed < 0:
-            raise SettingsError(f"--seed is {self.seed}.", "Give 0 or more.")
         if (ends := self.gripper_range) is not None:
-            if len(ends) != 2 or ends[0] == ends[1] or not all(map(math.isfinite, ends)):
-                raise SettingsError(
-                    f"--gripper-range is {list(ends)}.", "Give two different values: fully open, then fully closed."
-                )
-            if self.preset is None:
-                raise SettingsError("--gripper-range applies only with --preset droid.", "Add that, or drop the flag.")
-
-    def _check_names(self) -> None:
-        for field, known in (("fit", FITS), ("rotation", ROTATIONS), ("preset", PRESETS), ("precision", PRECISIONS)):
-            if (value := getattr(self, field)) is not None and value not in known:
-                raise SettingsError(f"{_flag(field)} is {value!r}.", choices_hint(value, known))
-        if self.cameras is not None and not 1 <= len(set(self.cameras)) == len(self.cameras) <= 3:
-            raise SettingsError(
-                f"--cameras is {list(self.cameras)}.",
-                "Ctrl-World has three views: name one to three different cameras.",
-            )
-        if self.name is not None and (not self.name or self.name.startswith(".") or "/" in self.name):
-            raise SettingsError(f"--name is {self.name!r}.", "It starts file names: use no slash and no leading dot.")
-        if "+" in self.output_dir.name:
-            raise SettingsError(
-                f"Ctrl-World would read the '+' in {self.output_dir.name!r} as joining two datasets.",
-                "Choose an --output-dir without one.",
-            )
+            self.require("gripper_range", len(ends) == len(set(ends)) == 2, "two different values: open, then closed")
+            self.require("gripper_range", self.preset is not None, "left out, unless --preset droid is given")
+        if (cameras := self.cameras) is not None:
+            self.require("cameras", 1 <= len(set(cameras)) == len(cameras) <= 3, "one to three different cameras")
+        if (name := self.name) is not None:
+            self.require("name", name[:1] not in ("", ".") and "/" not in name, "a file name, with no leading dot")
+        self.require("output_dir", "+" not in self.output_dir.name, "named without '+', by which Ctrl-World joins two")
 
     @property
     def rows_per_frame(self) -> int:
         """Ctrl-World's `down_sample` for this output."""
         return self.down_sample or (DROID_DOWN_SAMPLE if self.preset == "droid" else 1)
-
-
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")

@@ -12,16 +12,16 @@ from robostage.core.devices import usable_cores
 from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.files import read_json
 from robostage.core.prefetch import prefetch
-from robostage.core.progress import Progress
-from robostage.preprocess.inspection import Finding, implied_down_sample, inspect_episode, numbers
+from robostage.core.progress import track
+from robostage.preprocess.checking.episode import Finding, check_episode, finite_rows, implied_down_sample
+from robostage.preprocess.encoding.vae import STAND_IN_NOTICE
 from robostage.preprocess.layout import MIN_VAL_SAMPLES, SPLITS, Entry, annotated_entries, config_lines
-from robostage.preprocess.manifest import Manifest, manifest_path, read_manifest
-from robostage.preprocess.meta import STATISTICS, sample_list_path, state_percentiles
-from robostage.preprocess.vae import STAND_IN_NOTICE
+from robostage.preprocess.writing.manifest import Manifest, manifest_path, read_manifest
+from robostage.preprocess.writing.meta import STATISTICS, sample_list_path, state_percentiles
 
 _EPISODES_TO_POLL = 25
 _MAX_THREADS = 8
-# Percentiles of the data itself clip 2% of it. Those of a larger set, which Ctrl-World uses on its subsets, clip more.
+# A dataset's own percentiles clip 2% of it. Ctrl-World gives a subset those of the larger set, which clip more.
 _CLIPPED_TO_WARN, _CLIPPED_TO_FAIL = 0.1, 0.5
 
 
@@ -72,7 +72,7 @@ def find_meta_dir(root: Path, manifest: Manifest | None) -> Path:
 def read_statistics(path: Path) -> np.ndarray:
     """`state_01` and `state_99`, as (2, 7)."""
     saved = read_json(path)
-    bounds = [numbers(saved if isinstance(saved, dict) else {}, key, (), path) for key in ("state_01", "state_99")]
+    bounds = [finite_rows(saved if isinstance(saved, dict) else {}, key, (), path) for key in ("state_01", "state_99")]
     if any(len(bound) != 7 for bound in bounds) or np.any(bounds[0] > bounds[1]):
         raise DatasetError(f"{path} does not hold seven values of state_01, each at most its state_99.")
     return np.stack(bounds)
@@ -107,15 +107,13 @@ def verify(
     checked = list(starts) if starts else entries
     frames, training, threads = 0, [], min(_MAX_THREADS, usable_cores())
     results = prefetch(
-        lambda entry: inspect_episode(entry, starts.get(entry, []), rows), checked, workers=threads, ahead=2 * threads
+        lambda entry: check_episode(entry, starts.get(entry, []), rows), checked, workers=threads, ahead=2 * threads
     )
-    with Progress("Checking", len(checked), "episodes") as progress:
-        for entry, result in zip(checked, results, strict=True):
-            findings += result.findings
-            frames += result.frames or 0
-            if entry.split == "train" and result.states is not None and entry in starts:
-                training.append(result.states[np.clip(starts[entry], 0, len(result.states) - 1)])
-            progress.advance()
+    for entry, result in track(zip(checked, results, strict=True), "Checking", len(checked), "episodes"):
+        findings += result.findings
+        frames += result.frames or 0
+        if entry.split == "train" and result.states is not None and entry in starts:
+            training.append(result.states[np.clip(starts[entry], 0, len(result.states) - 1)])
     exact = manifest is not None and cfg == root.name and not any(finding.fatal for finding in findings)
     findings += _check_statistics(meta / root.name / STATISTICS, training, exact=exact)
     findings += _check_manifest(root, manifest) if manifest else []

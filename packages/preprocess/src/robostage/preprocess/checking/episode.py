@@ -1,4 +1,4 @@
-"""One episode of any Ctrl-World dataset, read by the rules of its loader."""
+"""Checking one episode of a Ctrl-World dataset against what Ctrl-World's loader will do with it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,13 +33,16 @@ class Finding:
 
 
 @dataclass
-class Inspection:
+class EpisodeCheck:
     findings: list[Finding] = field(default_factory=list)
     frames: int | None = None
     states: np.ndarray | None = None  # (frames, 7), as the loader pairs them with the frames
 
+    def fail(self, rule: str, detail: str) -> None:
+        self.findings.append(Finding(rule, detail))
 
-def numbers(holder: dict[str, Any], key: str, shape: tuple[int, ...], where: Path) -> np.ndarray:
+
+def finite_rows(holder: dict[str, Any], key: str, shape: tuple[int, ...], where: Path) -> np.ndarray:
     """`holder[key]` as finite rows of `shape`."""
     if key not in holder:
         raise DatasetError(f"{where} has no {key!r}.")
@@ -57,7 +60,7 @@ def numbers(holder: dict[str, Any], key: str, shape: tuple[int, ...], where: Pat
 
 def pose_rows(annotation: dict[str, Any], where: Path) -> np.ndarray:
     """The (R, 7) rows from which the loader takes its conditioning."""
-    pose, gripper = numbers(annotation, POSE, (6,), where), numbers(annotation, GRIPPER, (), where)
+    pose, gripper = finite_rows(annotation, POSE, (6,), where), finite_rows(annotation, GRIPPER, (), where)
     if len(pose) != len(gripper):
         raise DatasetError(f"{where} has {len(pose)} rows of pose and {len(gripper)} of gripper.")
     return np.column_stack([pose, gripper])
@@ -79,22 +82,22 @@ def view_paths(entry: Entry, annotation: dict[str, Any], key: str) -> list[Path]
         paths = [entry.root / annotation[key][view][f"{key[:-1]}_path"] for view in VIEWS]
     except (KeyError, IndexError, TypeError) as error:
         raise DatasetError(f"In {entry.annotation}, {key!r} does not name a file for each of three views.") from error
-    # The loader tries this second folder, where the authors' own data lies.
+    # Ctrl-World's loader falls back to latent_videos_svd, which its authors' own data uses.
     others = [Path(str(path).replace("latent_videos", "latent_videos_svd")) for path in paths]
     return [other if not path.exists() and other.exists() else path for path, other in zip(paths, others, strict=True)]
 
 
-def inspect_episode(entry: Entry, starts: list[int], down_sample: int) -> Inspection:
+def check_episode(entry: Entry, starts: list[int], down_sample: int) -> EpisodeCheck:
     """Check an episode whose samples start at the frames `starts`."""
-    result = Inspection()
+    result = EpisodeCheck()
     try:
         annotation = entry.read_annotation()
     except DatasetError as error:
-        result.findings.append(Finding("files", error.problem))
+        result.fail("files", error.problem)
         return result
     texts = annotation.get("texts")
     if not (isinstance(texts, list) and texts and isinstance(texts[0], str)):
-        result.findings.append(Finding("annotations", f"In {entry.annotation}, 'texts' is not a list of text."))
+        result.fail("annotations", f"In {entry.annotation}, 'texts' is not a list of text.")
     _check_latents(entry, annotation, result)
     if result.frames is not None:
         _check_reach(entry, annotation, result.frames, starts, result)
@@ -103,18 +106,18 @@ def inspect_episode(entry: Entry, starts: list[int], down_sample: int) -> Inspec
     return result
 
 
-def _check_latents(entry: Entry, annotation: dict[str, Any], result: Inspection) -> None:
+def _check_latents(entry: Entry, annotation: dict[str, Any], result: EpisodeCheck) -> None:
     try:
         paths = view_paths(entry, annotation, "latent_videos")
     except DatasetError as error:
-        result.findings.append(Finding("annotations", error.problem))
+        result.fail("annotations", error.problem)
         return
     lengths, seen = [], False
     for path in paths:
         try:
             latents = read_latents(path)
         except DatasetError as error:
-            result.findings.append(Finding("latents", error.problem))
+            result.fail("latents", error.problem)
             continue
         lengths.append(len(latents))
         seen = seen or bool(latents.any())
@@ -124,19 +127,21 @@ def _check_latents(entry: Entry, annotation: dict[str, Any], result: Inspection)
     stated = annotation.get("video_length", lengths[0])
     if any(length != stated for length in lengths):
         detail = f"{entry.annotation} has a video_length of {stated}, and its views have {lengths} frames."
-        result.findings.append(Finding("latents", detail))
+        result.fail("latents", detail)
     if len(lengths) == len(VIEWS) and not seen:
-        result.findings.append(Finding("latents", f"Every view of {entry.annotation} is all zeros."))
+        result.fail("latents", f"Every view of {entry.annotation} is all zeros.")
 
 
-def _check_reach(entry: Entry, annotation: dict[str, Any], frames: int, starts: list[int], result: Inspection) -> None:
+def _check_reach(
+    entry: Entry, annotation: dict[str, Any], frames: int, starts: list[int], result: EpisodeCheck
+) -> None:
     if outside := [start for start in starts if not 0 <= start < frames]:
         detail = f"A sample of {entry.annotation} starts at frame {outside[0]}, and it has {frames} frames."
-        result.findings.append(Finding("samples", detail))
+        result.fail("samples", detail)
     joints = annotation.get(JOINT_POSITION)
     if not isinstance(joints, list):
         detail = f"{entry.annotation} has no {JOINT_POSITION!r}, by whose length the loader clips frames."
-        result.findings.append(Finding("annotations", detail))
+        result.fail("annotations", detail)
         return
     last = (len(joints) - 1) // JOINT_ROWS_PER_FRAME
     if last != frames - 1:
@@ -150,17 +155,17 @@ def _check_reach(entry: Entry, annotation: dict[str, Any], frames: int, starts: 
             f"{entry.annotation} has {len(joints)} rows of joint_position, where {frames} frames need "
             f"{JOINT_ROWS_PER_FRAME * (frames - 1) + 1}. The loader clips at frame {last}, so it {effect}."
         )
-        result.findings.append(Finding("reachable frames", detail))
+        result.fail("reachable frames", detail)
 
 
 def _check_alignment(
-    entry: Entry, annotation: dict[str, Any], frames: int, down_sample: int, result: Inspection
+    entry: Entry, annotation: dict[str, Any], frames: int, down_sample: int, result: EpisodeCheck
 ) -> None:
     try:
         rows = pose_rows(annotation, entry.annotation)
-        states = numbers(annotation, "states", (7,), entry.annotation) if "states" in annotation else None
+        states = finite_rows(annotation, "states", (7,), entry.annotation) if "states" in annotation else None
     except DatasetError as error:
-        result.findings.append(Finding("annotations", error.problem))
+        result.fail("annotations", error.problem)
         return
     paired = rows[::down_sample]
     if len(paired) != frames:
@@ -178,13 +183,13 @@ def _check_alignment(
     else:
         result.states = paired
         return
-    result.findings.append(Finding("alignment", detail))
+    result.fail("alignment", detail)
 
 
-def _check_rollout_inputs(entry: Entry, annotation: dict[str, Any], frames: int, result: Inspection) -> None:
+def _check_rollout_inputs(entry: Entry, annotation: dict[str, Any], frames: int, result: EpisodeCheck) -> None:
     """Training reads neither joints nor videos, so they may be absent. If they are there, they must be right."""
     try:
-        if "joints" in annotation and len(numbers(annotation, "joints", (8,), entry.annotation)) != frames:
+        if "joints" in annotation and len(finite_rows(annotation, "joints", (8,), entry.annotation)) != frames:
             raise DatasetError(
                 f"{entry.annotation} has {len(annotation['joints'])} rows of joints for {frames} frames."
             )
@@ -192,4 +197,4 @@ def _check_rollout_inputs(entry: Entry, annotation: dict[str, Any], frames: int,
             if (length := len(video_index(path))) != frames:
                 raise DatasetError(f"{path} has {length} frames, not {frames}.")
     except DatasetError as error:
-        result.findings.append(Finding("rollout inputs", error.problem))
+        result.fail("rollout inputs", error.problem)

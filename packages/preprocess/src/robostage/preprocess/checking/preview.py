@@ -11,20 +11,20 @@ from robostage.core import open_dataset
 from robostage.core.devices import choose_device
 from robostage.core.errors import DatasetError, SettingsError, choices_hint
 from robostage.core.html import figure_uri, image_uri, render_page
-from robostage.core.progress import Progress
+from robostage.core.progress import track
 from robostage.core.video import iter_video, video_index
-from robostage.preprocess.geometry import fit_frame
-from robostage.preprocess.inspection import numbers, view_paths
+from robostage.preprocess.checking.dataset import find_meta_dir, open_output, read_statistics
+from robostage.preprocess.checking.episode import finite_rows, view_paths
+from robostage.preprocess.encoding.vae import STAND_IN_NOTICE, Vae, load_vae
 from robostage.preprocess.layout import Entry, read_latents
-from robostage.preprocess.manifest import Manifest
-from robostage.preprocess.meta import STATISTICS
-from robostage.preprocess.recipe import Recipe
-from robostage.preprocess.suites import find_suites, split_id
-from robostage.preprocess.vae import STAND_IN_NOTICE, Vae, load_vae
-from robostage.preprocess.verification import find_meta_dir, open_output, read_statistics
+from robostage.preprocess.reading.geometry import fit_frame
+from robostage.preprocess.reading.mapping import SourceMapping
+from robostage.preprocess.reading.suites import find_suites, split_id
+from robostage.preprocess.writing.manifest import Manifest
+from robostage.preprocess.writing.meta import STATISTICS
 
 _PANELS = {"x": 1, "y": 2, "z": 3, "rotation x": 5, "rotation y": 6, "rotation z": 7, "gripper": 4}
-_MAX_MOMENTS = 400  # episodes times frames: the page holds every picture
+_MAX_FRAMES = 400  # episodes times frames: the page holds every picture
 
 
 def preview(
@@ -39,10 +39,10 @@ def preview(
     device: str = "auto",
 ) -> Path:
     """Write one HTML page for the episodes `ids`, or for `count` spread over the dataset, and return its path."""
-    if min(count, frames) < 1 or len(ids or range(count)) * frames > _MAX_MOMENTS:
+    if min(count, frames) < 1 or len(ids or range(count)) * frames > _MAX_FRAMES:
         raise SettingsError(
             f"{len(ids or ()) or count} episodes of {frames} frames cannot be shown.",
-            f"Give 1 or more of each, and at most {_MAX_MOMENTS} frames in all.",
+            f"Give 1 or more of each, and at most {_MAX_FRAMES} frames in all.",
         )
     root, entries, manifest = open_output(root)
     chosen = _choose(entries, ids, count)
@@ -56,11 +56,10 @@ def preview(
         bounds = read_statistics(find_meta_dir(root, manifest) / root.name / STATISTICS)
     except DatasetError:
         bounds = None
-    episodes = []
-    with Progress("Decoding", len(chosen), "episodes") as progress:
-        for entry in chosen:
-            episodes.append(_draw_episode(entry, frames, vae, manifest, rlds_dir, bounds))
-            progress.advance()
+    episodes = [
+        _draw_episode(entry, frames, vae, manifest, rlds_dir, bounds)
+        for entry in track(chosen, "Decoding", len(chosen), "episodes")
+    ]
     page = Path(out) if out else root / "preview.html"
     render_page(
         page,
@@ -102,7 +101,7 @@ def _draw_episode(
     bounds: np.ndarray | None,
 ) -> dict[str, Any]:
     annotation = entry.read_annotation()
-    states = numbers(annotation, "states", (7,), entry.annotation)
+    states = finite_rows(annotation, "states", (7,), entry.annotation)
     shown = _spread(len(states), count)
     views, notes = [], set()
     for view, path in enumerate(view_paths(entry, annotation, "latent_videos")):
@@ -147,14 +146,14 @@ def _source_frames(
         found = find_suites(Path(rlds_dir).absolute(), None)
         named = [place for suite, place in found.items() if suite.removesuffix("_no_noops") == name]
         path = (named or list(found.values()))[0]
-    recipe = Recipe(**record["recipe"])
+    mapping = SourceMapping(**record["recipe"])
     episode = open_dataset(path, [number])[0]
-    steps = [frame * recipe.frame_stride for frame in shown]
-    found_states = recipe.states(episode)
-    if view not in recipe.views or found_states.shape != states.shape or not np.allclose(found_states, states):
+    steps = [frame * mapping.frame_stride for frame in shown]
+    found_states = mapping.states(episode)
+    if view not in mapping.views or found_states.shape != states.shape or not np.allclose(found_states, states):
         raise DatasetError(f"{entry.id} was not made from {episode}.")
-    camera = recipe.views[view]
-    return f"camera {camera}", [fit_frame(frame, recipe.fit) for frame in episode.frames(camera, steps)]
+    camera = mapping.views[view]
+    return f"camera {camera}", [fit_frame(frame, mapping.fit) for frame in episode.frames(camera, steps)]
 
 
 def _video_frames(
@@ -171,7 +170,7 @@ def _video_frames(
 
 @torch.no_grad()
 def _decode(vae: Vae, latent: torch.Tensor) -> np.ndarray:
-    # Alone: the decoder blends neighbours in time, and these frames are not neighbours.
+    # One frame at a time, since the temporal decoder would blend frames that are far apart in the episode.
     picture = vae.model.decode(latent[None].float().to(vae.model.device) / vae.scaling_factor, num_frames=1).sample[0]
     return ((picture.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 0).cpu().numpy()
 

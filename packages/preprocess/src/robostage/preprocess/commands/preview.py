@@ -22,6 +22,6 @@ def command(root: Path, **flags: Any) -> None:
 
     It writes one HTML page, with each episode's state curves.
     """
-    from robostage.preprocess.previews import preview
+    from robostage.preprocess.checking.preview import preview
 
     click.echo(f"Wrote {preview(root, **flags)}")

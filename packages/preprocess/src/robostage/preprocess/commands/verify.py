@@ -17,7 +17,7 @@ def command(root: Path, **flags: Any) -> None:
 
     It reads every file that training would, whichever tool wrote them, and changes none.
     """
-    from robostage.preprocess.verification import verify
+    from robostage.preprocess.checking.dataset import verify
 
     verdict = verify(root, **flags)
     click.echo(verdict)
@@ -25,6 +25,6 @@ def command(root: Path, **flags: Any) -> None:
         faults = sum(finding.fatal for finding in verdict.findings)
         raise DatasetError(
             f"{verdict.root} fails {faults} of the checks.",
-            "If robostage or the older LIBERO script wrote it, `robostage preprocess run` on it remakes what is "
+            "If robostage or the older preprocess_libero.py wrote it, `robostage preprocess run` on it remakes what is "
             "missing or damaged.",
         )

@@ -1,4 +1,4 @@
-"""The VAE's encoder on a device, as fast as it can go and still be right."""
+"""Running the VAE's encoder on a device, with half precision and compilation where they keep it accurate."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from torch import nn
 
 from robostage.core.errors import RobostageError
 from robostage.core.progress import say
-from robostage.preprocess.vae import Vae, split_moments
+from robostage.preprocess.encoding.vae import Vae, split_moments
 
 MAX_HALF_ERROR = 0.01
 
@@ -19,7 +19,7 @@ type Network = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Speedups:
     """Which speed-ups to try. Each is dropped, with a notice, if it fails on the first batch."""
 
     half: bool = False
@@ -34,7 +34,7 @@ class _Moments(nn.Module):
         self.encoder, self.quant_conv = vae.model.encoder, vae.model.quant_conv
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
-        pixels = frames.float().div_(127.5).sub_(1).permute(0, 3, 1, 2)  # channels-last, with nothing moved
+        pixels = frames.float().div_(127.5).sub_(1).permute(0, 3, 1, 2)  # a channels-last view, not a copy
         return self.quant_conv(self.encoder(pixels.to(self.quant_conv.weight.dtype))).float().contiguous()
 
 
@@ -45,7 +45,7 @@ def posterior_error(moments: np.ndarray, reference: np.ndarray) -> float:
 
 
 def _out_of_memory(error: BaseException | None) -> bool:
-    # The compiler wraps what it meets in errors of its own.
+    # torch.compile wraps an out-of-memory error in its own, so the causes are searched too.
     while isinstance(error, Exception):
         if isinstance(error, torch.OutOfMemoryError) or should_reduce_batch_size(error):
             return True
@@ -54,13 +54,13 @@ def _out_of_memory(error: BaseException | None) -> bool:
 
 
 class Encoder:
-    """Encodes batches of frames. It tunes itself on the first, and halves its batch whenever memory runs out."""
+    """Encodes batches of frames. It tries its speed-ups on the first, and halves its batch whenever memory runs out."""
 
-    def __init__(self, vae: Vae, device: torch.device, batch_size: int, tuning: Tuning | None = None) -> None:
+    def __init__(self, vae: Vae, device: torch.device, batch_size: int, speedups: Speedups | None = None) -> None:
         self.device = device
         self.batch_size = batch_size
         self.half = self.compiled = False
-        self._untried = tuning
+        self._untried = speedups
         self._exact = _Moments(vae).to(device)
         if device.type == "cuda":
             self._exact.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -74,14 +74,14 @@ class Encoder:
     def encode(self, frames: np.ndarray) -> np.ndarray:
         return self.start([frames])()
 
-    def start(self, pieces: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
-        """Queue the frames of `pieces` as one batch. The function returned waits for their moments."""
-        shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
+    def start(self, chunks: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
+        """Queue the frames of `chunks` as one batch. The function returned waits for their moments."""
+        shape = (sum(map(len, chunks)), *chunks[0].shape[1:])
         frames = torch.empty(shape, dtype=torch.uint8, pin_memory=self.asynchronous)
-        np.concatenate(pieces, out=frames.numpy())
+        np.concatenate(chunks, out=frames.numpy())
         if self._untried is not None:
-            tuning, self._untried = self._untried, None
-            self._tune(tuning, frames)
+            speedups, self._untried = self._untried, None
+            self._tune(speedups, frames)
         fetch = self._launch(self._network, frames, padded=self.compiled)
 
         def result() -> np.ndarray:
@@ -94,29 +94,29 @@ class Encoder:
         return result
 
     def _in_float32(self, frames: torch.Tensor) -> np.ndarray:
-        """In quarters, so that it does not run out of memory at a batch size that suits half precision."""
+        """Encode a quarter of a batch at a time, since a batch that fits in half precision may not fit in float32."""
         quarters = frames.split(max(1, self.batch_size // 4))
         return np.concatenate([self._launch(self._exact, quarter, padded=False)() for quarter in quarters])
 
-    def _tune(self, tuning: Tuning, frames: torch.Tensor) -> None:
-        if not (tuning.half or tuning.compile):
+    def _tune(self, speedups: Speedups, frames: torch.Tensor) -> None:
+        if not (speedups.half or speedups.compile):
             return
         reference = self._in_float32(frames)
-        if tuning.half:
+        if speedups.half:
             half = copy.deepcopy(self._exact).half()
-            self.half = self._adopt("half precision", half, frames, reference, padded=False)
-        if tuning.compile:
+            self.half = self._use_if_close("half precision", half, frames, reference, padded=False)
+        if speedups.compile:
             say("Compiling the encoder; --no-compile skips this.")
             try:
                 compiled = torch.compile(self._network, dynamic=False)
-                self.compiled = self._adopt("the compiled encoder", compiled, frames, reference, padded=True)
+                self.compiled = self._use_if_close("the compiled encoder", compiled, frames, reference, padded=True)
             except RobostageError:
                 raise
             except Exception as error:  # no C compiler, an old GPU, a fault in Triton: none need stop the run
                 say(f"Not using the compiled encoder: {str(error).strip().partition('\n')[0]}")
 
-    def _adopt(self, name: str, network: Network, frames: torch.Tensor, reference: np.ndarray, *, padded: bool) -> bool:
-        error = posterior_error(self._launch(network, frames, padded=padded)(), reference)
+    def _use_if_close(self, name: str, network: Network, frames: torch.Tensor, exact: np.ndarray, padded: bool) -> bool:
+        error = posterior_error(self._launch(network, frames, padded=padded)(), exact)
         if error <= MAX_HALF_ERROR:  # false for NaN too
             self._network = network
             say(f"Using {name}: its first batch differs from plain float32 by {error:.2%}.")
@@ -136,13 +136,13 @@ class Encoder:
             except Exception as error:
                 if not _out_of_memory(error):
                     raise
-            # Outside the handler, where the traceback no longer holds the failed batch's tensors.
+            # Not inside `except`, where the traceback would keep the failed batch's tensors in memory.
             self._shrink(self.batch_size if padded else len(batch))
         moments = parts[0] if len(parts) == 1 else torch.cat(parts)
         if not self.asynchronous:
             return moments.cpu().numpy
         host = torch.empty(moments.shape, dtype=moments.dtype, pin_memory=True).copy_(moments, non_blocking=True)
-        copied = torch.cuda.Event(blocking=True)  # sleeps, and so leaves the core to the decoders
+        copied = torch.cuda.Event(blocking=True)  # waits without spinning, which leaves the core to decoding
         copied.record(torch.cuda.current_stream(self.device))
 
         def fetch() -> np.ndarray:
@@ -153,7 +153,7 @@ class Encoder:
 
     def _forward(self, network: Network, batch: torch.Tensor, size: int) -> torch.Tensor:
         frames = batch.to(self.device, non_blocking=self.asynchronous)
-        if size > len(batch):  # a second shape would be compiled afresh
+        if size > len(batch):  # pad, since another batch size would be compiled again
             frames = torch.cat([frames, frames.new_zeros(size - len(batch), *frames.shape[1:])])
         return network(frames)[: len(batch)]
 

@@ -15,7 +15,7 @@ from robostage.core.files import read_json, refuse_lfs_pointer
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint
 from robostage.preprocess.settings import HUB_SVD, LOCAL_SVD, STAND_IN
 
-STAND_IN_NOTICE = "the stand-in VAE, whose latents are for trying the pipeline and are of no use to Ctrl-World"
+STAND_IN_NOTICE = "the stand-in VAE, whose latents are for trial runs and are of no use to Ctrl-World"
 
 _CLASS = "AutoencoderKLTemporalDecoder"
 _WEIGHTS = {None: "diffusion_pytorch_model.safetensors", "fp16": "diffusion_pytorch_model.fp16.safetensors"}
@@ -26,7 +26,7 @@ _SHRINK = 8
 @dataclass(frozen=True)
 class Vae:
     model: Any  # diffusers' AutoencoderKLTemporalDecoder, in float32
-    name: str  # what --svd-path loads it
+    name: str  # the --svd-path that loads it
     fingerprint: str
 
     @property
@@ -63,7 +63,7 @@ def split_moments(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def sample_latents(moments: np.ndarray, scaling_factor: float, seed: int, episode_id: str, view: int) -> np.ndarray:
-    """A scaled sample of the posterior. Its noise is drawn on the CPU, from these arguments and nothing else."""
+    """A scaled sample of the posterior. The noise depends on the seed, id and view, never on the device or rank."""
     mean, deviation = split_moments(moments)
     generator = np.random.default_rng(int(fingerprint([seed, episode_id, view]), 16))
     latents = generator.standard_normal(mean.shape, np.float32)
@@ -79,12 +79,12 @@ def _download(repository: str) -> Path:
     try:
         hf_hub_download(repository, "vae/config.json")
         return Path(hf_hub_download(repository, f"vae/{_WEIGHTS[None]}")).parent
-    except Exception as error:  # the Hub's errors and its HTTP client's share no base
+    except Exception as error:  # the Hub's errors and its HTTP client's share no base class
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise RobostageError(
             f"{repository} is not a folder here, and the Hugging Face Hub did not give its VAE: {reason}\n",
             "Check the name and the network, log in with `hf auth login` if the model asks for it, or give a "
-            f"downloaded copy as --svd-path. To try the pipeline without weights, give --svd-path {STAND_IN}.",
+            f"downloaded copy as --svd-path. For a trial without weights, give --svd-path {STAND_IN}.",
         ) from error
 
 

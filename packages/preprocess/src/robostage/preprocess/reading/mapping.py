@@ -9,23 +9,29 @@ import numpy as np
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.roles import choose_cameras, choose_column, find_column
-from robostage.preprocess.geometry import HEIGHT, WIDTH, fit_frame
 from robostage.preprocess.layout import CAMERA_VIEWS
+from robostage.preprocess.reading.geometry import HEIGHT, WIDTH, fit_frame
+from robostage.preprocess.reading.states import (
+    PANDA_GRIPPER_RANGE,
+    STATE_WIDTH,
+    ctrl_world_states,
+    droid_states,
+    pose_width,
+)
 from robostage.preprocess.settings import DROID_FPS, Fit, PreprocessSettings, Rotation
-from robostage.preprocess.states import PANDA_GRIPPER_RANGE, STATE_WIDTH, droid_states, pose_width, seven_states
 
 _JOINTS = 7
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """The settings as they apply to one dataset, with every default filled in."""
+class SourceMapping:
+    """Which cameras and columns of one dataset are read, and how, with every default filled in."""
 
     cameras: tuple[str, ...]
     state_column: tuple[str, ...]
     state_dims: tuple[int, ...] | None
     rotation: Rotation
-    gripper_range: tuple[float, ...] | None  # set only for DROID's convention
+    gripper_range: tuple[float, ...] | None  # set only by --preset droid
     joints_column: str | None
     instruction: str
     frame_stride: int
@@ -44,7 +50,7 @@ class Recipe:
     def states(self, episode: Episode) -> np.ndarray:
         """(N, 7), for the frames that are kept."""
         raw = _finite(self.raw_state(episode), episode, " + ".join(self.state_column))
-        states = seven_states(raw, self.rotation)[:: self.frame_stride]
+        states = ctrl_world_states(raw, self.rotation)[:: self.frame_stride]
         return states if self.gripper_range is None else droid_states(states, self.rotation, self.gripper_range)
 
     def joints(self, episode: Episode) -> np.ndarray | None:
@@ -61,11 +67,11 @@ class Recipe:
             for place in fitted:
                 fit_frame(next(frames), self.fit, out=place)
             yield fitted
-        # A reader may find only at its end that a video is longer than its episode.
+        # Run the decoder to its end, where it may still find that a video is longer than its episode.
         next(frames, None)
 
 
-def choose_recipe(source: EpisodeSource, settings: PreprocessSettings, fps: float | None) -> Recipe:
+def choose_mapping(source: EpisodeSource, settings: PreprocessSettings, fps: float | None) -> SourceMapping:
     cameras = choose_cameras(source, settings.cameras, "--cameras")
     columns = settings.state_column or (choose_column(source, "state", None, "--state-column"),)
     source.require_columns(columns)
@@ -85,7 +91,7 @@ def choose_recipe(source: EpisodeSource, settings: PreprocessSettings, fps: floa
             f"{state}, and --preset droid cannot tell what they mean.",
             "Give --rotation and --gripper-range OPEN CLOSED.",
         )
-    return Recipe(
+    return SourceMapping(
         cameras=cameras,
         state_column=tuple(columns),
         state_dims=settings.state_dims,
@@ -98,21 +104,21 @@ def choose_recipe(source: EpisodeSource, settings: PreprocessSettings, fps: floa
     )
 
 
-def describe_recipe(recipe: Recipe, source: EpisodeSource) -> str:
+def describe_mapping(mapping: SourceMapping, source: EpisodeSource) -> str:
     """What will be read, and as what, for the user to check."""
-    width = state_width(source, recipe.state_column, recipe.state_dims)
+    width = state_width(source, mapping.state_column, mapping.state_dims)
     if width < STATE_WIDTH:
         meaning = f"{width} numbers, filled to 7 with zeros"
-    elif width == pose_width(recipe.rotation) + 2:
-        meaning = f"position, {recipe.rotation}, two fingers"
-    elif recipe.gripper_range or recipe.rotation == "quaternion":
-        meaning = f"position, {recipe.rotation}, gripper"
+    elif width == pose_width(mapping.rotation) + 2:
+        meaning = f"position, {mapping.rotation}, two fingers"
+    elif mapping.gripper_range or mapping.rotation == "quaternion":
+        meaning = f"position, {mapping.rotation}, gripper"
     else:
         meaning = "as it is"
-    views = ", ".join(f"view {view} {camera}" for view, camera in sorted(recipe.views.items()))
-    stride = f"; one frame in {recipe.frame_stride}" if recipe.frame_stride > 1 else ""
-    joints = f"joints {recipe.joints_column}" if recipe.joints_column else "no joints"
-    return f"{views}; state {' + '.join(recipe.state_column)} ({meaning}); {joints}{stride}"
+    views = ", ".join(f"view {view} {camera}" for view, camera in sorted(mapping.views.items()))
+    stride = f"; one frame in {mapping.frame_stride}" if mapping.frame_stride > 1 else ""
+    joints = f"joints {mapping.joints_column}" if mapping.joints_column else "no joints"
+    return f"{views}; state {' + '.join(mapping.state_column)} ({meaning}); {joints}{stride}"
 
 
 def state_width(source: EpisodeSource, columns: tuple[str, ...], dims: tuple[int, ...] | None) -> int:

@@ -14,7 +14,7 @@ def pose_width(rotation: Rotation) -> int:
     return 7 if rotation == "quaternion" else 6
 
 
-def seven_states(raw: np.ndarray, rotation: Rotation) -> np.ndarray:
+def ctrl_world_states(raw: np.ndarray, rotation: Rotation) -> np.ndarray:
     """Position, orientation and gripper as (T, 7). Two fingers give their gap; a narrower state is zero-filled.
 
     Angles pass through unwrapped: LIBERO's axis-angle norms cross pi, and wrapping would make them jump.
@@ -28,15 +28,15 @@ def seven_states(raw: np.ndarray, rotation: Rotation) -> np.ndarray:
 
 
 def droid_states(states: np.ndarray, rotation: Rotation, gripper_range: tuple[float, ...]) -> np.ndarray:
-    """Seven states with Euler xyz angles, and a gripper that runs from 0 open to 1 closed."""
-    from scipy.spatial.transform import Rotation as Turns
+    """The (T, 7) `states` with Euler xyz angles, and a gripper that runs from 0 open to 1 closed."""
+    from scipy.spatial.transform import Rotation as ScipyRotation
 
     angles = states[:, 3:6]
     if rotation != "euler":
         with warnings.catch_warnings():
             # At gimbal lock SciPy picks one of the many triples that give the rotation, which is all that is needed.
             warnings.filterwarnings("ignore", "Gimbal lock")
-            angles = Turns.from_rotvec(angles).as_euler("xyz")
+            angles = ScipyRotation.from_rotvec(angles).as_euler("xyz")
     opened, closed = gripper_range
     closure = np.clip((states[:, 6] - opened) / (closed - opened), 0, 1)
     return np.column_stack([states[:, :3], angles, closure])
@@ -48,8 +48,8 @@ def holds_quaternions(raw: np.ndarray) -> bool:
 
 
 def _continuous_axis_angles(xyzw: np.ndarray) -> np.ndarray:
-    # q and -q are one rotation. Start with the largest part positive, which is stable from episode to episode even
-    # for a gripper that points down (w near 0), then keep to the nearer of the two.
+    # q and -q are the same rotation. In the first step, choose the sign that makes the largest component positive.
+    # Unlike w > 0, that is stable for a gripper that points down. Later steps take the sign nearer the step before.
     flips = np.concatenate([[xyzw[0, np.abs(xyzw[0]).argmax()] < 0], (xyzw[1:] * xyzw[:-1]).sum(axis=1) < 0])
     xyzw = np.where(np.cumsum(flips)[:, None] % 2, -xyzw, xyzw)
     sine = np.linalg.norm(xyzw[:, :3], axis=1, keepdims=True)

@@ -1,4 +1,4 @@
-"""From a path to the episodes to convert, each with its id, its split and its process."""
+"""Finding the datasets (suites) under a path, and giving each episode an id, a split and a rank."""
 
 import heapq
 import re
@@ -11,7 +11,7 @@ from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge, choices_hint
 from robostage.core.readers.rlds import RldsSource, find_rlds
 from robostage.preprocess.layout import Entry
-from robostage.preprocess.recipe import Recipe, choose_recipe
+from robostage.preprocess.reading.mapping import SourceMapping, choose_mapping
 from robostage.preprocess.settings import LIBERO_SUITES, PreprocessSettings
 
 _HELD_OUT = ("val", "valid", "validation", "eval", "test")
@@ -24,7 +24,7 @@ class Suite:
 
     name: str
     source: EpisodeSource
-    recipe: Recipe
+    mapping: SourceMapping
     fps: float | None
 
 
@@ -40,7 +40,7 @@ class Job:
 
     def open(self) -> Episode:
         episode = self.suite.source[self.position]
-        if not self.split_is_known and episode.length:  # a lost episode gives its own reason first
+        if not self.split_is_known and episode.length:  # reading the length raises first if the episode is lost
             raise DatasetError(
                 f"Whether {episode} is held out depends on how many episodes the damaged last shard had.",
                 "Download that shard or dataset_info.json again.",
@@ -89,7 +89,7 @@ def open_suites(paths: dict[str, Path], settings: PreprocessSettings) -> tuple[l
                 "Convert them one at a time with --suites, and give one another --name.",
             )
         fps = settings.fps or source.fps or (_LIBERO_FPS if folder_name.startswith("libero_") else None)
-        suites[name] = Suite(name, source, choose_recipe(source, settings, fps), fps)
+        suites[name] = Suite(name, source, choose_mapping(source, settings, fps), fps)
     if not suites:
         raise DatasetError(f"No suite of {settings.rlds_dir} can be read:{abridge(failures)}")
     return list(suites.values()), failures
@@ -115,7 +115,8 @@ def plan_jobs(suite: Suite, settings: PreprocessSettings) -> list[Job]:
         )
     own = [episode.split for episode in source]
     splits = choose_splits(own, settings.val_ratio)
-    # With its end lost, a suite may be longer than it seems. Its train episodes stay so; the last ones may not.
+    # If the last shard is damaged, the suite may have more episodes than it seems to. Those at its end, which the ratio
+    # holds out, might then really be train episodes.
     by_ratio = not any(split in _HELD_OUT for split in own)
     doubtful = by_ratio and isinstance(source, RldsSource) and not source.count_is_exact
     if by_ratio and not doubtful and "train" not in splits:
@@ -142,7 +143,7 @@ def split_id(episode_id: str) -> tuple[str, int] | None:
 
 
 def balance(weights: Sequence[float], processes: int) -> list[list[int]]:
-    """For each process, its positions in `weights`, in order. The heaviest goes first to whoever has least."""
+    """Each rank's positions in `weights`, sorted. Heaviest first, each position goes to the least loaded rank."""
     loads = [(0.0, rank) for rank in range(processes)]
     shares: list[list[int]] = [[] for _ in range(processes)]
     for position in sorted(range(len(weights)), key=lambda position: -weights[position]):
@@ -153,8 +154,10 @@ def balance(weights: Sequence[float], processes: int) -> list[list[int]]:
 
 
 def share_jobs(jobs: Sequence[Job], finished: set[str], rank: int, processes: int) -> list[Job]:
-    """One process's jobs. Each suite is balanced apart, since weights compare only within a dataset, and so are
-    finished episodes, which are only checked."""
+    """One rank's jobs.
+
+    Weights compare only within a suite, and finished episodes cost little, so each such group is balanced by itself.
+    """
     groups: dict[tuple[bool, str], list[Job]] = {}
     for job in jobs:
         groups.setdefault((job.entry.id in finished, job.suite.name), []).append(job)
@@ -169,7 +172,7 @@ def _weight(episode: Episode) -> int:
     try:
         return max(1, episode.weight)
     except DatasetError:
-        return 1  # whichever process gets it will report it
+        return 1  # the rank that gets this episode will report the damage
 
 
 def _bare_name(path: Path) -> str:

@@ -1,14 +1,14 @@
-"""Many producers on threads, one consumer, and a bound on what waits between them."""
+"""Decoding episodes on several threads for one consumer, in bounded memory."""
 
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 
 class _Abandoned(BaseException):
-    """Unwinds a producer whose consumer has gone."""
+    """Raised in a producer to stop it, once the generator has been closed."""
 
 
 @dataclass(frozen=True)
@@ -16,51 +16,45 @@ class _Exit:
     error: BaseException | None
 
 
-def merge[Item, Piece](
-    produce: Callable[[Item, Callable[[Piece], None]], None], items: Iterable[Item], *, workers: int, ahead: int
-) -> Generator[Piece]:
+def interleave[Item, Chunk](
+    produce: Callable[[Item, Callable[[Chunk], None]], None], items: Sequence[Item], *, workers: int, ahead: int
+) -> Generator[Chunk]:
     """Run `produce(item, emit)` for each item on `workers` threads, and yield what they emit as it comes.
 
-    One item's pieces keep their order. `emit` waits while `ahead` pieces do, so memory does not grow with an item's
-    size, as it would in a map. Closing the generator stops the threads and waits for them.
+    One item's chunks keep their order. `emit` blocks while `ahead` chunks are waiting, so memory does not grow with the
+    length of an episode. Closing the generator stops the threads and waits for them.
     """
-    pieces: queue.Queue[Any] = queue.Queue(ahead)
-    remaining: queue.SimpleQueue[Item] = queue.SimpleQueue()
-    for item in items:
-        remaining.put(item)
+    chunks: queue.Queue[Any] = queue.Queue(ahead)
+    remaining = iter(items)  # shared by the threads, each of which takes the next item
     closed = threading.Event()
 
-    def emit(piece: Piece) -> None:
+    def emit(chunk: Chunk) -> None:
         if closed.is_set():
             raise _Abandoned
-        pieces.put(piece)
+        chunks.put(chunk)
 
     def work() -> None:
         error = None
         try:
-            while not closed.is_set():
-                try:
-                    item = remaining.get_nowait()
-                except queue.Empty:
-                    break
+            for item in remaining:
                 produce(item, emit)
         except BaseException as caught:
             error = caught
-        pieces.put(_Exit(error))
+        chunks.put(_Exit(error))
 
     for _ in range(workers):
         threading.Thread(target=work, name="robostage-reader", daemon=True).start()
     running = workers
     try:
         while running:
-            piece = pieces.get()
-            if not isinstance(piece, _Exit):
-                yield piece
+            chunk = chunks.get()
+            if not isinstance(chunk, _Exit):
+                yield chunk
                 continue
             running -= 1
-            if piece.error is not None:
-                raise piece.error
+            if chunk.error is not None:
+                raise chunk.error
     finally:
         closed.set()
         while running:
-            running -= isinstance(pieces.get(), _Exit)
+            running -= isinstance(chunks.get(), _Exit)

@@ -1,15 +1,19 @@
-"""The record of how an output was made, which keeps two settings out of one dataset."""
+"""manifest.json: how an output was made, so that a later run cannot add episodes with other settings.
+
+A suite's record has its `SourceMapping` as "recipe", and "adopted" if the older preprocess_libero.py began it.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from robostage.core.errors import DatasetError, SettingsError, abridge
+from robostage.core.errors import DatasetError
 from robostage.core.files import read_json, write_json
-from robostage.core.fingerprints import differences, to_jsonable
+from robostage.core.fingerprints import to_jsonable
+from robostage.core.outputs import check_version, require_same_settings
+from robostage.preprocess.encoding.vae import Vae
+from robostage.preprocess.reading.suites import Suite
 from robostage.preprocess.settings import PreprocessSettings
-from robostage.preprocess.suites import Suite
-from robostage.preprocess.vae import Vae
 
 type Manifest = dict[str, Any]
 
@@ -31,11 +35,7 @@ def read_manifest(root: Path) -> Manifest | None:
     manifest = read_json(path)
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         return None
-    if manifest.get("version") != _VERSION:
-        raise DatasetError(
-            f"{path} has version {manifest.get('version')}, and this robostage reads version {_VERSION}.",
-            "Upgrade robostage.",
-        )
+    check_version(path, manifest.get("version"), _VERSION)
     if damaged := [key for key, kind in _KEYS.items() if not isinstance(manifest.get(key), kind)]:
         raise DatasetError(f"{path} has no valid {damaged[0]!r}.", "Restore the file.")
     return manifest
@@ -48,8 +48,8 @@ def write_manifest(root: Path, manifest: Manifest) -> None:
 def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Vae, in_use: set[str]) -> Manifest:
     """The manifest of the run that is starting, unless its settings contradict what the output holds.
 
-    `in_use` names the suites that have episodes in the output. The others' records bind nobody, so a run that
-    finished nothing can be repeated with better flags.
+    `in_use` names the suites that have episodes in the output. Only their records are compared, so a run that
+    finished nothing can be repeated with other flags.
     """
     root = settings.output_dir
     saved = read_manifest(root)
@@ -61,27 +61,23 @@ def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Va
         "val_ratio": settings.val_ratio,
         "fit": settings.fit,
         "preset": settings.preset,
-        # A preset fixes the rate, and each suite's stride follows from its own.
+        # With a preset, each suite's stride follows from its frame rate, and is in that suite's record.
         "frame_stride": None if settings.preset else settings.frame_stride or 1,
         "down_sample": settings.rows_per_frame,
     }
     records = dict(saved["suites"]) if saved else {}
-    binding = {name: record for name, record in records.items() if name in in_use}
-    changes = differences(saved["settings"], shared) if saved and binding else []
+    if saved and (used := {name: record["recipe"] for name, record in records.items() if name in in_use}):
+        before, now = dict(saved["settings"]), dict(shared)
+        changed = {name for name in shared if before.get(name) != shared[name]}  # named once, not for every suite
+        for suite in suites:
+            mapping = {name: value for name, value in to_jsonable(suite.mapping).items() if name not in changed}
+            earlier = used.get(suite.name) or mapping | _cameras_in_use(suite, used)
+            before[f"suite {suite.name}"] = {name: earlier.get(name) for name in mapping}
+            now[f"suite {suite.name}"] = mapping
+        require_same_settings(root, before, now, "Use the same settings again, or another --output-dir.")
     for suite in suites:
-        changes += _suite_changes(suite, binding, known=changes)
-    if changes:
-        raise SettingsError(
-            f"{root} was made with other settings:{abridge(changes)}",
-            "Use the same settings again, or another --output-dir.",
-        )
-    for suite in suites:
-        adopted = records[suite.name]["adopted"] if suite.name in records else suite.name in in_use
-        records[suite.name] = {
-            "path": str(suite.source.path),
-            "recipe": to_jsonable(suite.recipe),
-            "adopted": adopted,
-        }
+        legacy = records[suite.name]["adopted"] if suite.name in records else suite.name in in_use
+        records[suite.name] = {"path": str(suite.source.path), "recipe": to_jsonable(suite.mapping), "adopted": legacy}
     meta_dir = str(settings.meta_dir) if settings.meta_dir else saved and saved.get("meta_dir")
     return {
         "format": _FORMAT,
@@ -96,16 +92,7 @@ def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Va
     }
 
 
-def _suite_changes(suite: Suite, records: dict[str, Any], known: list[str]) -> list[str]:
-    if suite.name in records:
-        changes = differences(records[suite.name]["recipe"], suite.recipe)
-        return [f"{change} (suite {suite.name})" for change in changes if change not in known]
-    # A new suite may name its cameras otherwise. If it has the ones in use, another choice is a forgotten flag.
-    for name, record in records.items():
-        cameras = record["recipe"]["cameras"]
-        if set(cameras) <= set(suite.source.cameras):
-            return [
-                f"{change} (suites {name} and {suite.name})"
-                for change in differences(cameras, suite.recipe.cameras, "cameras")
-            ]
-    return []
+def _cameras_in_use(suite: Suite, used: dict[str, Any]) -> dict[str, Any]:
+    """The cameras of an earlier suite, if this new one has them too: choosing others is then a forgotten --cameras."""
+    shared = [mapping["cameras"] for mapping in used.values() if set(mapping["cameras"]) <= set(suite.source.cameras)]
+    return {"cameras": shared[0]} if shared else {}

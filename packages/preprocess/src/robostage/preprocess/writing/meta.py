@@ -9,18 +9,21 @@ import numpy as np
 
 from robostage.core.errors import DatasetError
 from robostage.core.files import atomic_file, write_json
-from robostage.preprocess.drafts import SOURCE_KEY
-from robostage.preprocess.layout import SPLITS, VIEWS, Entry, annotated_entries, sample_count
+from robostage.preprocess.layout import SOURCE_KEY, SPLITS, VIEWS, Entry, annotated_entries, sample_count
 
 STATISTICS = "stat.json"
 
 
 @dataclass
 class Listing:
-    """What the meta files list."""
+    """For each split, the number of samples of each listed episode; and the ids of unfinished episodes."""
 
-    samples: dict[str, dict[str, int]] = field(default_factory=lambda: {split: {} for split in SPLITS})  # by id
+    samples: dict[str, dict[str, int]] = field(default_factory=lambda: {split: {} for split in SPLITS})
     left_out: list[str] = field(default_factory=list)
+
+
+def meta_folder(root: Path, meta_dir: str | None) -> Path:
+    return Path(meta_dir or root / "meta_info") / root.name
 
 
 def sample_list_path(folder: Path, split: str) -> Path:
@@ -58,7 +61,7 @@ def _finished_states(entry: Entry) -> np.ndarray | None:
         annotation = entry.read_annotation()
     except DatasetError:
         return None
-    whole = SOURCE_KEY in annotation and all((entry.root / entry.latent_name(view)).is_file() for view in VIEWS)
+    whole = SOURCE_KEY in annotation and all(entry.latent_path(view).is_file() for view in VIEWS)
     return np.array(annotation["states"]) if whole and "states" in annotation else None
 
 

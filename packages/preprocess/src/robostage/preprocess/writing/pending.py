@@ -1,4 +1,4 @@
-"""One episode on its way to the output: what is there already, what must be made, and writing it."""
+"""An episode that is not yet written: which of its files the output already has, and writing the rest."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -12,8 +12,10 @@ from robostage.core.errors import DatasetError
 from robostage.core.files import write_json
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint
 from robostage.core.video import video_index
+from robostage.preprocess.encoding.vae import sample_latents
 from robostage.preprocess.layout import (
     LATENT_SHAPE,
+    SOURCE_KEY,
     VIEWS,
     Entry,
     blank_latents,
@@ -21,12 +23,8 @@ from robostage.preprocess.layout import (
     read_latents,
     write_latents,
 )
+from robostage.preprocess.reading.suites import Job
 from robostage.preprocess.settings import PreprocessSettings
-from robostage.preprocess.suites import Job
-from robostage.preprocess.vae import sample_latents
-
-# The annotation is written last, so with this key it marks an episode as finished, and says from what.
-SOURCE_KEY = "source_fingerprint"
 
 
 class ChangedSourceError(DatasetError):
@@ -34,13 +32,13 @@ class ChangedSourceError(DatasetError):
 
 
 @dataclass(eq=False)
-class Draft:
+class PendingEpisode:
     job: Job
     annotation: dict[str, Any]
     unchanged: bool  # whether the annotation on disk is this one
     missing_latents: list[int]
     missing_videos: list[int]
-    moments: dict[int, np.ndarray] = field(default_factory=dict)
+    moments: dict[int, np.ndarray] = field(default_factory=dict)  # the encoder's output so far, by view
 
     @property
     def length(self) -> int:
@@ -52,7 +50,7 @@ class Draft:
 
     @property
     def views_to_encode(self) -> list[int]:
-        return [view for view in self.job.suite.recipe.views if view in self.missing_latents]
+        return [view for view in self.job.suite.mapping.views if view in self.missing_latents]
 
     def store(self, view: int, start: int, moments: np.ndarray) -> None:
         if view not in self.moments:
@@ -60,17 +58,18 @@ class Draft:
         self.moments[view][start : start + len(moments)] = moments
 
 
-def draft_episode(job: Job, episode: Episode, settings: PreprocessSettings, *, adopted: bool) -> Draft:
+def prepare_episode(job: Job, episode: Episode, settings: PreprocessSettings, *, legacy: bool) -> PendingEpisode:
     """Read the episode's columns, and compare them with the output. Decodes no pixels.
 
-    `adopted` says that the older script wrote this suite, so its latents count even with no annotation of ours.
+    `legacy` says that the older preprocess_libero.py began this suite. Its latents are kept without our annotation.
     """
-    recipe, entry = job.suite.recipe, job.entry
-    if missing := episode.missing_files(recipe.cameras):
+    mapping, entry = job.suite.mapping, job.entry
+    if missing := episode.missing_files(mapping.cameras):
         raise DatasetError(f"Missing: {', '.join(map(str, missing))}.", "Finish the download, or use --episodes.")
-    states, joints, text = recipe.states(episode), recipe.joints(episode), episode.task or recipe.instruction
-    numbers = bytes_fingerprint(*(episode.column(name).tobytes() for name in _columns(job)))
-    source = fingerprint([text, numbers, *(episode.camera_fingerprint(camera) for camera in recipe.cameras)])
+    states, joints, text = mapping.states(episode), mapping.joints(episode), episode.task or mapping.instruction
+    columns = filter(None, [*mapping.state_column, mapping.joints_column])
+    numbers = bytes_fingerprint(*(episode.column(name).tobytes() for name in columns))
+    source = fingerprint([text, numbers, *(episode.camera_fingerprint(camera) for camera in mapping.cameras)])
 
     saved: dict[str, Any] = {}
     with contextlib.suppress(DatasetError):
@@ -78,53 +77,49 @@ def draft_episode(job: Job, episode: Episode, settings: PreprocessSettings, *, a
     if not _same_source(saved, source, states):
         raise ChangedSourceError(
             f"{entry.annotation} was made from other data than {episode} holds now, and was left as it is.",
-            f"Use another --output-dir or --name, or delete it and {entry.latent_folder}.",
+            f"Use another --output-dir or --name, or delete it and {entry.latent_path(0).parent}.",
         )
     ours = SOURCE_KEY in saved
-    filmed = ours and bool(saved.get("videos"))
-    videos = settings.videos or filmed
+    had_videos = ours and bool(saved.get("videos"))
+    videos = settings.videos or had_videos
     annotation = make_annotation(entry, text, states, joints, settings.rows_per_frame, videos=videos)
     annotation[SOURCE_KEY] = source
-    return Draft(
+    return PendingEpisode(
         job,
         annotation,
         unchanged=saved == annotation,
-        missing_latents=[view for view in VIEWS if not ((ours or adopted) and _has_latents(entry, view, len(states)))],
+        missing_latents=[view for view in VIEWS if not ((ours or legacy) and _has_latents(entry, view, len(states)))],
         missing_videos=[
-            view for view in (VIEWS if videos else ()) if not (filmed and _has_video(entry, view, len(states)))
+            view for view in (VIEWS if videos else ()) if not (had_videos and _has_video(entry, view, len(states)))
         ],
     )
 
 
-def write_episode(draft: Draft, scaling_factor: float, seed: int) -> None:
-    entry = draft.job.entry
+def write_episode(pending: PendingEpisode, scaling_factor: float, seed: int) -> None:
+    entry = pending.job.entry
     latents = {
-        view: sample_latents(moments, scaling_factor, seed, entry.id, view) for view, moments in draft.moments.items()
+        view: sample_latents(moments, scaling_factor, seed, entry.id, view) for view, moments in pending.moments.items()
     }
     if not all(np.isfinite(values).all() for values in latents.values()):
         raise DatasetError("The VAE gave NaN or infinite latents.", "Check the weights at --svd-path.")
-    for view in draft.missing_latents:
-        values = torch.from_numpy(latents[view]) if view in latents else blank_latents(draft.length)
-        write_latents(entry.root / entry.latent_name(view), values)
-    if not draft.unchanged:
-        write_json(entry.annotation, draft.annotation, indent=None)
+    for view in pending.missing_latents:
+        values = torch.from_numpy(latents[view]) if view in latents else blank_latents(pending.length)
+        write_latents(entry.latent_path(view), values)
+    if not pending.unchanged:
+        write_json(entry.annotation, pending.annotation, indent=None)
 
 
 def discard_episode(entry: Entry) -> None:
     """Remove the videos that an episode had written before it failed."""
     if not entry.annotation.exists():
         for view in VIEWS:
-            (entry.root / entry.video_name(view)).unlink(missing_ok=True)
+            entry.video_path(view).unlink(missing_ok=True)
         with contextlib.suppress(OSError):
-            (entry.root / entry.video_name(0)).parent.rmdir()
-
-
-def _columns(job: Job) -> list[str]:
-    recipe = job.suite.recipe
-    return [*recipe.state_column, *([recipe.joints_column] if recipe.joints_column else [])]
+            entry.video_path(0).parent.rmdir()
 
 
 def _same_source(saved: dict[str, Any], source: str, states: np.ndarray) -> bool:
+    """Whether the annotation `saved` came from this source. The older script's have no digest, only states."""
     if SOURCE_KEY in saved:
         return saved[SOURCE_KEY] == source
     try:
@@ -136,7 +131,7 @@ def _same_source(saved: dict[str, Any], source: str, states: np.ndarray) -> bool
 
 def _has_latents(entry: Entry, view: int, frames: int) -> bool:
     try:
-        read_latents(entry.root / entry.latent_name(view), frames)
+        read_latents(entry.latent_path(view), frames)
     except DatasetError:
         return False
     return True
@@ -144,6 +139,6 @@ def _has_latents(entry: Entry, view: int, frames: int) -> bool:
 
 def _has_video(entry: Entry, view: int, frames: int) -> bool:
     try:
-        return len(video_index(entry.root / entry.video_name(view))) == frames
+        return len(video_index(entry.video_path(view))) == frames
     except DatasetError:
         return False

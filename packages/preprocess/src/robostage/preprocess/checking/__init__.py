@@ -1,0 +1,1 @@
+"""Afterwards: verifying and previewing a Ctrl-World dataset, whichever tool wrote it."""

@@ -1,0 +1,1 @@
+"""Step 3: writing episodes, the meta files and the manifest."""
