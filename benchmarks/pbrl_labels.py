@@ -64,7 +64,7 @@ class ElapsedShare(Scorer):
         pass
 
     def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
-        return sampling.with_opening(np.linspace(0, 1, len(episode))[None])
+        return sampling.with_initial_value(np.linspace(0, 1, len(episode))[None])
 
 
 def agreements(scorers: dict[str, Scorer], pools: Sequence[Sequence[Clip]], seed: int) -> list[float]:
@@ -80,7 +80,7 @@ def agreements(scorers: dict[str, Scorer], pools: Sequence[Sequence[Clip]], seed
     for task, scorer in scorers.items():
         own = {key: (clip.features, None) for key, clip in clips.items() if clip.task == task}
         judged |= zip(own, curves_on_threads(scorer, own.values()), strict=True)
-    rewards = {key: sampling.with_opening(clip.reward[None]) for key, clip in clips.items()}
+    rewards = {key: sampling.with_initial_value(clip.reward[None]) for key, clip in clips.items()}
 
     def scores(curves: dict[int, np.ndarray], target: str) -> np.ndarray:
         tables = [[segment_scores(curves[id(clip)], target, LENGTH, GAMMA) for clip in pool] for pool in pools]

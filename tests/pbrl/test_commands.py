@@ -12,6 +12,7 @@ from robostage.core import DatasetError, EpisodeData, write_dataset
 from robostage.core.video import write_video
 from robostage.pbrl import PbrlLowdimDataset, load_pairs
 from robostage.pbrl.report import accuracy_by_retention
+from robostage.pbrl.scorers import SCORERS, Scorer
 from tests.pbrl.support import run, scene, write_rollouts
 
 
@@ -97,7 +98,7 @@ def test_reruns_skip_rebuild_or_refuse(pools, tmp_path):
     moved = shutil.copytree(pools.demos.parent, tmp_path / "moved") / "data.hdf5"
     assert "already holds these pairs" in succeeds(*build, "--dataset-1", moved)
     assert "pairs.keep: was 0.5, now 0.2" in fails(*build, "--keep", 0.2)
-    assert "pairs of other datasets" in fails(*build, "--dataset-2", moved)
+    assert "dataset 2: was" in fails(*build, "--dataset-2", moved)
     assert "None of the 200 pairs" in fails(*build, "--seg-margin", 9, "--overwrite")
     assert manifest(pools.out) == first and len(load_pairs(pools.out)) == 100
 
@@ -118,7 +119,7 @@ def test_a_damaged_or_newer_dataset_is_refused(pools):
     succeeds(*pools.build)
     assert len(load_pairs(pools.out)) == 200
     (pools.out / "manifest.json").write_text(json.dumps({**manifest(pools.out), "version": 2}))
-    assert "Upgrade robostage-pbrl" in fails("report", pools.out)
+    assert "Upgrade robostage" in fails("report", pools.out)
 
 
 @pytest.mark.parametrize(("name", "flags"), [("manifest.json", ["--overwrite"]), ("pairs.npz", [])])
@@ -135,6 +136,7 @@ def test_other_peoples_files_are_not_replaced(pools, name, flags):
         (["--keep", 0], "keep is 0"),
         (["--keep", 0.5, "--seg-margin", 0.1], "only one of them"),
         (["--no-pseudo-preference", "--scorer", "orca"], "Drop one of the two"),
+        (["--scorer", "orka"], "Did you mean 'orca'"),
         (["--obs-keys", "ob"], "Did you mean 'obs'"),
         (["--dataset-2", "nowhere"], "does not exist"),
         (["--feature-extractor", "vip_resnet50"], "--encoder-weights"),
@@ -154,6 +156,21 @@ def test_published_means_orca_and_its_margin(pools):
     succeeds(*pools.build, *pools.video, "--published", "--sequence-length", 24)
     made = PbrlLowdimDataset(**pools.arguments | {"n_demos_for_preference": 10, "sequence_length": 24})
     torch.testing.assert_close(list(load_pairs(pools.out)), list(made))
+
+
+def test_a_scorer_needs_only_its_class_and_its_entry(pools, monkeypatch):
+    class Clock(Scorer):
+        def __init__(self, references, context=3):
+            pass
+
+        def curves(self, episode, without=None):
+            return np.linspace(0, 1, len(episode) + 1)[None]
+
+    monkeypatch.setitem(SCORERS, "clock", Clock)
+    succeeds(*pools.build, *pools.video, "--scorer", "clock")
+    pairs = np.load(pools.out / "pairs.npz")
+    lengths = pools.arguments["replay_buffer_1"].episode_lengths[pairs["indices"][:, :1]]
+    np.testing.assert_allclose(pairs["votes"], 8 / lengths, rtol=1e-6)
 
 
 def test_accuracy_by_retention_leaves_out_ties():

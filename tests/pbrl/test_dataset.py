@@ -160,7 +160,7 @@ def test_a_nan_is_named_by_episode_and_step(key):
         (KeyedBuffer([{"obs": np.ones((2, 3)), "action": np.ones((2, 2))}]), {}, "has no rewards"),
         ("a/path.hdf5", {}, "lacks episode_ends"),
         (buffer([5]), {"abs_action": False}, "only abs_action=True"),
-        (buffer([5]), {"sequence_length": 0}, "sequence_length is 0"),
+        (buffer([5]), {"sequence_length": 0}, "--sequence-length is 0"),
         (buffer([5]), {"gamma": math.nan}, "gamma is nan"),
         (buffer([5]), {"pseudo_preference": True}, "no path to them"),
         (buffer([5]), {"pseudo_preference": True, "feature_extractor": "r3m"}, "Choose from"),

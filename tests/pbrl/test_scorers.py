@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from robostage.pbrl.scorers import SCORERS, Features, curves_on_threads, segment_scores
 from robostage.pbrl.scorers.alignment import transport_plan, warping_path
-from robostage.pbrl.scorers.phases import follow, transitions
+from robostage.pbrl.scorers.hmm import forward_backward, transitions
 from tests.pbrl.support import scene
 
 
@@ -70,7 +70,7 @@ def test_following_equals_a_sum_over_all_paths():
     evidence, expected = np.exp(-cost) / np.exp(-cost).sum(axis=1, keepdims=True) + 1e-3, np.zeros((4, 4))
     for path in itertools.product(range(4), repeat=4):
         expected[range(4), path] += evidence[range(4), path].prod() * moves[path[:-1], path[1:]].prod()
-    np.testing.assert_allclose(follow(cost, np.ones((4, 4)), moves), expected / expected[0].sum(), rtol=1e-6)
+    np.testing.assert_allclose(forward_backward(cost, np.ones((4, 4)), moves), expected / expected[0].sum(), rtol=1e-6)
     assert moves.min() > 0 and np.allclose(moves.sum(axis=1), 1)
 
 

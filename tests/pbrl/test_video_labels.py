@@ -11,7 +11,7 @@ from robostage.core.video import iter_video, write_video
 from robostage.pbrl import PbrlLowdimDataset, ReplayBuffer, VideoSettings
 from robostage.pbrl.encoders import Encoder
 from robostage.pbrl.features import encoder_identity
-from robostage.pbrl.settings import SCORERS
+from robostage.pbrl.scorers import SCORERS
 from tests.pbrl.support import TINY_ENCODER, StockBuffer, scene, write_rollouts
 from tests.pbrl.test_scorers import plain_orca
 
@@ -32,7 +32,7 @@ def votes(pairs):
 
 @pytest.mark.parametrize("make", [label, with_stock_buffers])
 @pytest.mark.parametrize("published", [True, False])
-def test_labels_equal_a_plain_loop_with_and_without_the_published_habits(pools, tiny_weights, make, published):
+def test_labels_equal_a_plain_loop_with_and_without_the_published_quirks(pools, tiny_weights, make, published):
     encoder = Encoder(VideoSettings(feature_extractor=TINY_ENCODER, encoder_weights=tiny_weights))
     demos, rollouts = (
         [encoder(np.stack(list(iter_video(video))))["pooled"] for video in sorted(path.parent.glob("videos/*"))]

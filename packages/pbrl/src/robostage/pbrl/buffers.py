@@ -11,7 +11,7 @@ from robostage.core import open_dataset
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError
 from robostage.core.prefetch import prefetch
-from robostage.core.progress import Progress
+from robostage.core.progress import track
 from robostage.core.roles import choose_column, find_column
 
 _KEYS = ("obs", "action", "reward")
@@ -70,11 +70,8 @@ class ReplayBuffer:
                 arrays["reward"] = episode.column(reward)
             return arrays, episode.task
 
-        found = []
-        with Progress(f"Reading {source.path}", len(source), "episodes") as progress:
-            for result in prefetch(read, source, workers=2, ahead=4):
-                found.append(result)
-                progress.advance()
+        results = prefetch(read, source, workers=2, ahead=4)
+        found = list(track(results, f"Reading {source.path}", len(source), "episodes"))
         tasks = [task for _, task in found]
         return cls((arrays for arrays, _ in found), tasks=tasks, source=source, name=str(source.path))
 
@@ -162,7 +159,7 @@ def with_6d_rotations(actions: np.ndarray) -> np.ndarray:
     if actions.shape[1] not in (_AXIS_ANGLE_ARM, 2 * _AXIS_ANGLE_ARM) or not len(actions):
         return actions
     arms = actions.reshape(-1, _AXIS_ANGLE_ARM)
-    # A NaN is passed on, for the check that names its episode and step.
+    # SciPy refuses NaN. It is passed through, so that `require_finite` can name its episode and step.
     finite = np.isfinite(arms[:, 3:6]).all(axis=1, keepdims=True)
     matrices = Rotation.from_rotvec(np.where(finite, arms[:, 3:6], 0.0)).as_matrix()
     rows = np.where(finite, matrices[:, :2].reshape(-1, 6), np.nan)
@@ -178,7 +175,7 @@ def _join(episode: Episode, names: Sequence[str]) -> np.ndarray:
 def _foreign_episode(buffer: Any, index: int) -> Mapping[str, Any]:
     parameters = inspect.signature(buffer.get_episode).parameters
     options = {"copy": False} if "copy" in parameters else {}
-    # Naming the keys, where the buffer allows it, keeps it from reading its images.
+    # Ask for our keys only, with rewards and then without, so that the buffer does not read its images.
     for keys in (_KEYS, _KEYS[:2]) if "keys" in parameters else ():
         try:
             return buffer.get_episode(index, keys=list(keys), **options)

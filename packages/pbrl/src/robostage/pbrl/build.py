@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from robostage.core.errors import DatasetError, RobostageError, abridge
-from robostage.core.files import exclusive, remove_partials
-from robostage.core.fingerprints import bytes_fingerprint, differences, fingerprint, to_jsonable
+from robostage.core.errors import DatasetError, RobostageError
+from robostage.core.files import remove_partials
+from robostage.core.fingerprints import bytes_fingerprint, fingerprint, to_jsonable
+from robostage.core.outputs import claim_output, require_same_settings
 from robostage.core.progress import say
 from robostage.pbrl import storage
 from robostage.pbrl.buffers import ReplayBuffer
@@ -48,7 +49,8 @@ def build_pairs(
             "Name another column with --reward-key, or label from video with --pseudo-preference.",
         )
     manifest = _describe(maker, task_name)
-    with exclusive(folder / ".lock", str(folder)):
+    # Partial files are swept only before saving, since they show that a killed build, and nobody else, wrote here.
+    with claim_output(folder, sweep=False):
         earlier = _earlier_build(folder, manifest["settings"], overwrite)
         drawn = maker.draw(), maker.draw(validation=True)
         episodes = storage.episode_arrays([pool.buffer for pool in pools])
@@ -99,8 +101,7 @@ def _describe(maker: PairMaker, task_name: str) -> dict[str, Any]:
     video = references = None
     if maker.video is not None and maker.labeller is not None:
         video = dataclasses.asdict(maker.video)
-        for place in ("device", "cache_dir", "encoder_weights"):
-            del video[place]
+        del video["device"], video["cache_dir"], video["encoder_weights"]  # the weights count by content, not by path
         video["encoder_weights"] = maker.labeller.cache.identity.get("weights")
         expert = maker.labeller.expert
         references = {
@@ -123,7 +124,7 @@ def _describe(maker: PairMaker, task_name: str) -> dict[str, Any]:
 
 
 def _earlier_build(folder: Path, settings: dict[str, Any], overwrite: bool) -> SavedPairs | None:
-    """The dataset in `folder`, if it has these settings. Raises rather than lose anything that was not offered."""
+    """The dataset in `folder`, if it has these settings. Without `overwrite`, anything else there is refused."""
     if not (folder / MANIFEST).exists():
         taken = [file for file in FILES if (folder / file).exists()]
         # A build that was killed while it moved its files in also leaves its staged manifest.
@@ -135,16 +136,15 @@ def _earlier_build(folder: Path, settings: dict[str, Any], overwrite: bool) -> S
     earlier = SavedPairs.open(folder)  # which refuses another tool's manifest, even with `overwrite`
     if overwrite:
         return None
-    if changes := differences(earlier.manifest["settings"], settings):
-        raise RobostageError(f"{folder} holds pairs that were built with other settings:{abridge(changes)}", _REPLACE)
+    require_same_settings(folder, earlier.manifest["settings"], settings, _REPLACE)
     return earlier
 
 
 def _is_current(earlier: SavedPairs, manifest: dict[str, Any]) -> bool:
-    """A dataset that moved is the same dataset, one that changed in place is read again, and another is refused."""
+    """Whether the saved pairs can stay. Inputs that moved are the same; changed in place, they mean a rebuild."""
     same_inputs = earlier.manifest["inputs"] == manifest["inputs"]
-    if not same_inputs and (changes := differences(_paths(earlier.manifest), _paths(manifest))):
-        raise RobostageError(f"{earlier.folder} holds pairs of other datasets:{abridge(changes)}", _REPLACE)
+    if not same_inputs:
+        require_same_settings(earlier.folder, _paths(earlier.manifest), _paths(manifest), _REPLACE)
     if same_inputs and earlier.manifest["task_name"] == manifest["task_name"] and all(map(earlier.is_intact, FILES)):
         return True
     say(f"The inputs or the files of {earlier.folder} have changed, so it is built again.")

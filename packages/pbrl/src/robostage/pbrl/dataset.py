@@ -1,9 +1,10 @@
-"""Preference pairs as torch datasets. A pair is four numbers until it is asked for, so none is stored twice."""
+"""Preference pairs as torch datasets. A pair is stored as indices, and its segments are cut when it is read."""
 
 import copy
 import math
 import warnings
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections import UserDict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,40 +25,26 @@ _DATA_KEYS = {f"{key}{suffix}": (side, key) for side, suffix in enumerate(_SUFFI
 _META_TYPES = {"votes": torch.float32, "length": torch.int64, "beta_priori": torch.float32}
 
 
-class _Segments(MutableMapping[str, np.ndarray]):
-    """`obs`, `action` and their twins as (pairs, L, D). Each is built when first read, and items then follow it."""
+class _Segments(UserDict[str, Any]):
+    """`obs`, `action`, `obs_2` and `action_2` as (pairs, L, D).
+
+    An array is None in `data` until it is first read. From then on items come from it, and so show any edits.
+    """
 
     def __init__(self, buffers: Sequence[ReplayBuffer], indices: np.ndarray, length: int) -> None:
+        super().__init__(dict.fromkeys(_DATA_KEYS))
         self._buffers, self._indices, self._steps = buffers, indices, np.arange(length)
-        self._arrays: dict[str, np.ndarray | None] = dict.fromkeys(_DATA_KEYS)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        array = self._arrays[name]
-        if array is None:
-            array = self._arrays[name] = self.whole(name)
-        return array
+        self.data[name] = self.whole(name)
+        return self.data[name]
 
-    def __setitem__(self, name: str, array: np.ndarray) -> None:
-        self._arrays[name] = array
-
-    def __delitem__(self, name: str) -> None:
-        del self._arrays[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._arrays
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
-
-    def __len__(self) -> int:
-        return len(self._arrays)
-
-    def copy(self) -> dict[str, np.ndarray]:
+    def copy(self) -> Any:
         return dict(self)
 
     def whole(self, name: str) -> np.ndarray:
         """Every pair's segment, without keeping the result."""
-        if (array := self._arrays[name]) is not None:
+        if (array := self.data[name]) is not None:
             return array
         side, key = _DATA_KEYS[name]
         buffer, (episodes, starts) = self._buffers[side], segments(self._indices, side).T
@@ -66,8 +53,8 @@ class _Segments(MutableMapping[str, np.ndarray]):
         return np.concatenate([episode[key] for episode in buffer.episodes])[steps]
 
     def one(self, name: str, pair: int) -> torch.Tensor:
-        if (array := self._arrays[name]) is not None:
-            return _own_tensor(array[pair])
+        if (array := self.data[name]) is not None:
+            return _cpu_copy(array[pair])
         side, key = _DATA_KEYS[name]
         episode, start = segments(self._indices, side)[pair]
         return torch.from_numpy(self._buffers[side].episodes[episode][key].take(start + self._steps, 0, mode="clip"))
@@ -102,7 +89,7 @@ class PreferencePairs(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         self._buffers = buffers
         self.sequence_length, self.pseudo_preference = sequence_length, pseudo_preference
         self._validation: Queries | None = None
-        self._show(queries)
+        self._set_pairs(queries)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -112,13 +99,13 @@ class PreferencePairs(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         item = {name: buffer.data.one(name, pair) for name in _DATA_KEYS}
         for key, dtype in _META_TYPES.items():
             for name in (key + suffix for suffix in _SUFFIXES):
-                item[name] = _own_tensor(buffer.meta[name][pair]).to(dtype).reshape(-1)
+                item[name] = _cpu_copy(buffer.meta[name][pair]).to(dtype).reshape(-1)
         return item
 
     def construct_pref_data(self) -> dict[str, np.ndarray]:
         """Every item's arrays, with a pair axis first."""
         meta = {
-            name: values if isinstance(values, np.ndarray) else _own_tensor(values).numpy()
+            name: values if isinstance(values, np.ndarray) else _cpu_copy(values).numpy()
             for name, values in self.pref_replay_buffer.meta.items()
         }
         for name in ("votes", "votes_2"):
@@ -134,13 +121,13 @@ class PreferencePairs(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         if self._validation is None:
             self._validation = self._label_validation()
         validation = copy.copy(self)
-        validation._show(self._validation)
+        validation._set_pairs(self._validation)
         return validation
 
     def _label_validation(self) -> Queries:
         return Queries(np.empty((0, 4), np.int64), np.empty((0, 2)), np.empty(0, bool))
 
-    def _show(self, queries: Queries) -> None:
+    def _set_pairs(self, queries: Queries) -> None:
         self.indices = queries.indices[queries.kept]
         votes = queries.scores[queries.kept]
         self.pref_replay_buffer = PrefReplayBuffer(self._buffers, self.indices, votes, self.sequence_length)
@@ -157,7 +144,7 @@ class PreferencePairs(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 class PbrlLowdimDataset(PreferencePairs):
     """Pairs of segments from two replay buffers, with votes from their rewards or from video.
 
-    The arguments before `*` are those of the class that PGPG published, and by default so are the labels.
+    It replaces the class of PGPG (arXiv 2610.25692): the arguments before `*` are the same, and by default the labels.
     """
 
     def __init__(
@@ -268,7 +255,7 @@ def load_pairs(folder: str | Path) -> PreferencePairs:
     return pairs
 
 
-def _own_tensor(values: Any) -> torch.Tensor:
+def _cpu_copy(values: Any) -> torch.Tensor:
     """A copy on the CPU, of whatever a trainer put in the buffer."""
     return values.detach().cpu().clone() if torch.is_tensor(values) else torch.from_numpy(np.array(values))
 

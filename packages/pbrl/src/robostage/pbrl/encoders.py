@@ -27,7 +27,7 @@ class Preprocessing:
     divisor: float = 255.0
     short_side: int | None = None
     crop: int | None = None
-    exactly: tuple[int, int] | None = None
+    fixed_size: tuple[int, int] | None = None
     only_shrink: bool = False
     antialias: bool = True
 
@@ -44,15 +44,15 @@ class Preprocessing:
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         short = min(height, width)
-        if self.exactly:
-            return self.exactly
+        if self.fixed_size:
+            return self.fixed_size
         if not self.short_side or height == width == self.crop or (self.only_shrink and short <= self.short_side):
             return height, width
         return height * self.short_side // short, width * self.short_side // short
 
 
 @dataclass(frozen=True)
-class _Named:
+class _NamedEncoder:
     architecture: str
     outputs: int  # of its last linear layer; 0 where the pooled map is the feature
     checkpoint: Checkpoint
@@ -66,20 +66,22 @@ def _on_hub(repository: str, file: str, **layout: str) -> Checkpoint:
 _VIP_FILE = "https://pytorch.s3.amazonaws.com/models/rl/vip/model.pt (non-commercial licence)"
 _CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _NAMED = {
-    "imagenet_resnet18": _Named("resnet18", 0, _on_hub("timm/resnet18.tv_in1k", "model.safetensors"), Preprocessing()),
-    "r3m_resnet18": _Named(
+    "imagenet_resnet18": _NamedEncoder(
+        "resnet18", 0, _on_hub("timm/resnet18.tv_in1k", "model.safetensors"), Preprocessing()
+    ),
+    "r3m_resnet18": _NamedEncoder(
         "resnet18",
         0,
         _on_hub("surajnair/r3m-18", "pytorch_model.bin", section="r3m", prefix="convnet."),
         Preprocessing(),
     ),
-    "vip_resnet50": _Named(
+    "vip_resnet50": _NamedEncoder(
         "resnet50",
         1024,
         Checkpoint(_VIP_FILE, section="vip", prefix="convnet."),
         Preprocessing(short_side=256, crop=224),
     ),
-    "liv_resnet50": _Named(
+    "liv_resnet50": _NamedEncoder(
         "resnet50_clip",
         1024,
         _on_hub("jasonyma/LIV", "model.pt", section="liv", prefix="model.visual."),
@@ -118,7 +120,7 @@ class Encoder:
         return {name: array.contiguous().cpu().numpy() for name, array in arrays.items()}
 
     def _forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The network's own feature, and a map from about three quarters of its depth, which still says where."""
+        """The network's own feature, and a feature map from three quarters of its depth, for locating things."""
         network = self._network
         try:
             with torch.autocast(self.device.type, torch.float16, enabled=self._half):
@@ -166,6 +168,7 @@ def _load_named(settings: VideoSettings) -> tuple[Any, Preprocessing]:
 
         weights = checkpoint_filter_fn({f"visual.{key}": value for key, value in weights.items()}, network)
     load_strictly(network, weights if named.outputs else _without_classifier(weights, network), name, path)
+    # PGPG's code gives R3M pixels in 0..255 where it expects 0..1.
     undivided = settings.published and name == "r3m_resnet18"
     return network, replace(named.preprocessing, divisor=1.0) if undivided else named.preprocessing
 
@@ -196,7 +199,7 @@ def _load_timm(settings: VideoSettings) -> tuple[Any, Preprocessing]:
     return network, Preprocessing(
         config.mean,
         config.std,
-        exactly=size if config.fixed_input_size else None,
+        fixed_size=size if config.fixed_input_size else None,
         short_side=max(_LARGEST_USEFUL_SIDE, min(size)),
         only_shrink=True,
     )

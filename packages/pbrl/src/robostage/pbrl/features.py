@@ -1,4 +1,4 @@
-"""Each video's features, computed once and kept under a key made of everything that they depend on."""
+"""Each video's features, computed once and cached under a digest of the video and the encoder."""
 
 import itertools
 import os
@@ -16,7 +16,7 @@ from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.files import atomic_file
 from robostage.core.fingerprints import file_fingerprint, fingerprint
 from robostage.core.prefetch import prefetch
-from robostage.core.progress import Progress, say
+from robostage.core.progress import Progress, say, track
 from robostage.pbrl.scorers import Features
 from robostage.pbrl.settings import TIMM_PREFIX, VideoSettings
 from robostage.pbrl.videos import Video
@@ -38,7 +38,7 @@ def encoder_identity(settings: VideoSettings) -> dict[str, object]:
         weights = Path(settings.encoder_weights).expanduser()
         identity["weights"] = file_fingerprint(weights) if weights.is_file() else "missing"
     if name.startswith(TIMM_PREFIX) and "." not in name:
-        identity["timm"] = version("timm")  # which decides the weights that a name without a tag means
+        identity["timm"] = version("timm")  # timm's version decides which weights a name without a tag gets
     if name == "r3m_resnet18":
         identity["divided_by_255"] = not settings.published
     return identity
@@ -122,9 +122,8 @@ class FeatureCache:
 
 
 def check_videos(videos: Sequence[Video]) -> None:
-    """Raise for the first video that is missing, damaged or of the wrong length, and note each one's content."""
+    """Raise for the first video that is missing, damaged or of the wrong length, and set each one's `content`."""
     unchecked = [video for video in dict.fromkeys(videos) if not video.content]
     workers = min(usable_cores(), 8)
-    with Progress("Checking videos", len(unchecked), "videos") as progress:
-        for _ in prefetch(Video.check, unchecked, workers=workers, ahead=workers):
-            progress.advance()
+    checked = prefetch(Video.check, unchecked, workers=workers, ahead=workers)
+    list(track(checked, "Checking videos", len(unchecked), "videos"))

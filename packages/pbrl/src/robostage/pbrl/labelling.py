@@ -23,7 +23,7 @@ class _Scored(NamedTuple):
 
 
 def shortest(lengths: np.ndarray, count: int, *, published: bool = False) -> np.ndarray:
-    """The places of the `count` shortest. The published code leaves the choice among equals to argpartition."""
+    """The positions of the `count` shortest. `published` breaks ties as PGPG's code does, by argpartition."""
     if published and count < len(lengths):
         return np.argpartition(lengths, count)[:count]
     return np.argsort(lengths, kind="stable")[:count]
@@ -85,7 +85,7 @@ class VideoLabeller:
         if not videos:
             return []
         kind, settings = SCORERS[self._video.scorer], self._settings
-        # By content, so that a copy of a reference, in the same dataset or in another, is known for what it is.
+        # Keyed by content, so that a copy of a reference, in any dataset, is not scored against that reference.
         references = {(video := self.expert.video(place)).content: video for place in self.references[task]}
         numbers = {} if self._video.published else {content: number for number, content in enumerate(references)}
         if len(numbers) == 1 and any(video.content in numbers for video in videos):

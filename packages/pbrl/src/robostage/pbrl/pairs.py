@@ -1,4 +1,4 @@
-"""From two pools of episodes to labelled pairs: the work that the class and the command share."""
+"""From two pools of episodes to labelled pairs: shared by `PbrlLowdimDataset` and `build_pairs`."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ class Queries:
     curves: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)
 
     def truth(self, target: str) -> np.ndarray | None:
-        """What the rewards answer to the question that `target` asks."""
+        """The ground truth for `target`: the reward gained for "gain", and the discounted return for "level"."""
         return self.reward_gained if target == "gain" else self.true_votes
 
     def agreement(self, target: str) -> selection.Agreement | None:
@@ -130,7 +130,9 @@ class PairMaker:
             rewards, rows = [episode["reward"] for episode in self.pools[side].buffer.episodes], segments(indices, side)
             return (
                 sampling.look_up(lambda episode: sampling.discounted_sums(rewards[episode], length, gamma), rows),
-                sampling.look_up(lambda episode: sampling.gains(sampling.with_opening(rewards[episode]), length), rows),
+                sampling.look_up(
+                    lambda episode: sampling.gains(sampling.with_initial_value(rewards[episode]), length), rows
+                ),
             )
 
         votes, gained = zip(of_side(0), of_side(1), strict=True)
@@ -160,6 +162,7 @@ class PairMaker:
         }
 
     def _partners(self, firsts: Sequence[int], seconds: Sequence[int]) -> dict[int, Sequence[int]]:
+        """For each episode of pool 1, the episodes of pool 2 that it may be paired with."""
         if not self.by_task:
             return dict.fromkeys(firsts if seconds else (), seconds)
         tasks_1, tasks_2 = (pool.buffer.tasks for pool in self.pools)
@@ -238,6 +241,6 @@ def _require_alike(first: Pool, second: Pool) -> None:
 
 
 def _has_several_tasks(*pools: Pool) -> bool:
-    """Whether task texts tell episodes apart. A pool with none, or one text in each pool, gives no such grounds."""
+    """Whether to pair by task: every pool has task texts, and at least one has several."""
     texts = [set(pool.buffer.tasks) for pool in pools]
     return all(any(pool) for pool in texts) and any(len(pool) > 1 for pool in texts)

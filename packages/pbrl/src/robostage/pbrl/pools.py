@@ -44,7 +44,7 @@ class Pool:
             )
         steps, file = int(self.buffer.episode_lengths[position]), sidecar_video(self.path, self.buffer.number(position))
         if self._source is None:
-            # The caller loaded the buffer, so its file may be one that we cannot read, and need not.
+            # The caller loaded the buffer, perhaps from a format that we cannot read, so sidecar videos come first.
             if self._camera in (None, SIDECAR_CAMERA) and any(file.parent.glob("episode_*.mp4")):
                 return FileVideo(file, steps)
             self._source = self._open_for_frames(self.path, file)
@@ -66,7 +66,7 @@ class Pool:
         return source
 
     def _choose_camera(self, source: EpisodeSource) -> str:
-        # Videos beside a dataset have no name, so they also serve when the other pool's camera is named.
+        # --camera applies to both pools. A pool that has only sidecar videos uses them, whatever it names.
         if SIDECAR_CAMERA in source.cameras and (self._camera is None or len(source.cameras) == 1):
             return SIDECAR_CAMERA
         return choose_cameras(source, [self._camera] if self._camera else None, "--camera")[0]

@@ -38,13 +38,13 @@ def preview_arrays(queries: Queries, pools: Sequence[Pool], length: int, target:
             for side, pool in enumerate(pools)
         }
     except RobostageError as error:
-        # Votes from rewards need no pictures, and those from video have already read them all.
+        # Only a build from rewards gets here, and it needs no frames. A build from video has read them all by now.
         say(f"The report will have no film strips. {error.problem}")
     return dict(sorted(arrays.items()))
 
 
 def _of_different_episodes(indices: np.ndarray, rows: np.ndarray) -> list[int]:
-    """The first rows that repeat no episode on a side: the very first ones show one moment again and again."""
+    """The first rows that repeat no episode on a side. Otherwise they would all show nearly the same segment."""
     chosen: list[int] = []
     while len(rows) and len(chosen) < _PAIRS_PER_GROUP:
         chosen.append(int(rows[0]))

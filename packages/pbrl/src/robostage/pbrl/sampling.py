@@ -28,7 +28,7 @@ def draw_pairs(
 ) -> np.ndarray:
     """Rows of [episode_1, start_1, episode_2, start_2].
 
-    `partners` maps each episode of the first pool to those of the second that it may meet. The order of the draws
+    `partners` maps each episode of the first pool to its possible partners in the second. The order of the draws
     is what existing experiments were seeded with, so it must not change.
     """
     generator = random.Random(int(seed))
@@ -53,13 +53,13 @@ def discounted_sums(values: np.ndarray, length: int, gamma: float) -> np.ndarray
 def gains(curve: np.ndarray, length: int) -> np.ndarray:
     """For each start, the value at a segment's last step less the value before its first.
 
-    The last axis of `curve` has one entry more than the episode has steps: it opens with the value before step 0.
+    The last axis of `curve` has one entry more than the episode has steps: the first is the value before step 0.
     """
     span = min(length, curve.shape[-1] - 1)
     return curve[..., span:] - curve[..., :-span]
 
 
-def with_opening(values: np.ndarray) -> np.ndarray:
+def with_initial_value(values: np.ndarray) -> np.ndarray:
     """`values` with its first entry repeated as the value before step 0, in float64."""
     return np.concatenate([values[..., :1], values], axis=-1, dtype=np.float64)
 

@@ -34,7 +34,7 @@ def gaps(scores: np.ndarray) -> np.ndarray:
 
 
 def labels(scores: np.ndarray) -> np.ndarray:
-    """0 where the first segment is preferred, 1 where the second is, and TIE, as a trainer's float32 votes say."""
+    """0 where the first segment is preferred, 1 where the second is, else TIE. Compared in float32, as saved."""
     first, second = scores.astype(np.float32).T
     return np.where(first == second, TIE, second > first).astype(np.int8)
 

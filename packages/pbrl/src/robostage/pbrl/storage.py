@@ -11,6 +11,7 @@ import numpy as np
 from robostage.core.errors import DatasetError
 from robostage.core.files import atomic_file, read_json, write_json
 from robostage.core.fingerprints import file_fingerprint
+from robostage.core.outputs import check_version
 from robostage.pbrl import selection
 from robostage.pbrl.buffers import ReplayBuffer
 from robostage.pbrl.pairs import Queries
@@ -48,7 +49,7 @@ def episode_arrays(buffers: Sequence[ReplayBuffer]) -> Arrays:
     arrays = {}
     for buffer, suffix in zip(buffers[: 1 if buffers[0] is buffers[1] else 2], ("", "_2"), strict=False):
         arrays[f"episode_ends{suffix}"] = buffer.episode_ends
-        for key in ("obs", "action", "reward")[: 2 + buffer.has_rewards]:
+        for key in ("obs", "action", "reward") if buffer.has_rewards else ("obs", "action"):
             arrays[key + suffix] = np.concatenate([episode[key] for episode in buffer.episodes])
     return arrays
 
@@ -84,11 +85,7 @@ class SavedPairs:
         manifest = read_json(folder / MANIFEST)
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise DatasetError(f"{folder / MANIFEST} is not that of a preference dataset.", "Choose another folder.")
-        if manifest.get("version") != VERSION:
-            raise DatasetError(
-                f"{folder} has format version {manifest.get('version')}, and this robostage reads {VERSION}.",
-                "Upgrade robostage-pbrl.",
-            )
+        check_version(folder / MANIFEST, manifest.get("version"), VERSION)
         if missing := _SECTIONS - manifest.keys():
             raise DatasetError(f"{folder / MANIFEST} lacks {', '.join(sorted(missing))}.", _REBUILD)
         return cls(folder, manifest)
@@ -105,8 +102,8 @@ class SavedPairs:
 
     def queries(self, validation: bool = False) -> Queries:
         prefix = "val_" if validation else ""
-        self.arrays(f"{prefix}pairs.npz")  # an edit there would otherwise be ignored in silence
-        return Queries(**self.arrays(f"{prefix}queries.npz"), curves={})
+        self.arrays(f"{prefix}pairs.npz")  # checks its digest: pairs come from the queries, so an edit would be lost
+        return Queries(**self.arrays(f"{prefix}queries.npz"))
 
     def buffers(self) -> tuple[ReplayBuffer, ReplayBuffer]:
         arrays = self.arrays("episodes.npz")

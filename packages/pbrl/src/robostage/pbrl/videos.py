@@ -10,7 +10,8 @@ import numpy as np
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError
 from robostage.core.fingerprints import file_fingerprint
-from robostage.core.video import iter_video, video_index
+from robostage.core.readers.episode_videos import has_extra_frame
+from robostage.core.video import iter_video
 
 
 class Video(ABC):
@@ -48,17 +49,12 @@ class FileVideo(Video):
         return iter_video(self._path, numbers)
 
     def _content(self) -> str:
-        count = len(video_index(self._path))
-        if count not in (self.steps, self.steps + 1):
-            raise DatasetError(
-                f"The video {self._path} has {count} frames, but its episode has {self.steps} steps.",
-                "There must be a frame for each step, and at most one more. Is it the video of another episode?",
-            )
+        has_extra_frame(self._path, self.steps)  # raises if the length is wrong
         return file_fingerprint(self._path)
 
     @property
     def _has_extra_frame(self) -> bool:
-        return len(video_index(self._path)) > self.steps
+        return has_extra_frame(self._path, self.steps)
 
 
 class DatasetVideo(Video):

@@ -1,33 +1,15 @@
-import dataclasses
 from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from robostage.core import cli
 from robostage.core.errors import SettingsError
-from robostage.pbrl.settings import (
-    DEFAULT_KEEP,
-    NAMED_ENCODERS,
-    PUBLISHED_MARGIN,
-    SCORERS,
-    TARGETS,
-    PairSettings,
-    VideoSettings,
-)
+from robostage.core.flags import settings_flags
+from robostage.pbrl.settings import PUBLISHED_MARGIN, PairSettings, VideoSettings
 
 _PATH = click.Path(path_type=Path)
-_VIDEO_ONLY = (
-    "expert",
-    "scorer",
-    "target",
-    "feature_extractor",
-    "encoder_weights",
-    "context_num",
-    "n_demos_for_preference",
-    "published",
-)
+_DO_NOT_IMPLY_VIDEO = ("camera", "device", "cache_dir")
 
 
 @cli.command("build")
@@ -36,40 +18,13 @@ _VIDEO_ONLY = (
 @click.option("--expert", "--dataset-expert-path", type=_PATH, help="Where references come from.  [default: dataset 1]")
 @click.option("--output-dir", type=_PATH, required=True, help="The folder to write.")
 @click.option("--overwrite", is_flag=True, help="Replace pairs that were built there with other settings.")
-@click.option("--sequence-length", default=PairSettings.sequence_length, help="Steps in a segment.")
-@click.option("--num-queries", default=PairSettings.num_queries, help="Pairs to draw.")
-@click.option("--gamma", default=PairSettings.gamma, help="The discount within a segment.")
-@click.option("--seed", default=PairSettings.seed, help="Seeds the drawing of pairs.")
-@click.option("--val-ratio-data1", default=0.0, help="The share of pool 1, from its end, to hold out.")
-@click.option("--val-ratio-data2", default=0.0, help="The same for pool 2.")
-@click.option("--same-task/--any-task", default=True, help="Pair, and choose references, within each task text.")
-@click.option("--keep", type=float, help=f"Keep this share, the clearest first.  [default: {DEFAULT_KEEP} from video]")
-@click.option("--seg-margin", type=float, help="In place of --keep: keep pairs whose scores differ by more than this.")
-@click.option("--min-progress", type=float, help="Drop pairs with both scores under this.  [default: 0 with a margin]")
+@settings_flags(PairSettings, "pair_flags")
 @click.option(
     "--pseudo-preference/--no-pseudo-preference",
     default=None,
     help="Take votes from video, not rewards. Naming a scorer, a target, an encoder or references implies it.",
 )
-@click.option("--scorer", type=click.Choice(SCORERS), default=VideoSettings.scorer, help="How progress is judged.")
-@click.option(
-    "--target",
-    type=click.Choice(TARGETS),
-    default=VideoSettings.target,
-    help="Prefer the segment that advances more (gain), or that is further along (level).",
-)
-@click.option(
-    "--feature-extractor", default=VideoSettings.feature_extractor, help=f"{', '.join(NAMED_ENCODERS)} or timm:<name>."
-)
-@click.option("--encoder-weights", type=_PATH, help="A local file with that encoder's weights.")
-@click.option("--context-num", default=VideoSettings.context_num, help="Frames that are matched at once.")
-@click.option("--n-demos-for-preference", default=VideoSettings.n_demos_for_preference, help="References for a task.")
-@click.option(
-    "--published", is_flag=True, help=f"Label as PGPG's code does: its habits, orca, a margin of {PUBLISHED_MARGIN}."
-)
-@click.option("--camera", help="The camera to score.  [default: videos beside the dataset, else the agent view]")
-@click.option("--gpu-device", "--device", "device", default="auto", help="auto, cpu or cuda:<number>.")
-@click.option("--cache-dir", type=_PATH, help="Where features are kept.  [default: ~/.cache/robostage/pbrl]")
+@settings_flags(VideoSettings, "video_flags")
 @click.option("--episodes-1", type=cli.EpisodeList(), help="Read only these episodes of dataset 1, such as 0-39.")
 @click.option("--episodes-2", type=cli.EpisodeList(), help="The same for dataset 2.")
 @click.option("--expert-episodes", type=cli.EpisodeList(), help="The same for the references' dataset.")
@@ -83,9 +38,9 @@ _VIDEO_ONLY = (
 )
 @click.option("--task-name", default="", help="A name for the manifest and the report.")
 @click.option("--dense-reward/--no-dense-reward", expose_value=False, help="Accepted, and has no effect.")
-def command(**flags: Any) -> None:
+def command(pair_flags: dict[str, Any], video_flags: dict[str, Any], **flags: Any) -> None:
     """Draw pairs of segments from two pools, label them from rewards or from video, and save them."""
-    settings, video = _settings(flags)
+    settings, video = _settings(pair_flags, video_flags, flags)
 
     from robostage.pbrl.buffers import ReplayBuffer
     from robostage.pbrl.build import build_pairs, summary
@@ -114,23 +69,23 @@ def command(**flags: Any) -> None:
     click.echo("\n".join([*summary(manifest), f"The preference dataset is in {flags['output_dir']}."]))
 
 
-def _settings(flags: dict[str, Any]) -> tuple[PairSettings, VideoSettings | None]:
-    source_of = click.get_current_context().get_parameter_source
-    given = [name for name in (*_VIDEO_ONLY, "expert_episodes") if source_of(name) is not ParameterSource.DEFAULT]
+def _settings(
+    pairs: dict[str, Any], video: dict[str, Any], flags: dict[str, Any]
+) -> tuple[PairSettings, VideoSettings | None]:
+    """Fill in the defaults that depend on other flags."""
+    given = [name for name, value in video.items() if name not in _DO_NOT_IMPLY_VIDEO and value is not False]
+    given += [name for name in ("expert", "expert_episodes") if flags[name]]
     if given and flags["pseudo_preference"] is False:
         raise SettingsError(
             f"--{given[0].replace('_', '-')} is for votes from video, which --no-pseudo-preference rules out.",
             "Drop one of the two.",
         )
-    from_video, flags = bool(given or flags["pseudo_preference"]), dict(flags)
-    if flags["published"]:
-        flags["scorer"] = flags["scorer"] if "scorer" in given else "orca"
-        if flags["keep"] is None and flags["seg_margin"] is None:
-            flags["seg_margin"] = PUBLISHED_MARGIN
-    if from_video and flags["seg_margin"] is not None and flags["min_progress"] is None:
-        flags["min_progress"] = 0.0
-
-    def made(kind: Any) -> Any:
-        return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind)})
-
-    return made(PairSettings), made(VideoSettings) if from_video else None
+    if not (given or flags["pseudo_preference"]):
+        return PairSettings(**pairs), None
+    if video.get("published"):
+        video.setdefault("scorer", "orca")
+        if pairs.get("keep") is None:
+            pairs.setdefault("seg_margin", PUBLISHED_MARGIN)
+    if pairs.get("seg_margin") is not None:
+        pairs.setdefault("min_progress", 0.0)
+    return PairSettings(**pairs), VideoSettings(**video)

@@ -1,4 +1,7 @@
-"""Scorers: from the features of an episode and of expert references to the episode's progress."""
+"""Scorers: from the features of an episode and of expert references to the episode's progress.
+
+A new one is a module with a `Scorer` subclass, and an entry in `SCORERS`, whose key is its value of `--scorer`.
+"""
 
 from robostage.pbrl.scorers.alignment import Dtw, TemporalOt
 from robostage.pbrl.scorers.base import Features, Scorer, curves_on_threads, segment_scores

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from robostage.pbrl.sampling import with_opening
+from robostage.pbrl.sampling import with_initial_value
 from robostage.pbrl.scorers.base import Features, Scorer
 from robostage.pbrl.scorers.distances import ReferenceFrames
 
@@ -44,7 +44,7 @@ def transport_plan(cost: np.ndarray) -> np.ndarray:
 
 
 class _Aligner(Scorer):
-    """A frame's progress is the phase of the reference frame that it is matched with, times their likeness."""
+    """A frame's progress is the phase of the reference frame that it is matched with, times their cosine."""
 
     def __init__(self, references: Sequence[Features], context: int = 3) -> None:
         self._references = ReferenceFrames(references, context)
@@ -56,18 +56,18 @@ class _Aligner(Scorer):
             if number != without:
                 cost = distances[start : start + length].T
                 curves.append(self._matched(cost, (1 - cost) * np.linspace(0, 1, length)))
-        return with_opening(np.stack(curves))
+        return with_initial_value(np.stack(curves))
 
     @abstractmethod
-    def _matched(self, cost: np.ndarray, worth: np.ndarray) -> np.ndarray:
-        """For each episode frame, the `worth` of its match."""
+    def _matched(self, cost: np.ndarray, value: np.ndarray) -> np.ndarray:
+        """For each episode frame, the `value` of its match."""
 
 
 class Dtw(_Aligner):
-    def _matched(self, cost: np.ndarray, worth: np.ndarray) -> np.ndarray:
-        return worth[np.arange(len(cost)), warping_path(cost)]
+    def _matched(self, cost: np.ndarray, value: np.ndarray) -> np.ndarray:
+        return value[np.arange(len(cost)), warping_path(cost)]
 
 
 class TemporalOt(_Aligner):
-    def _matched(self, cost: np.ndarray, worth: np.ndarray) -> np.ndarray:
-        return (transport_plan(cost) * worth).sum(axis=1)
+    def _matched(self, cost: np.ndarray, value: np.ndarray) -> np.ndarray:
+        return (transport_plan(cost) * value).sum(axis=1)

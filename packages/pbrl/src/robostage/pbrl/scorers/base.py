@@ -20,7 +20,7 @@ class Features:
     """All that a scorer sees of a video. Slicing gives those of a part of it."""
 
     pooled: np.ndarray  # (frames, width): the encoder's own output
-    maps: Mapping[str, np.ndarray] = field(default_factory=dict)  # each (frames, cells, channels)
+    maps: Mapping[str, np.ndarray] = field(default_factory=dict)  # "pixels", "deep": (frames, cells, channels)
 
     def __len__(self) -> int:
         return len(self.pooled)
@@ -32,7 +32,7 @@ class Features:
 class Scorer(ABC):
     """Made once from references of two frames or more; then `curves` may be called from several threads."""
 
-    uses_maps = False
+    uses_maps = False  # whether it needs `Features.maps`, which are otherwise not loaded
     episodes_at_once = 1
 
     @abstractmethod
@@ -40,9 +40,9 @@ class Scorer(ABC):
 
     @abstractmethod
     def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
-        """Progress as float64 (estimates, 1 + frames), opening with the value before the first frame.
+        """Progress as float64 (estimates, 1 + frames), starting with the value before the first frame.
 
-        A segment gets the best score that any row gives it. The reference numbered `without` has no say.
+        A segment gets the best score that any row gives it. The reference numbered `without` is left out.
         """
 
     def curves_of_each(self, episodes: Sequence[tuple[Features, int | None]]) -> list[np.ndarray]:
@@ -54,7 +54,7 @@ def curves_on_threads(scorer: Scorer, episodes: Iterable[tuple[Features, int | N
     """The curves of each (episode, without), in order. Only a few episodes are taken from `episodes` at a time."""
     workers = min(usable_cores(), _MOST_THREADS)
     groups = itertools.batched(episodes, scorer.episodes_at_once)
-    # BLAS's own threads would spin, and take cores from ours, through all the work that is not a product.
+    # BLAS's threads spin between matrix products, which would take cores from these workers.
     with threadpool_limits(1, "blas"):
         for curves in prefetch(scorer.curves_of_each, groups, workers=workers, ahead=workers):
             yield from curves

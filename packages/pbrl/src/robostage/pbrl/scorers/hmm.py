@@ -1,4 +1,4 @@
-"""Following a video through the phases of a task, which it may stall in or fall back from, but not skip."""
+"""A hidden Markov model over a task's phases, in which a video may stall or fall back, but hardly skip ahead."""
 
 import math
 from dataclasses import dataclass
@@ -6,50 +6,51 @@ from typing import Self
 
 import numpy as np
 
-from robostage.pbrl.scorers.parts import Match
+from robostage.pbrl.scorers.patch_matching import Match
 
-_USUAL_OBJECTIONS = 0.95  # the share of an expert's frames that draw no more than the usual objection
-_TOLERANCE = 1.5  # times the usual objection, at which a phase is as likely reached as not
-_FALL, _SKIP = 1e-2, 1e-6  # the chances of falling back to any phase, for each advance, and of leaping, for each step
-_DOUBT = 1e-3  # the chance that a frame says nothing about the phase
-_SOON = 1 / 5  # of the task
-_EVEN_SHARE = 0.25  # of the whole worth, so that a slow, steady motion also counts
+_USUAL_QUANTILE = 0.95  # of the references' own worst-patch distances, which sets the usual one
+_TOLERANCE = 1.5  # at this multiple of the usual worst-patch distance, a phase is as likely reached as not
+_FALL = 1e-2  # the chance of falling back to any earlier phase, relative to that of advancing
+_SKIP = 1e-6  # the chance, in a step, of jumping to any phase
+_OUTLIER_CHANCE = 1e-3  # that a frame says nothing about the phase
+_LOOKAHEAD = 1 / 5  # of the task
+_EVEN_SHARE = 0.25  # of the weight is spread evenly over the phases, so that a slow, steady motion also counts
 _TINY = 1e-9
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """How well an expert's frames match the other references: the units in which an episode's match is read."""
+    """The usual distances of one reference's frames from the others, by which an episode's `Match` is scaled."""
 
-    misfit: float
-    objection: float
+    overall: float
+    worst: float
     novelty: float
 
     @classmethod
     def of(cls, match: Match, phases: np.ndarray) -> Self:
         """From reference frames whose `phases` are known."""
-        objections = match.objection[np.arange(len(phases)), phases]
-        usual = match.misfit.min(axis=1).mean(), np.quantile(objections, _USUAL_OBJECTIONS), np.median(match.novelty)
+        worst = match.worst[np.arange(len(phases)), phases]
+        usual = match.overall.min(axis=1).mean(), np.quantile(worst, _USUAL_QUANTILE), np.median(match.novelty)
         return cls(*(max(float(value), _TINY) for value in usual))
 
-    def read(self, match: Match) -> tuple[np.ndarray, np.ndarray]:
-        """As (frames, phases): the cost of each phase, and the chance that no part rules it out."""
-        # A video that is unfamiliar all over, through other lighting or compression, is given as much more slack.
+    def evidence(self, match: Match) -> tuple[np.ndarray, np.ndarray]:
+        """As (frames, phases): the cost of each phase, and the chance that no patch rules it out."""
+        # A video that is unfamiliar all over, through other lighting or compression, has its distances scaled down.
         slack = max(float(np.median(match.novelty)) / self.novelty, 1.0)
-        cost = (match.misfit - match.misfit.min(axis=1, keepdims=True)) / (self.misfit * slack)
-        return cost, 1 / (1 + (match.objection / (_TOLERANCE * self.objection * slack)) ** 4)
+        cost = (match.overall - match.overall.min(axis=1, keepdims=True)) / (self.overall * slack)
+        return cost, 1 / (1 + (match.worst / (_TOLERANCE * self.worst * slack)) ** 4)
 
 
-def step_worths(objection: np.ndarray, calibration: Calibration) -> np.ndarray:
-    """Each advance's share of the task, from the references' mean objections as (true phase, claimed phase).
+def step_weights(worst: np.ndarray, calibration: Calibration) -> np.ndarray:
+    """Each phase step's share of progress, from the references' worst-patch distances as (true phase, phase).
 
-    An advance is worth more the more it leaves behind for good, such as an object lying on the table. Waiting, and
-    moving through places that come again, are worth little.
+    A step weighs more if the frame before it shows something that later phases never do, such as an object still on
+    the table. Waiting, and moving through places that come again, weigh little.
     """
-    phases = np.arange(len(objection) - 1)
-    soon = np.minimum(phases + math.ceil(_SOON * len(objection)), len(phases))
-    worths = np.log1p(objection[phases, soon] / calibration.objection) + _TINY
-    return (1 - _EVEN_SHARE) * worths / worths.sum() + _EVEN_SHARE / len(worths)
+    phases = np.arange(len(worst) - 1)
+    soon = np.minimum(phases + math.ceil(_LOOKAHEAD * len(worst)), len(phases))
+    weights = np.log1p(worst[phases, soon] / calibration.worst) + _TINY
+    return (1 - _EVEN_SHARE) * weights / weights.sum() + _EVEN_SHARE / len(weights)
 
 
 def transitions(phases: int, pace: float) -> np.ndarray:
@@ -61,10 +62,10 @@ def transitions(phases: int, pace: float) -> np.ndarray:
     return chances + np.diag(1 - chances.sum(axis=1))
 
 
-def follow(cost: np.ndarray, allowed: np.ndarray, moves: np.ndarray) -> np.ndarray:
+def forward_backward(cost: np.ndarray, allowed: np.ndarray, moves: np.ndarray) -> np.ndarray:
     """The chance of each phase at each frame, given all frames. A video may start and end in any phase."""
     likelihood = np.exp(cost.min(axis=1, keepdims=True) - cost)
-    evidence = (likelihood / likelihood.sum(axis=1, keepdims=True) + _DOUBT) * allowed**2 + _TINY
+    evidence = (likelihood / likelihood.sum(axis=1, keepdims=True) + _OUTLIER_CHANCE) * allowed**2 + _TINY
     chances, belief = np.empty_like(evidence), np.ones(len(moves))
     for frame, seen in enumerate(evidence):
         belief = belief * seen

@@ -8,11 +8,11 @@ from robostage.pbrl.scorers.base import Features, Scorer
 from robostage.pbrl.scorers.distances import ReferenceFrames
 
 _TEMPERATURE_RANGE = (0.05, 0.30)
-_MOST_SURPRISE = 2 / _TEMPERATURE_RANGE[0]
+_MAX_COST = 2 / _TEMPERATURE_RANGE[0]
 
 
 class Orca(Scorer):
-    episodes_at_once = 4  # fewer are too narrow for a matrix product to reach its full speed; more overflow the cache
+    episodes_at_once = 4  # with fewer, the matrix product is too narrow to be fast; more overflow the CPU's cache
 
     def __init__(self, references: Sequence[Features], context: int = 3) -> None:
         self._references = ReferenceFrames(references, context)
@@ -35,20 +35,20 @@ class Orca(Scorer):
         return curves
 
     def log_coverage(self, episodes: Sequence[Features]) -> list[np.ndarray]:
-        """Each episode's log g, as (references, frames). g is a product over hundreds of frames, hence the logs."""
+        """Each episode's log coverage, as (references, frames). Coverage is a long product, and would underflow."""
         lengths = [len(episode) for episode in episodes]
         cuts = np.cumsum(lengths)[:-1]
-        # The episodes lie side by side, since threads that make many small numpy calls mostly wait for each other.
-        surprise = np.empty((self._last_rows.max() + 1, sum(lengths)), np.float32)
-        for distances, own in zip(self._references.distances(episodes), np.split(surprise, cuts, axis=1), strict=True):
+        # The episodes are concatenated, since threads that make many small numpy calls mostly wait for the GIL.
+        costs = np.empty((self._last_rows.max() + 1, sum(lengths)), np.float32)
+        for distances, own in zip(self._references.distances(episodes), np.split(costs, cuts, axis=1), strict=True):
             np.divide(distances, np.clip(2 * distances.min(axis=1, keepdims=True), *_TEMPERATURE_RANGE), out=own)
-        # Each starts lower than the one before by more than any total, so that a running minimum starts afresh at it.
-        floors = np.repeat(np.arange(len(episodes))[::-1] * _MOST_SURPRISE * (len(self._rows) + 1), lengths)
-        total = np.tile(floors, (len(self._order), 1))
+        # Each episode is offset below the one before by more than any total, so the running minimum restarts there.
+        offsets = np.repeat(np.arange(len(episodes))[::-1] * _MAX_COST * (len(self._rows) + 1), lengths)
+        total = np.tile(offsets, (len(self._order), 1))
         # Floats that are not negative sort as their bits do, and numpy's running minimum is twice as fast on integers.
         bits = total.view(np.int64)
         for rows in self._rows:
-            total[: len(rows)] += surprise[rows]
+            total[: len(rows)] += costs[rows]
             np.minimum.accumulate(bits[: len(rows)], axis=1, out=bits[: len(rows)])
-        logs = floors - total - surprise[self._last_rows]
+        logs = offsets - total - costs[self._last_rows]
         return np.split(logs[np.argsort(self._order)], cuts, axis=1)

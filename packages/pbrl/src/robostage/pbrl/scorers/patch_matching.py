@@ -1,7 +1,7 @@
-"""Comparing each part of a picture with what the references show near that place, at each phase of the task.
+"""Matching each patch of a frame with the nearest patch that the references show near that place, phase by phase.
 
-Parts are matched one by one, so a few references cover layouts that none of them has as a whole, and a small object
-in the wrong place is not drowned by a large arm in the right one.
+Patches are matched one by one, so a few references cover layouts that none of them has as a whole, and a small object
+in the wrong place is not outweighed by a large arm in the right one.
 """
 
 import math
@@ -11,23 +11,24 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-_COMPONENTS = 23  # with the one that carries the norm, a multiple of a vector register's width
+_COMPONENTS = 23  # PCA components; with the norm appended they are 24, which suits SIMD
 _FRAMES_AT_ONCE = 96
-# Of a part's contrast, for a match at the edge of its reach. Without it, a plain slide would fit several phases alike.
+# The penalty for matching a shifted patch, as a share of its squared norm at the largest shift. Without it, an object
+# that only slides would fit several phases equally.
 _SHIFT_COST = 0.02
 
 
 @dataclass(frozen=True)
 class Match:
-    """How a video's frames fit each phase."""
+    """How far a video's frames are from each phase. A patch's distance is counted above that to its best phase."""
 
-    misfit: np.ndarray  # (frames, phases): of all parts together
-    objection: np.ndarray  # (frames, phases): of the one part that fits this and every later phase worst
-    novelty: np.ndarray  # (frames,): how unlike the references the parts are, whatever the phase
+    overall: np.ndarray  # (frames, phases): the root mean square over patches
+    worst: np.ndarray  # (frames, phases): the largest, over patches, of the distance to this or any later phase
+    novelty: np.ndarray  # (frames,): the mean of the patches' distances to their best phases
 
     @classmethod
     def joined(cls, matches: Sequence["Match"]) -> "Match":
-        columns = zip(*((match.misfit, match.objection, match.novelty) for match in matches), strict=True)
+        columns = zip(*((match.overall, match.worst, match.novelty) for match in matches), strict=True)
         return cls(*(np.concatenate(column, dtype=np.float64) for column in columns))
 
 
@@ -46,18 +47,18 @@ def patches(pixels: np.ndarray) -> np.ndarray:
     return windows.reshape(*windows.shape[:-3], -1)
 
 
-class PartBank:
-    """The parts of key frames (references, phases, side, side, channels). A part may move by an eighth of a side."""
+class PatchBank:
+    """Keyframes' patches, as (references, phases, side, side, channels). A match may shift by an eighth of a side."""
 
-    def __init__(self, keys: np.ndarray) -> None:
-        parts = keys.reshape(-1, keys.shape[-1])
-        self._mean = parts.mean(axis=0)
-        centred = parts - self._mean
+    def __init__(self, keyframes: np.ndarray) -> None:
+        flat = keyframes.reshape(-1, keyframes.shape[-1])
+        self._mean = flat.mean(axis=0)
+        centred = flat - self._mean
         self._basis = np.ascontiguousarray(np.linalg.eigh(centred.T @ centred)[1][:, -_COMPONENTS:])
-        reduced = self._reduce(keys).transpose(2, 3, 0, 1, 4)
+        reduced = self._reduce(keyframes).transpose(2, 3, 0, 1, 4)
         # With a 1 appended to the query, one product gives the squared distance less the query's own norm.
         self._bank = np.ascontiguousarray(np.concatenate([-2 * reduced, (reduced**2).sum(-1, keepdims=True)], axis=-1))
-        self._reach = keys.shape[2] // 8
+        self._reach = keyframes.shape[2] // 8
 
     def match(self, frames: np.ndarray, without: int | None = None) -> Match:
         bank = self._bank if without is None else np.ascontiguousarray(np.delete(self._bank, without, axis=2))
@@ -66,17 +67,17 @@ class PartBank:
             distances = self._distances(bank, chunk)
             best = distances.min(axis=1, keepdims=True)
             excess = distances - best
-            misfit = np.sqrt(np.mean(excess**2, axis=0))
+            overall = np.sqrt(np.mean(excess**2, axis=0))
             for phase in reversed(range(excess.shape[1] - 1)):
                 np.minimum(excess[:, phase], excess[:, phase + 1], out=excess[:, phase])
-            found.append(Match(misfit.T, excess.max(axis=0).T, np.maximum(best, 0).mean(axis=(0, 1))))
+            found.append(Match(overall.T, excess.max(axis=0).T, np.maximum(best, 0).mean(axis=(0, 1))))
         return Match.joined(found)
 
     def _reduce(self, frames: np.ndarray) -> np.ndarray:
         return ((frames - self._mean).reshape(-1, len(self._mean)) @ self._basis).reshape(*frames.shape[:-1], -1)
 
     def _distances(self, bank: np.ndarray, frames: np.ndarray) -> np.ndarray:
-        """Each part's squared distance to its nearest neighbour of each phase, as (parts, phases, frames)."""
+        """Each patch's squared distance to its nearest neighbour of each phase, as (patches, phases, frames)."""
         side, _, _, phases, width = bank.shape
         reduced = self._reduce(frames).transpose(1, 2, 3, 0)
         queries = np.ascontiguousarray(np.concatenate([reduced, np.ones_like(reduced[:, :, :1])], axis=2))

@@ -1,7 +1,7 @@
-"""Our scorer: where a frame stands in the task, by the references' phases and by closeness to their ending.
+"""Our scorer: a blend of two estimates of progress, the phase of the task and the closeness to its goal.
 
-Phases suit a task that experts do in one way; closeness suits one that they finish in one way. Scoring each
-reference against the others shows which kind this is, and sets every scale, so there is nothing to tune.
+Phases suit a task that experts do in one way; closeness suits one that they only finish in one way. Scoring each
+reference against the others gives each estimate's error, which sets the blend and every scale, so nothing is tuned.
 """
 
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
-from robostage.pbrl.sampling import with_opening
+from robostage.pbrl.sampling import with_initial_value
 from robostage.pbrl.scorers.base import Features, Scorer
 from robostage.pbrl.scorers.goal import Goal, goal_error
-from robostage.pbrl.scorers.parts import Match, PartBank, as_grid, patches
-from robostage.pbrl.scorers.phases import Calibration, follow, step_worths, transitions
+from robostage.pbrl.scorers.hmm import Calibration, forward_backward, step_weights, transitions
+from robostage.pbrl.scorers.patch_matching import Match, PatchBank, as_grid, patches
 
 _FRAMES_PER_PHASE, _PHASE_RANGE = 5, (16, 40)
 _FEWEST_FOR_GOAL = 3  # one to leave out, and two to agree
@@ -30,13 +30,13 @@ class Progress(Scorer):
         phases = np.linspace(0, 1, count)
         self._moves = transitions(count, count / length)
 
-        keys = [_at(reference, phases) for reference in references]
-        self._usual_picture = np.mean([key.maps["pixels"] for key in keys], axis=(0, 1), dtype=np.float32)
-        self._pictures = np.stack([self._picture(key) for key in keys])
-        self._banks = [PartBank(np.stack(view)) for view in zip(*map(self._views, keys), strict=True)]
+        keyframes = [_at(reference, phases) for reference in references]
+        self._usual_picture = np.mean([key.maps["pixels"] for key in keyframes], axis=(0, 1), dtype=np.float32)
+        self._pictures = np.stack([self._picture(key) for key in keyframes])
+        self._banks = [PatchBank(np.stack(view)) for view in zip(*map(self._views, keyframes), strict=True)]
 
-        # Frames between the key ones, as most of an episode's are. They also serve a lone reference, which has no
-        # others to be matched with.
+        # Calibrate on frames between the keyframes, as most of an episode's are. A lone reference, which has no
+        # others to be matched with, can then be matched with itself.
         between = np.minimum(phases + 0.5 / count, 1)
         matches = [
             self._match(_at(reference, between), number if len(references) > 1 else None)
@@ -45,22 +45,23 @@ class Progress(Scorer):
         known = np.tile(np.arange(count), len(references))
         self._calibrations = [Calibration.of(Match.joined(view), known) for view in zip(*matches, strict=True)]
 
-        self._worths = step_worths(np.mean([match[0].objection for match in matches], axis=0), self._calibrations[0])
+        self._weights = step_weights(np.mean([match[0].worst for match in matches], axis=0), self._calibrations[0])
 
         self._goal_weight = 0.0
         if len(references) >= _FEWEST_FOR_GOAL:
-            phase_error = np.mean([(phases[self._read(match)[0].argmin(axis=1)] - between) ** 2 for match in matches])
+            guessed = np.array([phases[self._evidence(match)[0].argmin(axis=1)] for match in matches])
+            phase_error = np.mean((guessed - between) ** 2)
             self._goal_weight = float(phase_error / (phase_error + goal_error(self._pictures)))
             self._goal = Goal(self._pictures)
 
     def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
-        cost, allowed = self._read(self._match(episode, without))
-        at_least = np.cumsum(follow(cost, allowed, self._moves)[:, ::-1], axis=1)[:, ::-1]
-        progress = (at_least * allowed)[:, 1:] @ self._worths
+        cost, allowed = self._evidence(self._match(episode, without))
+        at_least = np.cumsum(forward_backward(cost, allowed, self._moves)[:, ::-1], axis=1)[:, ::-1]
+        progress = (at_least * allowed)[:, 1:] @ self._weights
         if self._goal_weight:
             goal = self._goal if without is None else Goal(np.delete(self._pictures, without, axis=0))
             progress += self._goal_weight * (goal.closeness(self._picture(episode)) - progress)
-        return with_opening(uniform_filter1d(progress, self._context, mode="nearest")[None])
+        return with_initial_value(uniform_filter1d(progress, self._context, mode="nearest")[None])
 
     def _picture(self, features: Features) -> np.ndarray:
         """The small pictures, with any change of exposure or white balance taken out."""
@@ -73,8 +74,8 @@ class Progress(Scorer):
     def _match(self, features: Features, without: int | None) -> list[Match]:
         return [bank.match(view, without) for bank, view in zip(self._banks, self._views(features), strict=True)]
 
-    def _read(self, matches: Sequence[Match]) -> tuple[np.ndarray, np.ndarray]:
-        costs, allowed = zip(*map(Calibration.read, self._calibrations, matches), strict=True)
+    def _evidence(self, matches: Sequence[Match]) -> tuple[np.ndarray, np.ndarray]:
+        costs, allowed = zip(*map(Calibration.evidence, self._calibrations, matches), strict=True)
         return np.average(costs, axis=0, weights=_VIEW_WEIGHTS), np.min(allowed, axis=0)
 
 
