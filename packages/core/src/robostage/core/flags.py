@@ -12,7 +12,7 @@ from robostage.core.cli import ValueList
 from robostage.core.settings import Setting, Settings, declared_settings
 
 _NONE = object()  # the word `none`, since click uses None itself for a flag that was not given
-_TYPES = {int: click.INT, float: click.FLOAT, str: click.STRING, Path: click.Path(path_type=Path)}
+_TYPES: dict[type, Any] = {int: click.INT, float: click.FLOAT, str: click.STRING, Path: click.Path(path_type=Path)}
 
 
 class _OrNone(click.ParamType):

@@ -16,7 +16,7 @@ import operator
 import os
 import types
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -130,9 +130,7 @@ def _unwrap(annotation: Any) -> tuple[Any, bool, bool]:
     return annotation, False, False
 
 
-@functools.cache
-def declared_settings(cls: Any) -> dict[str, Setting]:
-    """The fields of a `Settings` class, by name."""
+def _read_declarations(cls: Any) -> dict[str, Setting]:
     annotations, found = typing.get_type_hints(cls), {}
     for field in dataclasses.fields(cls):
         declared = dict(field.metadata)
@@ -141,6 +139,10 @@ def declared_settings(cls: Any) -> dict[str, Setting]:
         default = field.default if field.default_factory is MISSING else field.default_factory()
         found[field.name] = Setting(field.name, default, *_unwrap(annotations[field.name]), **declared)
     return found
+
+
+# The fields of a `Settings` class, by name.
+declared_settings: Callable[[type], dict[str, Setting]] = functools.cache(_read_declarations)
 
 
 class Settings:

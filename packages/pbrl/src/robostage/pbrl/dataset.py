@@ -6,7 +6,7 @@ import warnings
 from collections import UserDict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -174,7 +174,7 @@ class PbrlLowdimDataset(PreferencePairs):
         *,
         published: bool = True,
         scorer: str = "orca",
-        target: str = "gain",
+        target: Literal["gain", "level"] = "gain",
         keep: float | None = None,
         same_task: bool = False,
         camera: str | None = None,

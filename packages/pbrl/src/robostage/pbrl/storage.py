@@ -103,7 +103,7 @@ class SavedPairs:
     def queries(self, validation: bool = False) -> Queries:
         prefix = "val_" if validation else ""
         self.arrays(f"{prefix}pairs.npz")  # checks its digest: pairs come from the queries, so an edit would be lost
-        return Queries(**self.arrays(f"{prefix}queries.npz"))
+        return Queries(**self.arrays(f"{prefix}queries.npz"), curves={})
 
     def buffers(self) -> tuple[ReplayBuffer, ReplayBuffer]:
         arrays = self.arrays("episodes.npz")
