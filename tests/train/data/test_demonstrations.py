@@ -40,10 +40,30 @@ def test_liberos_conventions_need_no_flags(libero_dataset):
 
 def test_absolute_poses_in_liberos_shapes_are_not_taken_for_deltas(make_dataset):
     path = make_dataset(with_actions(lambda actions, state: np.hstack([state[:, :6], actions[:, 6:]])))
+    config = demos_of(path, online_sliding_speeds=(2,), action_limit=1.0).config
+    assert (config.action_space, config.gripper_columns, config.action_limit) == ("absolute", (6,), None)
+
+
+def test_actions_that_explain_the_states_change_are_deltas(make_dataset):
+    path = make_dataset(with_actions(lambda actions, _: actions[:, :6]))
+    assert demos_of(path).config.action_space == "delta"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda _, state: 100 * state[:, :6], lambda actions, _: np.random.default_rng(0).normal(size=(len(actions), 5))],
+    ids=["follows the state in other units", "unrelated to the state"],
+)
+def test_an_unclear_action_space_must_be_named(make_dataset, make):
+    path = make_dataset(with_actions(make))
     with pytest.raises(SettingsError, match="--data.action-space"):
         demos_of(path, online_sliding_speeds=(2,))
     assert demos_of(path).config.action_space is None
-    assert demos_of(path, online_sliding_speeds=(2,), action_space="absolute").config.gripper_columns == (6,)
+
+
+@pytest.mark.parametrize("name", ["g1_bottle", "pusht.zarr"])
+def test_real_targets_need_no_flag(real_data, name):
+    assert demos_of(real_data / name, online_sliding_speeds=(1, 2)).config.action_space == "absolute"
 
 
 def test_an_unfamiliar_gripper_must_be_named(make_dataset):

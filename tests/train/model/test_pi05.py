@@ -172,7 +172,7 @@ def test_compiled_layers_are_whole_graphs_shared_by_their_kind(monkeypatch):
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr(torch, "compile", lambda function, mode: compile_(function, backend=backend, fullgraph=True))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile_(function, backend=backend, fullgraph=True))
     torch.compiler.reset()
     model = scrambled_model(NARROW)
     names, expected = list(model.state_dict()), model(*batch_for(NARROW))

@@ -17,7 +17,7 @@ _CHANGES_TO_FILES = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "
 
 def train_until_file_operation(config, options, fatal):
     """Train, and die by SIGKILL just before the change to a file that is number `fatal` since the first update."""
-    update, seen = Learner.update, []
+    update, seen = Learner.train_step, []
 
     def count(event, arguments):
         writes = event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR)
@@ -27,11 +27,11 @@ def train_until_file_operation(config, options, fatal):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def start_counting(self, *arguments):
-        Learner.update = update
+        Learner.train_step = update
         sys.addaudithook(count)
-        update(self, *arguments)
+        return update(self, *arguments)
 
-    Learner.update = start_counting
+    Learner.train_step = start_counting
     train(config, options)
 
 
@@ -42,15 +42,15 @@ def train_as_rank(rank, count, per_node, port, launches, sigterm):
         {name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
     )
     torch.distributed.init_process_group("gloo")
-    update = Learner.update
+    update = Learner.train_step
 
     def signalled(self, *arguments):
-        Learner.update = update
+        Learner.train_step = update
         os.kill(os.getpid(), signal.SIGTERM)
-        update(self, *arguments)
+        return update(self, *arguments)
 
     if sigterm and rank == count - 1:
-        Learner.update = signalled
+        Learner.train_step = signalled
     for config, options in launches:
         train(config, options)
     torch.distributed.destroy_process_group()
@@ -62,7 +62,7 @@ def train_and_outlive_ddp(rank, port, config, options):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     destroy, wrappers = torch.distributed.destroy_process_group, []
 
-    def counted(group):
+    def counted(group=None):
         wrappers.append(sum(type(item) is torch.nn.parallel.DistributedDataParallel for item in gc.get_objects()))
         destroy(group)
 

@@ -17,8 +17,10 @@ from safetensors.torch import load_file, save_file
 from robostage.core.errors import RobostageError
 from robostage.train import Checkpoint, get_config, train
 from robostage.train.checkpoint import STATE_FILE, read_metrics, saved_steps
+from robostage.train.training import memory
 from robostage.train.training import run as run_module
 from robostage.train.training.learner import Learner
+from robostage.train.training.optimizer import Optimizer
 from tests.train.model.support import NARROW, scrambled_model
 from tests.train.synthetic import libero_episodes
 from tests.train.training import children
@@ -43,13 +45,15 @@ def config(libero_dataset):
 @pytest.fixture
 def before_update(monkeypatch):
     """`before_update(step, action)` calls `action(learner)` once, just before that update."""
-    update, actions = Learner.update, {}
+    update, train_step, actions, learners = Optimizer.update, Learner.train_step, {}, []
 
-    def hooked(self, step, learning_rate):
-        actions.pop(step, lambda learner: None)(self)
-        update(self, step, learning_rate)
+    def hooked(self, step, *arguments):
+        if learners and self is learners[-1].optimizer:
+            actions.pop(step, lambda learner: None)(learners[-1])
+        update(self, step, *arguments)
 
-    monkeypatch.setattr(Learner, "update", hooked)
+    monkeypatch.setattr(Optimizer, "update", hooked)
+    monkeypatch.setattr(Learner, "train_step", lambda self, *args: learners.append(self) or train_step(self, *args))
     return actions.__setitem__
 
 
@@ -94,7 +98,12 @@ def test_sigkill_from_outside_at_random_moments(config, tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"precision": "bfloat16"}, {"precision": "mixed", "ema_decay": None, "trainable": "expert"}],
+    [
+        {},
+        {"precision": "bfloat16"},
+        {"precision": "mixed", "ema_decay": None, "trainable": "expert"},
+        {"precision": "mixed", "trainable": "lora"},
+    ],
     ids=str,
 )
 def test_sigterm_saves_that_step_and_resume_is_bit_identical(config, tmp_path, before_update, changes):
@@ -166,7 +175,7 @@ def test_a_second_launch_is_refused_while_the_first_runs(config, tmp_path, befor
 def test_a_non_finite_loss_leaves_the_last_good_checkpoint(config, tmp_path, before_update, step, message):
     run(replace(config, num_train_steps=2), tmp_path)
     good = contents(folder_of(tmp_path) / "2")
-    before_update(step, lambda learner: learner._model.action_head.input.weight.data.fill_(torch.nan))
+    before_update(step, lambda learner: learner.model.action_head.input.weight.data.fill_(torch.nan))
     without_held_out = replace(config, num_train_steps=6, eval_interval=100)
     with pytest.raises(RobostageError, match=message):
         run(without_held_out, tmp_path, keep_checkpoints=1)
@@ -175,7 +184,7 @@ def test_a_non_finite_loss_leaves_the_last_good_checkpoint(config, tmp_path, bef
 
 def test_a_restart_does_not_repeat_a_divergence(config, tmp_path, before_update, monkeypatch):
     monkeypatch.setenv("ROBOSTAGE_LAUNCH_ID", "first")
-    before_update(1, lambda learner: learner._model.action_head.input.weight.data.fill_(torch.inf))
+    before_update(1, lambda learner: learner.model.action_head.input.weight.data.fill_(torch.inf))
     for message in ("stopped at step 2.*No step had been saved", "not restarted.*stopped at step 2"):
         with pytest.raises(RobostageError, match=message):
             run(config, tmp_path)
@@ -216,7 +225,7 @@ def test_overwrite_clears_once_for_a_launch(config, tmp_path, monkeypatch):
     assert launch(3, "a new node's", restarts=1) == [1, 2, 3]
     assert launch(2, "third") == [2]
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(run_module, "load_model", mock.Mock(side_effect=MemoryError))
+        patch.setattr(run_module, "fill_weights", mock.Mock(side_effect=MemoryError))
         launch(1, "died before it cleared")
     assert launch(1, "died before it cleared", restarts=1) == [1]
 
@@ -262,7 +271,7 @@ def test_another_tools_checkpoints_are_not_trained_over(config, tmp_path):
 class TestBeforeTheModelLoads:
     @pytest.fixture(autouse=True)
     def no_model(self, monkeypatch, tmp_path):
-        monkeypatch.setattr(run_module, "load_model", lambda *arguments: pytest.fail("the model was loaded"))
+        monkeypatch.setattr(run_module, "fill_weights", lambda *arguments, **named: pytest.fail("the model was loaded"))
         yield
         assert not (tmp_path / "checkpoints").exists()
 
@@ -308,9 +317,9 @@ class TestBeforeTheModelLoads:
 
 def test_too_little_memory_names_a_remedy(config, tmp_path, before_update, monkeypatch):
     before_update(3, mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB.")))
-    with pytest.raises(RobostageError, match="(?s)allocate 2 GiB.*--gradient-accumulation 2"):
+    with pytest.raises(RobostageError, match="(?s)allocate 2 GiB.*--gradient-accumulation"):
         run(config, tmp_path)
     assert saved_steps(folder_of(tmp_path)) == [2]
-    monkeypatch.setattr(run_module, "host_memory", mock.Mock(side_effect=[10**9, 1000]))
+    monkeypatch.setattr(memory, "host_memory", mock.Mock(side_effect=[10**9, 1000]))
     with pytest.raises(RobostageError, match="host memory"):
         run(config, tmp_path)

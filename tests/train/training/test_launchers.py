@@ -88,7 +88,7 @@ def test_dry_run_prints_every_command_and_writes_nothing(tmp_path):
             100,
             1000,
         )
-        assert (options.project_root, options.overwrite, options.compile_mode) == (root, False, None)
+        assert (options.project_root, options.overwrite, options.compile_mode) == (root, False, "auto")
     assert commands[-1][:5] == ["env", "-u", "WANDB_API_KEY", "-u", "WANDB_API_KEY_FILE"]
     assert {"CUDA_VISIBLE_DEVICES=2,3", "--nproc-per-node=2", "WANDB__SERVICE_WAIT=300"} <= set(commands[-1])
 

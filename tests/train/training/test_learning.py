@@ -9,15 +9,25 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from robostage.core.errors import RobostageError
-from robostage.train import Checkpoint, get_config
+from robostage.train import Checkpoint, get_config, objectives
 from robostage.train.checkpoint import STATE_FILE, read_metrics, saved_steps
 from robostage.train.configs import LearningRate
 from robostage.train.data import Demonstrations, Loader, Transforms
-from robostage.train.model import build_model
-from robostage.train.training.loop import batch_noise
+from robostage.train.inspection import InspectSettings, inspect_loader
+from robostage.train.model import FlowNoise, build_model
+from robostage.train.model.layers import ExpertLayer
+from robostage.train.objectives.base import step_generator
 from tests.train.model.support import NARROW, scrambled_model, train_sentencepiece
 from tests.train.synthetic import AGENT_VIEW, TASKS
-from tests.train.training.support import assert_same_but_for_rounding, folder_of, losses, run, small_config, tensors
+from tests.train.training.support import (
+    assert_identical,
+    assert_same_but_for_rounding,
+    folder_of,
+    losses,
+    run,
+    small_config,
+    tensors,
+)
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +37,7 @@ def plain(libero_dataset, tmp_path_factory):
 
 def changed(checkpoint, start):
     """The top-level parts of the model whose weights differ from those of `start`."""
-    saved = load_file(checkpoint.weights_path)
+    saved = checkpoint.load_model().state_dict()
     return {name.split(".")[0] for name in saved if not torch.equal(saved[name], start[name].to(saved[name].dtype))}
 
 
@@ -42,7 +52,9 @@ def test_equals_a_plain_torch_loop(plain):
     logged = [line for line in read_metrics(plain.path.parent) if "loss" in line]
     for step, rate in enumerate([5e-3, 1e-2, 1e-2, 1e-2]):
         batch = loader.batch(step)
-        loss = model(batch.observation, batch.targets, batch_noise(config, [4], step + 1)).actions.mean()
+        loss = model(
+            batch.observation, batch.targets, FlowNoise.draw(config.model, [4], step_generator(42, step + 1))
+        ).actions.mean()
         optimizer.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
@@ -91,7 +103,7 @@ def test_unequal_pieces_count_each_sample_once(libero_dataset, tmp_path):
 
 def test_compile_mode_reaches_every_layer(plain, tmp_path, monkeypatch):
     modes = []
-    monkeypatch.setattr(torch, "compile", lambda function, mode: modes.append(mode) or function)
+    monkeypatch.setattr(torch, "compile", lambda function, mode, dynamic: modes.append(mode) or function)
     run(replace(plain.config, num_train_steps=1), tmp_path, compile_mode="max-autotune-no-cudagraphs")
     assert modes == ["max-autotune-no-cudagraphs"] * 5
 
@@ -141,7 +153,13 @@ def test_each_track_stage_starts_from_the_one_before(tracked_dataset, tmp_path, 
     start = build_model(track.config.model, seed=42).state_dict() | load_file(align.weights_path)
     assert changed(track, start) == {"track_head"}
     joint = stage("stage2p5_joint", track.path)
-    assert changed(joint, load_file(track.weights_path)) >= {"vision", "prefix", "expert", "action_head", "track_head"}
+    assert changed(joint, track.load_model().state_dict()) >= {
+        "vision",
+        "prefix",
+        "expert",
+        "action_head",
+        "track_head",
+    }
 
     alone, both = (read_metrics(checkpoint.path.parent)[1] for checkpoint in (track, joint))
     assert alone["loss"] == alone["track_loss"]
@@ -174,8 +192,8 @@ def test_a_newer_or_absent_checkpoint_is_refused(plain, tmp_path):
     with pytest.raises(RobostageError, match="holds no checkpoint"):
         Checkpoint.open(tmp_path)
     description = json.loads((plain.path / "checkpoint.json").read_text())
-    (tmp_path / "checkpoint.json").write_text(json.dumps(description | {"format_version": 2}))
-    with pytest.raises(RobostageError, match="version 2.*Upgrade"):
+    (tmp_path / "checkpoint.json").write_text(json.dumps(description | {"format_version": 3}))
+    with pytest.raises(RobostageError, match="version 3.*Upgrade"):
         Checkpoint.open(tmp_path)
 
 
@@ -239,3 +257,61 @@ def test_a_broken_wandb_does_not_stop_the_run(plain, tmp_path, no_login, capsys,
     assert run(plain.config, tmp_path, wandb_enabled=True).checkpoint.step == 4
     printed = capsys.readouterr().err
     assert "Metrics still go to" in printed and "server's address" not in printed
+
+
+def test_a_presets_warm_up_shrinks_to_fit_a_new_run_and_stays_when_it_is_resumed(libero_dataset, tmp_path, capsys):
+    config = small_config(libero_dataset, lr_schedule=get_config("pi05_tiny").lr_schedule, num_train_steps=3)
+    assert run(config, tmp_path).checkpoint.config.lr_schedule.warmup_steps == 1
+    assert "Warm-up: 1 of 3 steps, in place of the config's 50" in capsys.readouterr().err
+    assert run(replace(config, num_train_steps=6), tmp_path).checkpoint.config.lr_schedule.warmup_steps == 1
+    assert run(config, tmp_path / "asked", fit_warmup=False).checkpoint.config.lr_schedule.warmup_steps == 50
+    assert "end within its warm-up" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("state_input", [False, True])
+def test_absolute_targets_with_no_state_input_get_a_warning(libero_dataset, tmp_path, capsys, state_input):
+    settings = {"model": {"state_input": state_input}, "data": {"action_space": "absolute"}, "num_train_steps": 1}
+    config = small_config(libero_dataset, **settings)
+    for look in (lambda: run(config, tmp_path), lambda: inspect_loader(config, InspectSettings(skip_norm_stats=True))):
+        look()
+        assert ("Add --model.state-input" in capsys.readouterr().err) != state_input
+
+
+@pytest.fixture
+def dropout_and_a_buffer(monkeypatch):
+    """Each expert layer gets dropout and a running mean, as a researcher's own layer might."""
+    build, compute = ExpertLayer.__init__, ExpertLayer._compute
+
+    def with_buffer(self, config):
+        build(self, config)
+        self.register_buffer("mean", torch.zeros(1))
+        self.register_forward_hook(lambda _, __, x: self.mean.lerp_(x.detach().mean(), 0.5 * self.training) + x)
+
+    monkeypatch.setattr(ExpertLayer, "__init__", with_buffer)
+    monkeypatch.setattr(ExpertLayer, "_compute", lambda self, *x: torch.dropout(compute(self, *x), 0.3, self.training))
+
+
+def test_dropout_and_buffers_survive_checkpointing_and_resuming(libero_dataset, tmp_path, dropout_and_a_buffer):
+    config = small_config(libero_dataset)
+    whole = run(config, tmp_path / "whole").checkpoint
+    assert load_file(whole.weights_path)["expert.0.mean"] != 0
+    run(config, tmp_path / "recomputed", activation_checkpointing=True)
+    assert_same_but_for_rounding(folder_of(tmp_path / "recomputed"), whole.path.parent)
+    run(replace(config, num_train_steps=2), tmp_path)
+    run(config, tmp_path)
+    assert_identical(folder_of(tmp_path), whole.path.parent)
+
+
+def test_a_new_objective_is_one_file(libero_dataset, tmp_path, monkeypatch):
+    (tmp_path / "doubled.py").write_text(
+        "from robostage.train.objectives.flow_matching import FlowMatching\n"
+        "class OBJECTIVE(FlowMatching):\n"
+        "    weights = {'twice': 1.0, 'once': 0.0}\n"
+        "    def losses(self, model, batch):\n"
+        "        loss = super().losses(model, batch)['action_loss']\n"
+        "        return {'twice': 2 * loss, 'once': loss}\n"
+    )
+    monkeypatch.setattr(objectives, "__path__", [*objectives.__path__, str(tmp_path)])
+    run(small_config(libero_dataset, objective="doubled", num_train_steps=1), tmp_path)
+    line = read_metrics(folder_of(tmp_path))[1]
+    assert line["loss"] == line["twice"] == 2 * line["once"]

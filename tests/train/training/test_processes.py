@@ -35,6 +35,8 @@ def test_two_processes_give_the_update_of_one(libero_dataset, tracked_dataset, t
     cases = {
         "pieces": (small_config(libero_dataset, **shared_prefix), {"gradient_accumulation": 2}),
         "expert": (small_config(libero_dataset, trainable="expert"), {"activation_checkpointing": True}),
+        "lora": (small_config(libero_dataset, trainable="lora"), {"gradient_accumulation": 2}),
+        "plain": (small_config(libero_dataset), {"gradient_accumulation": 2, "fast_paths": False}),
         "head": (small_config(tracked_dataset, "pi05_tiny_stage2_track"), {}),
     }
     launches = [
@@ -46,9 +48,14 @@ def test_two_processes_give_the_update_of_one(libero_dataset, tracked_dataset, t
         assert_same_but_for_rounding(folder_of(tmp_path / name, config.name), one)
 
 
-@pytest.mark.parametrize(("strategy", "precision"), [("ddp", "mixed"), ("fsdp", "mixed"), ("fsdp", "bfloat16")])
-def test_sigterm_to_one_rank_saves_all_and_resume_is_bit_identical(libero_dataset, tmp_path, strategy, precision):
-    config = small_config(libero_dataset, precision=precision, save_interval=100)
+@pytest.mark.parametrize(
+    ("strategy", "precision", "trainable"),
+    [("ddp", "mixed", "all"), ("fsdp", "mixed", "all"), ("fsdp", "bfloat16", "all"), ("fsdp", "mixed", "lora")],
+)
+def test_sigterm_to_one_rank_saves_all_and_resume_is_bit_identical(
+    libero_dataset, tmp_path, strategy, precision, trainable
+):
+    config = small_config(libero_dataset, precision=precision, trainable=trainable, save_interval=100)
     stopped, whole = (options_for(tmp_path / name, strategy=strategy) for name in ("stopped", "whole"))
     launches = [(config, stopped), (config, stopped), (config, whole)]
     assert run_ranks(2, launches, sigterm=True) == [0, 0]

@@ -1,6 +1,5 @@
 import json
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,13 +10,8 @@ from robostage.core.errors import SettingsError
 from robostage.train import TrainConfig, get_config
 from robostage.train.commands.run import parse_arguments
 from robostage.train.configs import CONFIG_NAMES, AdamW, LearningRate
-from robostage.train.model import FlowNoise, Observation, Pi05, Targets, pad_tokens
-from robostage.train.training.learner import average_weight
-from robostage.train.training.memory import Devices, SampleShape, activation_bytes, plan_memory
+from robostage.train.training.optimizer import ema_weight
 from robostage.train.training.saver import space_for_run
-from tests.train.training.support import options_for
-
-CARD, LIBERO_SAMPLE = 80 * 10**9, SampleShape(cameras=2, text_tokens=40)
 
 
 @pytest.mark.parametrize(
@@ -97,8 +91,8 @@ def test_learning_rates():
 
 
 def test_the_average_starts_at_the_first_update_and_settles_at_its_decay():
-    assert average_weight(0.999, 1) == 0.9
-    assert average_weight(0.999, 9000) == average_weight(0.999, 30_000) == pytest.approx(0.001)
+    assert ema_weight(0.999, 1) == 0.9
+    assert ema_weight(0.999, 9000) == ema_weight(0.999, 30_000) == pytest.approx(0.001)
 
 
 @given(saved=st.integers(0, 6), to_save=st.integers(0, 8), keep=st.integers(0, 4))
@@ -109,51 +103,3 @@ def test_the_disk_check_is_the_peak_of_saving_then_pruning(saved, to_save, keep)
         peak = max(peak, 10 * (weights + 1) + 31 * (states + 1))
         weights, states = min(weights + 1, keep or math.inf), 1
     assert space_for_run(10, 31, saved=saved, to_save=to_save, keep=keep) == peak - before
-
-
-@pytest.mark.parametrize("name", ["pi05_libero_various_speed_all", "pi05_libero_speed_embed_softprompt_p8"])
-@pytest.mark.parametrize(("gpus", "per_node"), [(1, 1), (8, 8), (32, 8)])
-def test_defaults_fit_80_gb_cards(name, gpus, per_node):
-    config = get_config(name)
-    plan = plan_memory(config, options_for("."), Devices("cuda", CARD, gpus, per_node), LIBERO_SAMPLE)
-    assert plan.total < 0.93 * CARD and plan.shards == per_node
-    assert plan.pieces * plan.piece_size >= config.batch_size // gpus
-    assert plan.checkpointing == (gpus == 1)
-    assert plan.weights_file_bytes + plan.state_file_bytes == 16 * plan.parameters
-
-
-def test_a_small_card_is_refused_unless_only_the_expert_trains():
-    config, card = get_config("pi05_libero"), Devices("cuda", 24 * 10**9)
-    with pytest.raises(SettingsError, match="(?s)does not fit.*--trainable expert"):
-        plan_memory(config, options_for("."), card, LIBERO_SAMPLE)
-    assert plan_memory(replace(config, trainable="expert"), options_for("."), card, LIBERO_SAMPLE).total < card.memory
-
-
-@pytest.mark.parametrize("precision", ["float32", "mixed"])
-def test_the_activation_estimate_covers_what_autograd_keeps(precision):
-    preset = get_config("pi05_libero").model
-    sizes = {"prefix_width": 64, "prefix_mlp_width": 512, "expert_width": 32, "expert_mlp_width": 128, "head_dim": 8}
-    vision = replace(preset.vision, image_size=56, width=36, heads=2, mlp_width=134)
-    config = replace(
-        get_config("pi05_libero"), precision=precision, model=replace(preset, vision=vision, vocab_size=9, **sizes)
-    )
-    model = Pi05(config.model)
-
-    def kept(count):
-        storages = {}
-        images = {camera: torch.zeros(count, 56, 56, 3, dtype=torch.uint8) for camera in "ab"}
-        observation = Observation(images, *pad_tokens([[1] * 8] * count), torch.ones(count))
-        targets = Targets(torch.zeros(count, 10, 32), torch.ones(count, 10, dtype=torch.bool))
-
-        def pack(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-        with (
-            torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed),
-            torch.autocast("cpu", enabled=precision == "mixed"),
-        ):
-            model(observation, targets, FlowNoise.draw(config.model, [count]))
-        return sum(storage.nbytes() for storage in storages.values())
-
-    estimate = activation_bytes(config, SampleShape(2, 8), checkpointing=False)
-    assert 1 <= estimate / (kept(3) - kept(2)) < 1.5

@@ -2,9 +2,10 @@
 
 checkpoints/<config>/<run name>/
     metrics.jsonl
+    frozen.safetensors               the weights that are not trained, if there are any
     <step>/
         checkpoint.json              the config, the step, and what the run must match to be resumed
-        model.safetensors            the weights to use: the moving average, if the run keeps one
+        model.safetensors            the trained weights to use: their EMA, if the run keeps one
         norm_stats.json
         tokenizer/                   absent for the tiny model, whose tokenizer has no file
         calibration.json             the cameras, for a track config whose dataset records them
@@ -19,21 +20,22 @@ from typing import TYPE_CHECKING, Any, Self
 
 from robostage.core.errors import RobostageError
 from robostage.core.files import read_json, write_json
+from robostage.core.outputs import check_version
 from robostage.train.configs import TrainConfig
+from robostage.train.model.config import WEIGHTS_FILE
 
 if TYPE_CHECKING:
     import torch
 
     from robostage.train.data import Demonstrations, Statistics
-    from robostage.train.model import Pi05
+    from robostage.train.model import BaseWeights, Pi05
     from robostage.train.tokenizer import Tokenizer
     from robostage.train.tracks import CalibrationSet
 
 __all__ = ["Checkpoint", "CheckpointError", "read_metrics", "run_folder", "saved_steps"]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 kept the frozen weights in every step's model.safetensors
 DESCRIPTION_FILE = "checkpoint.json"
-WEIGHTS_FILE = "model.safetensors"
 STATE_FILE = "training_state.safetensors"
 STATISTICS_FILE = "norm_stats.json"
 TOKENIZER_FOLDER = "tokenizer"
@@ -47,7 +49,7 @@ class CheckpointError(RobostageError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One saved step. It needs nothing outside its folder, so it can be copied anywhere."""
+    """One saved step. It needs nothing outside its folder but the run's frozen weights, if there are any."""
 
     path: Path
     step: int
@@ -75,7 +77,7 @@ class Checkpoint:
             )
         description = read_json(file)
         try:
-            require_known_version(file, description["format_version"], FORMAT_VERSION)
+            check_version(file, description["format_version"], FORMAT_VERSION, CheckpointError)
             return cls(
                 path=path,
                 step=description["step"],
@@ -131,15 +133,24 @@ class Checkpoint:
         path = self.path / CALIBRATION_FILE
         return CalibrationSet.from_json(read_json(path), path) if path.exists() else None
 
+    def weights(self) -> "BaseWeights":
+        """The weights to use, checked as far as their header goes."""
+        from robostage.train.model import check_base_weights
+
+        if not self.weights_path.is_file():
+            raise CheckpointError(f"{self.weights_path} is missing.", "Restore it, or use another step.")
+        weights = check_base_weights(self.config.model, self.weights_path)
+        if weights.fresh:
+            raise CheckpointError(
+                f"{self.weights_path} lacks {', '.join(weights.fresh)}.", "Restore it, or use another step."
+            )
+        return weights
+
     def load_model(self, device: "torch.device | str" = "cpu", dtype: "torch.dtype | None" = None) -> "Pi05":
-        """The model with the weights to use, in float32 unless told otherwise."""
-        import torch
+        """The model with the weights to use, in float32 unless told otherwise. LoRA's adapters are merged."""
+        from robostage.train.model.weights import empty_model, fill_weights
 
-        from robostage.train.model import build_model, check_base_weights
-
-        if fresh := check_base_weights(self.config.model, self.weights_path).fresh:
-            raise CheckpointError(f"{self.weights_path} lacks {', '.join(fresh)}.", "Restore it, or use another step.")
-        return build_model(self.config.model, self.weights_path, device=device, dtype=dtype or torch.float32).eval()
+        return fill_weights(empty_model(self.config.model).to(dtype=dtype), self.weights(), device=device).eval()
 
 
 def write_description(
@@ -172,13 +183,6 @@ def write_description(
         "identity": identity,
     }
     write_json(folder / DESCRIPTION_FILE, description)
-
-
-def require_known_version(file: Path, version: int, newest: int) -> None:
-    if version > newest:
-        raise CheckpointError(
-            f"{file} has format version {version}, and this robostage reads up to {newest}.", "Upgrade robostage."
-        )
 
 
 def run_folder(project_root: str | Path, config_name: str, exp_name: str) -> Path:

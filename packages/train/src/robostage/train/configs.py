@@ -9,12 +9,13 @@ from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.fingerprints import to_jsonable
 from robostage.train.data.config import DataConfig
 from robostage.train.model.config import Pi05Config, VisionConfig
+from robostage.train.objectives import objective_names
 from robostage.train.retime.settings import STOCK_ACTION_LIMIT, check_speed
 
-__all__ = ["CONFIG_NAMES", "AdamW", "LearningRate", "TrainConfig", "get_config"]
+__all__ = ["CONFIG_NAMES", "AdamW", "LearningRate", "Lora", "TrainConfig", "get_config"]
 
 PRECISIONS = ("mixed", "bfloat16", "float32")
-TRAINABLE_PARTS = ("all", "expert", "track_head")
+TRAINABLE_PARTS = ("all", "lora", "expert", "track_head")
 
 _TRACK_NUMBERS = 78  # x and y of 39 points
 
@@ -67,6 +68,18 @@ class AdamW:
 
 
 @dataclass(frozen=True)
+class Lora:
+    """The ranks of the adapters in Gemma and in the action expert. The defaults are openpi's."""
+
+    rank: int = 16
+    expert_rank: int = 32
+
+    def __post_init__(self) -> None:
+        _require(self.rank >= 1, "--lora.rank", self.rank, "1 or more")
+        _require(self.expert_rank >= 1, "--lora.expert-rank", self.expert_rank, "1 or more")
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     """Everything that decides a run's weights, with its length and its intervals. Checkpoints record it.
 
@@ -89,7 +102,7 @@ class TrainConfig:
     seed: int = 42
     ema_decay: float | None = 0.999
     precision: Literal["mixed", "bfloat16", "float32"] = "mixed"
-    trainable: Literal["all", "expert", "track_head"] = "all"
+    trainable: Literal["all", "lora", "expert", "track_head"] = "all"
     action_loss_weight: float = 1.0
     track_loss_weight: float = 1.0
     log_interval: int = 100
@@ -97,6 +110,8 @@ class TrainConfig:
     eval_interval: int = 1000
     eval_samples: int = 256
     eval_speed_set: tuple[float, ...] = ()
+    lora: Lora = Lora()
+    objective: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "eval_speed_set", tuple(dict.fromkeys(map(float, self.eval_speed_set))))
@@ -112,11 +127,16 @@ class TrainConfig:
         self._check("trainable", has_tracks or self.trainable != "track_head", "all or expert, with no track head")
         learns = self.action_loss_weight > 0 or (has_tracks and self.track_loss_weight > 0)
         self._check("action_loss_weight", learns, "above 0, since there is no other loss")
+        self._check("objective", self.objective_name in objective_names(), f"one of {', '.join(objective_names())}")
         for speed in (*self.data.speeds, *self.eval_speeds):
             self.model.check_speed(check_speed(speed))
 
     def _check(self, name: str, holds: bool, wanted: str) -> None:
         _require(holds, f"--{name.replace('_', '-')}", getattr(self, name), wanted)
+
+    @property
+    def objective_name(self) -> str:
+        return self.objective or ("tracks" if self.model.track_head_dim else "flow_matching")
 
     @property
     def eval_speeds(self) -> tuple[float, ...]:
@@ -144,6 +164,7 @@ class TrainConfig:
             "data": DataConfig.from_dict(values["data"]),
             "lr_schedule": LearningRate(**values["lr_schedule"]),
             "optimizer": AdamW(**values["optimizer"]),
+            "lora": Lora(**values.get("lora", {})),
         }
         return cls(**{**values, **parts})
 
@@ -192,6 +213,14 @@ _TINY_POLICY = replace(
 _CONFIGS = {
     config.name: config
     for config in (
+        TrainConfig(
+            "pi05",
+            Pi05Config(action_horizon=50, state_input=True, speed_integration="text"),
+            DataConfig(),
+            LearningRate(peak_lr=2.5e-5, warmup_steps=1000, decay_lr=2.5e-6),
+            batch_size=32,
+            ema_decay=0.99,
+        ),
         _LIBERO,
         replace(_LIBERO, name="pi05_libero_various_speed_all", model=Pi05Config(speed_integration="text")),
         replace(

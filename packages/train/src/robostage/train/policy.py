@@ -14,8 +14,11 @@ from robostage.core.devices import choose_device
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.data import Transforms
+from robostage.train.fast_paths import token_buckets
 from robostage.train.model import FlowNoise
+from robostage.train.model.weights import fill_weights
 from robostage.train.retime.settings import check_speed
+from robostage.train.sampler import Sampler, inference_model
 from robostage.train.tracks import Calibration, CalibrationSet, query_points
 from robostage.train.tracks.gripper import STATE_WIDTH
 
@@ -67,8 +70,9 @@ class Policy:
         self._generator = _seeded(seed)
         # A GPU computes as it did in training. Most CPUs are slower in bf16 than in float32.
         precision = config.precision if self.device.type == "cuda" else "float32"
-        self._mixed_precision = precision == "mixed"
-        self.model = checkpoint.load_model(self.device, torch.bfloat16 if precision == "bfloat16" else torch.float32)
+        self.model = fill_weights(inference_model(config, precision), checkpoint.weights(), device=self.device)
+        self._sampler = Sampler(self.model, precision)
+        self._fast_paths: list[str] | None = None
 
     @classmethod
     def load(
@@ -103,6 +107,27 @@ class Policy:
             "predicts_tracks": config.model.track_head_dim > 0,
         }
 
+    def warm_up(self, *, fast_paths: bool = True) -> list[str]:
+        """Do now what would otherwise delay the first request, and return the names of the fast paths in use.
+
+        On a GPU this compiles the layers and captures the sampler in CUDA graphs. It changes no later reply's noise.
+        """
+        if self._fast_paths is not None:
+            return self._fast_paths
+        config, transforms = self.checkpoint.config, self.transforms
+        images = np.random.default_rng(0).integers(0, 256, transforms.empty_images(1).shape, np.uint8)
+        states = np.zeros((1, transforms.state_dim)) if config.model.state_input else None
+        observation = transforms.observation(images, states, self.checkpoint.prompts[:1], config.data.speeds[:1])
+        self._fast_paths = []
+        if fast_paths and self.device.type == "cuda":
+            # One shape for the prompts of training, and one for any other.
+            longest = max(transforms.longest_encoding(prompt, config.data.speeds) for prompt in self.checkpoint.prompts)
+            buckets = sorted({*token_buckets([longest]), *token_buckets([config.model.max_tokens])})
+            mode = None if config.model.is_tiny else "default"
+            self._fast_paths = self._sampler.tune(observation, buckets, compile_mode=mode)
+        self._sampler(observation, FlowNoise.draw(config.model, (1,), _seeded(0)))
+        return self._fast_paths
+
     def infer(self, request: Request, seed: int | None = None) -> dict[str, np.ndarray]:
         """`actions` as (horizon, action_dim) in the data's units; with a track head, `tracks` as (horizon, 39, 2).
 
@@ -122,8 +147,7 @@ class Policy:
         observation = self.transforms.observe(requests, [request_speed(request) for request in requests])
         generators = [self._generator] * len(requests) if seeds is None else [_seeded(seed) for seed in seeds]
         noise = FlowNoise.concatenate([FlowNoise.draw(self.model.config, (1,), each) for each in generators])
-        with torch.autocast("cuda", torch.bfloat16) if self._mixed_precision else contextlib.nullcontext():
-            chunks = self.model.sample(observation, noise)
+        chunks = self._sampler(observation, noise)
 
         outputs = {"actions": self.transforms.raw_actions(chunks.actions.cpu().numpy())}
         if not np.isfinite(outputs["actions"]).all():

@@ -45,7 +45,7 @@ _SPEEDS = cli.ValueList(float)
 @click.option("--ema-decay", type=float, help="The decay of the weights' moving average; 0 keeps none.")
 @click.option("--action-loss-weight", type=float, help="The action loss's share of the loss.")
 @click.option("--track-loss-weight", type=float, help="The track loss's share, in the track configs.")
-@click.option("--trainable", metavar="[all|expert|track_head]", help="What learns. `expert` suits small GPUs.")
+@click.option("--trainable", metavar="[all|lora|expert|track_head]", help="What learns. `lora` suits small GPUs.")
 @click.option("--precision", metavar="[mixed|bfloat16|float32]", help="`mixed` is bf16 compute on float32 weights.")
 @click.option(
     "--device", type=click.Choice(DEVICES), default="auto", help="A full-size model takes a CPU only if told."
@@ -60,9 +60,13 @@ _SPEEDS = cli.ValueList(float)
     "--model.pytorch-compile-mode",
     "compile_mode",
     type=click.Choice(["None", *COMPILE_MODES]),
-    default="None",
-    help="torch.compile's mode.",
+    default="auto",
+    help="torch.compile's mode. auto compiles a full-size model on a GPU.",
 )
+@click.option("--fast-paths/--no-fast-paths", default=True, help="Without them, the step is plain and eager.")
+@click.option("--lora.rank", "lora__rank", type=int, help="The rank of Gemma's adapters.")
+@click.option("--lora.expert-rank", "lora__expert_rank", type=int, help="The rank of the expert's adapters.")
+@click.option("--model.state-input/--model.no-state-input", "model__state_input", default=None, help="Read the state.")
 @click.option("--model.max-tokens", "model__max_tokens", type=int, help="The longest prompt, in tokens.")
 @click.option("--model.action-horizon", "model__action_horizon", type=int, help="Steps in a chunk of actions.")
 @click.option("--model.soft-prompt-p", "model__soft_prompt_p", type=int, help="Learned tokens for each speed.")
@@ -101,6 +105,7 @@ def _settings(config: str, data: dict[str, Any], resume: bool, **flags: Any) -> 
     preset = get_config(config)
     if resume and flags["overwrite"]:
         raise SettingsError("--resume and --overwrite contradict each other.", "Give one of them.")
+    flags["fit_warmup"] = flags["lr_schedule__warmup_steps"] is None
     options = RunOptions(**{field.name: flags.pop(field.name) for field in dataclasses.fields(RunOptions)})
     changes = {name: value for name, value in flags.items() if value is not None}
 
@@ -110,7 +115,7 @@ def _settings(config: str, data: dict[str, Any], resume: bool, **flags: Any) -> 
 
     changes["data"] = apply_data_options(preset.data, data)
     changes["model"] = _changed_model(preset.model, take("model"), changes["data"].speeds)
-    for part in ("lr_schedule", "optimizer"):
+    for part in ("lr_schedule", "optimizer", "lora"):
         changes[part] = dataclasses.replace(getattr(preset, part), **take(part))
     if changes.get("ema_decay") == 0:
         changes["ema_decay"] = None

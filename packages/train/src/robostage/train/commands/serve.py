@@ -21,8 +21,16 @@ from robostage.core import cli
     type=click.Path(dir_okay=False, path_type=Path),
     help="For a track policy: the cameras' calibration, in place of the one in the checkpoint.",
 )
+@click.option("--fast-paths/--no-fast-paths", default=True, help="On a GPU: compiled layers and CUDA graphs.")
 def command(
-    checkpoint: Path, host: str, port: int, device: str, seed: int, max_request_mb: float, calibration: Path | None
+    checkpoint: Path,
+    host: str,
+    port: int,
+    device: str,
+    seed: int,
+    max_request_mb: float,
+    calibration: Path | None,
+    fast_paths: bool,
 ) -> None:
     """Serve CHECKPOINT, a run or one of its steps, to openpi's websocket client. Each request may give a speed."""
     from robostage.core.files import read_json
@@ -38,6 +46,9 @@ def command(
     listen(host, port).close()  # A port that is taken should not cost the minute that loading can take.
     cameras = None if calibration is None else Calibration.from_json(read_json(calibration), calibration)
     policy = Policy(opened, device=device, seed=seed, calibration=cameras)
+    say("Warming up. On a GPU this takes a few minutes, and --no-fast-paths a few seconds.")
+    if names := policy.warm_up(fast_paths=fast_paths):
+        say(f"Fast paths: {', '.join(names)}")
 
     with PolicyServer(policy, host=host, port=port, max_request_mb=max_request_mb) as server:
         stopped = threading.Event()

@@ -28,6 +28,13 @@ class Batch:
     samples: tuple[Sample, ...]
 
 
+def made_ahead[Item](make: Callable[[int], Item], steps: range, workers: int) -> closing[Generator[Item, None, None]]:
+    """A context that gives `make(step)` for each step, made ahead by `workers` threads, if there are any."""
+    if workers < 1:
+        return closing(make(step) for step in steps)
+    return closing(prefetch(make, steps, workers=workers, ahead=workers + 1))
+
+
 class _Frames:
     """The frames of some episodes, numbered in a row."""
 
@@ -70,7 +77,7 @@ class Loader:
         self._shuffle = shuffle
         self.maker = SampleMaker(demos, transforms.model.image_size, transforms.model.action_horizon)
         preflight.check_model_fits(demos, transforms)
-        preflight.check_prompts(demos, transforms, (*demos.config.speeds, *eval_speeds))
+        self.prompt_lengths = preflight.check_prompts(demos, transforms, (*demos.config.speeds, *eval_speeds))
         for speed in eval_speeds:
             self.maker.retime_settings(speed)
         prompts = {episode.number: episode.prompt for episode in demos.episodes}
@@ -82,6 +89,7 @@ class Loader:
     def warnings(self) -> list[str]:
         """What will not stop a run but may spoil it. Print these once."""
         found = preflight.scale_warnings(self.demos, self.transforms) + preflight.wrapping_warnings(self.demos)
+        found += preflight.state_warnings(self.demos, self.transforms)
         if self.demos.config.held_out_share > 0 and not self.split.held_out:
             found.append("There is only one episode, so nothing is held out.")
         return found
@@ -101,10 +109,7 @@ class Loader:
         self, start: int, stop: int, *, rank: int = 0, world: int = 1, workers: int = 0
     ) -> closing[Generator[Batch, None, None]]:
         """A context that gives the batches of steps `start` to `stop`, made ahead by `workers` threads, if any."""
-        make = functools.partial(self.batch, rank=rank, world=world)
-        if workers < 1:
-            return closing(make(step) for step in range(start, stop))
-        return closing(prefetch(make, range(start, stop), workers=workers, ahead=workers + 1))
+        return made_ahead(functools.partial(self.batch, rank=rank, world=world), range(start, stop), workers)
 
     def held_out(
         self, speed: float, count: int, *, batch_size: int | None = None, rank: int = 0, world: int = 1

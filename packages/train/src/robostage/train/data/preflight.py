@@ -36,16 +36,26 @@ def check_model_fits(demos: Demonstrations, transforms: Transforms) -> None:
         )
 
 
-def check_prompts(demos: Demonstrations, transforms: Transforms, speeds: Iterable[float]) -> None:
-    """Encode every prompt at every speed, beside the state that takes the most digits to spell."""
+def check_prompts(demos: Demonstrations, transforms: Transforms, speeds: Iterable[float]) -> list[int]:
+    """The most tokens that each episode's prompt can take at any of `speeds`, or an error if that is too many."""
     examples = {episode.prompt: episode.number for episode in reversed(demos.episodes)}
-    for speed in dict.fromkeys(speeds):
-        for prompt, number in examples.items():
-            try:
-                transforms.tokenizer.encode(prompt, speed, np.ones(demos.state_dim))
-            except TokenizerError as error:
-                where = f"In episode {number} of {demos.source.path}"
-                raise TokenizerError(f"{where}: {error.problem}", error.remedy) from None
+    speeds, lengths = set(speeds), {}
+    for prompt, number in examples.items():
+        try:
+            lengths[prompt] = transforms.longest_encoding(prompt, speeds)
+        except TokenizerError as error:
+            where = f"In episode {number} of {demos.source.path}"
+            raise TokenizerError(f"{where}: {error.problem}", error.remedy) from None
+    return [lengths[episode.prompt] for episode in demos.episodes]
+
+
+def state_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:
+    if demos.config.action_space != "absolute" or transforms.model.state_input:
+        return []
+    return [
+        "The actions are absolute targets, and the model does not read the robot's state, so it must guess where the "
+        "joints are from the images alone. Add --model.state-input, or use the config pi05."
+    ]
 
 
 def scale_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:

@@ -1,6 +1,6 @@
 """Between the data's own units and the model's. Training and serving both pass through here, so they cannot drift."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,10 @@ class Transforms:
                 images[view, row] = pad_to_square(resize_to_fit(_frame(self._get(request, key), key), size), size)
         states = np.stack([self._request_state(request) for request in requests]) if self.model.state_input else None
         return self.observation(images, states, [self.request_prompt(request) for request in requests], speeds)
+
+    def longest_encoding(self, prompt: str, speeds: Iterable[float]) -> int:
+        """The tokens of `prompt` beside the state that takes the most digits to spell, at the worst of `speeds`."""
+        return max(len(self.tokenizer.encode(prompt, speed, np.ones(self.state_dim))) for speed in speeds)
 
     def empty_images(self, count: int) -> np.ndarray:
         """Room for `count` samples' square images, as (views, count, size, size, 3)."""

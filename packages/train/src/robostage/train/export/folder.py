@@ -1,20 +1,18 @@
 """What both layouts share: which checkpoints fit them, and the weights under their published names."""
 
 import math
-import shutil
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from robostage.core.errors import RobostageError, SettingsError, choices_hint
 from robostage.core.files import atomic_folder, write_json
 from robostage.core.progress import say
 from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint
-from robostage.train.export.lerobot_files import write_lerobot_files
-from robostage.train.model import BaseWeights, Pi05Config, check_base_weights, layouts
-from robostage.train.model.weights import WEIGHTS_FILE
+from robostage.train.export.lerobot_files import exported_dtype, write_lerobot_files
+from robostage.train.model import BaseWeights, Pi05Config, layouts
+from robostage.train.model.config import WEIGHTS_FILE
+from robostage.train.model.weight_files import require_disk_space, write_tensors
 from robostage.train.retime.settings import check_speed
 
 FORMATS = ("lerobot", "openpi")
@@ -44,7 +42,7 @@ def export_checkpoint(
     _require_published_model(opened)
     if speed is not None and (format != "lerobot" or config.model.speed_integration != "text"):
         raise SettingsError("--speed works only for lerobot, and only with text conditioning.", "Leave it out.")
-    weights = check_base_weights(config.model, opened.weights_path)
+    weights = opened.weights()
 
     with atomic_folder(out) as folder:
         if format == "lerobot":
@@ -88,7 +86,7 @@ def _write_openpi_files(checkpoint: Checkpoint, folder: Path) -> None:
         "action_horizon": model.action_horizon,
         "paligemma_variant": "gemma_2b",
         "action_expert_variant": "gemma_300m",
-        "precision": "bfloat16" if checkpoint.config.precision == "bfloat16" else "float32",
+        "precision": exported_dtype(checkpoint),
         "pi05": True,
         "discrete_state_input": model.state_input,
         "max_token_len": model.max_tokens,
@@ -101,23 +99,11 @@ def _write_openpi_files(checkpoint: Checkpoint, folder: Path) -> None:
 def _write_weights(config: Pi05Config, weights: BaseWeights, folder: Path, prefix: str) -> None:
     # Both libraries insist on weights that no action depends on. Zeros in bf16 satisfy them at the least cost.
     unread = layouts.unread_shapes(config) | {layouts.EXPERT_HEAD: (config.vocab_size, config.expert_width)}
-    needed = weights.file.stat().st_size + 2 * sum(map(math.prod, unread.values()))
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise ExportError(
-            f"The export takes {needed / 1e9:.1f} GB, and {folder.parent} has {free / 1e9:.1f} GB free.",
-            "Free some space, or choose another folder.",
-        )
+    needed = weights.merged_bytes + 2 * sum(map(math.prod, unread.values()))
+    require_disk_space(folder.parent, needed, "Free some space, or choose another folder.", ExportError)
     say(f"Writing {needed / 1e9:.1f} GB of weights")
     tensors = {str(layouts.published_name(name)): tensor for name, tensor in weights.tensors()}
     # openpi's strict loader wants exactly one of two tied tensors, and lerobot's looks for this one.
     tensors[layouts.LANGUAGE_HEAD] = tensors.pop(layouts.WORD_EMBEDDING)
     tensors |= {key: torch.zeros(shape, dtype=torch.bfloat16) for key, shape in unread.items()}
-    try:
-        save_file({prefix + key: tensor for key, tensor in tensors.items()}, folder / WEIGHTS_FILE, {"format": "pt"})
-    except SafetensorError as error:
-        raise ExportError(
-            f"The weights could not be written: {error}.", "Check the disk, then export again."
-        ) from error
-    # safetensors writes for its owner alone, whatever the umask.
-    for file in folder.glob("*.safetensors"):
-        shutil.copymode(folder / "config.json", file)
+    write_tensors(folder / WEIGHTS_FILE, {prefix + key: tensor for key, tensor in tensors.items()})

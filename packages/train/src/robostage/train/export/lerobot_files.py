@@ -4,17 +4,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+import torch
 
 from robostage.core.devices import choose_device
 from robostage.core.files import write_json
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.export.hub_tokenizer import write_hub_tokenizer
+from robostage.train.model.weight_files import write_tensors
 
 _IMAGES, _STATE, _ACTION = "observation.images.", "observation.state", "action"
 _NORMALISATION = {"VISUAL": "IDENTITY", "STATE": "QUANTILES", "ACTION": "QUANTILES"}
 _STATISTICS_FILE = "policy_statistics.safetensors"
 _TOKENIZER_FOLDER = "tokenizer"
+
+
+def exported_dtype(checkpoint: Checkpoint) -> str:
+    """In bf16, merged LoRA weights would round back towards their base."""
+    config = checkpoint.config
+    return "bfloat16" if config.precision == "bfloat16" and config.trainable != "lora" else "float32"
 
 
 def write_lerobot_files(checkpoint: Checkpoint, folder: Path, final_path: Path, speed: float, device: str) -> None:
@@ -32,7 +39,7 @@ def write_lerobot_files(checkpoint: Checkpoint, folder: Path, final_path: Path, 
         "output_features": outputs,
         "normalization_mapping": _NORMALISATION,
         "device": device,
-        "dtype": "bfloat16" if checkpoint.config.precision == "bfloat16" and device != "cpu" else "float32",
+        "dtype": "float32" if device == "cpu" else exported_dtype(checkpoint),
         "push_to_hub": False,
         "chunk_size": model.action_horizon,
         "n_action_steps": model.action_horizon,
@@ -48,7 +55,7 @@ def write_lerobot_files(checkpoint: Checkpoint, folder: Path, final_path: Path, 
     for key, column in ((_STATE, statistics.state), (_ACTION, statistics.actions)):
         low, high = column.denormalize(np.array([[-1.0], [1.0]]))
         vectors |= {f"{key}.q01": low, f"{key}.q99": high, f"{key}.mean": column.mean, f"{key}.std": column.std}
-    save_file({key: np.array(vector, np.float32) for key, vector in vectors.items()}, folder / _STATISTICS_FILE)
+    write_tensors(folder / _STATISTICS_FILE, {key: torch.tensor(vector).float() for key, vector in vectors.items()})
 
     write_hub_tokenizer(checkpoint, folder / _TOKENIZER_FOLDER, speed)
     before = [

@@ -8,7 +8,8 @@ from robostage.train.model.config import Pi05Config, VisionConfig
 if TYPE_CHECKING:
     from robostage.train.model.inputs import Chunks, FlowNoise, Losses, Observation, Targets, pad_tokens
     from robostage.train.model.pi05 import Pi05
-    from robostage.train.model.weights import BaseWeights, WeightsError, build_model, check_base_weights
+    from robostage.train.model.weight_files import WeightsError
+    from robostage.train.model.weights import BaseWeights, build_model, check_base_weights
 
 __all__ = [
     "BaseWeights",
@@ -31,6 +32,7 @@ __getattr__ = lazy_names(
     {
         "inputs": ("Chunks", "FlowNoise", "Losses", "Observation", "Targets", "pad_tokens"),
         "pi05": ("Pi05",),
-        "weights": ("BaseWeights", "WeightsError", "build_model", "check_base_weights"),
+        "weight_files": ("WeightsError",),
+        "weights": ("BaseWeights", "build_model", "check_base_weights"),
     },
 )

@@ -13,6 +13,7 @@ type Prediction = Literal["velocity", "sample"]
 
 SPEED_INTEGRATIONS: tuple[str, ...] = get_args(SpeedIntegration.__value__)
 PALIGEMMA_VOCAB_SIZE = 257_152
+WEIGHTS_FILE, FROZEN_FILE = "model.safetensors", "frozen.safetensors"
 
 # A number token's id is `vocab_size + slot * NUMBER_LEVELS + level`, and it stands for the value
 # `(level - NUMBER_LEVELS / 2) / LEVELS_PER_UNIT`. One level is as wide as one of the state's 256 bins.
@@ -155,6 +156,10 @@ class Pi05Config:
     def is_tiny(self) -> bool:
         """Whether this is the stand-in, which has its own tokenizer and no published weights."""
         return self.number_slots > 0
+
+    def prefix_length(self, cameras: int, text_tokens: int) -> int:
+        soft_prompt = self.soft_prompt_p if self.speed_integration == "soft_prompt" else 0
+        return cameras * self.vision.tokens_per_image + soft_prompt + text_tokens
 
     def check_speed(self, speed: float) -> None:
         """Raise unless the model can be given `speed`."""

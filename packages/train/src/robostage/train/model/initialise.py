@@ -21,6 +21,10 @@ def initial_value(config: Pi05Config, name: str, shape: torch.Size, seed: int) -
     def normal(deviation: float, size: tuple[int, ...] = shape) -> Tensor:
         return torch.empty(size).normal_(std=deviation, generator=generator)
 
+    if name.endswith("lora_a"):
+        return torch.empty(shape).uniform_(-1, 1, generator=generator) / math.sqrt(shape[1])
+    if name.endswith("lora_b"):
+        return torch.zeros(shape)  # so that the adapted model starts out equal to its base
     if name == "soft_prompt.tokens":
         # The speeds start in order along a line, so a blend of two already means the speed between them.
         origin, direction = normal(config.prefix_width**-0.5, (2, *shape[1:]))

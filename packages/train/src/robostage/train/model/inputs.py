@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from robostage.train.model.config import Pi05Config
 
-# Text is padded to a multiple of this, so that a compiled model meets few shapes.
+# Text is padded to a multiple of this, which suits a GPU's attention kernels.
 TOKEN_BUCKET = 8
 
 _EARLIEST_TIME = 0.001
@@ -22,6 +23,8 @@ _EARLIEST_TIME = 0.001
 
 @dataclass(frozen=True)
 class _Batch:
+    """A dataclass of tensors that share their first axis."""
+
     def map(self, function: Callable[[Tensor], Tensor]) -> Self:
         """A copy with `function` applied to every tensor."""
 
@@ -59,10 +62,15 @@ class Observation(_Batch):
     state: Tensor | None = None
     """(B, width), normalised, for inspection. The model reads the state from the tokens."""
 
-    def trimmed(self) -> "Observation":
-        """Without the cameras that no sample has, and without whole buckets of padding."""
+    def trimmed(self, buckets: Sequence[int] = ()) -> "Observation":
+        """Without the cameras that no sample has, and with the text cut or padded to the shortest bucket that holds it.
+
+        Where none of `buckets` does, the length is the next multiple of `TOKEN_BUCKET`.
+        """
         used = self.token_mask.any(dim=0).nonzero()
-        length = _bucketed(int(used[-1]) + 1 if len(used) else 1)
+        longest = int(used[-1]) + 1 if len(used) else 1
+        length = min((bucket for bucket in buckets if bucket >= longest), default=0)
+        padding = (0, (length or min(_bucketed(longest), self.tokens.shape[1])) - self.tokens.shape[1])
         images = {
             camera: image
             for camera, image in self.images.items()
@@ -72,8 +80,8 @@ class Observation(_Batch):
             self,
             images=images,
             image_masks={name: mask for name, mask in self.image_masks.items() if name in images and not mask.all()},
-            tokens=self.tokens[:, :length],
-            token_mask=self.token_mask[:, :length],
+            tokens=functional.pad(self.tokens, padding),
+            token_mask=functional.pad(self.token_mask, padding),
         )
 
 

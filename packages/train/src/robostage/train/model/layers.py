@@ -6,6 +6,7 @@ path serves training, sampling, a frozen prefix, and several speeds from one pre
 Shapes: B batch, S tokens, W width, K key heads, D head size, V speeds, T tokens of one speed.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,12 @@ from robostage.train.model.config import Pi05Config, VisionConfig
 
 NORM_EPSILON = 1e-6
 _ROTARY_BASE = 10_000.0
+# Layers of one kind share their compiled code. As a CUDA graph, that code would reuse its output's memory, and each
+# prefix layer would overwrite the keys that the expert still needs from the layer before.
+_WITHOUT_CUDA_GRAPHS: dict[str | None, str] = {
+    "reduce-overhead": "default",
+    "max-autotune": "max-autotune-no-cudagraphs",
+}
 
 
 def rotary_angles(positions_BS: Tensor, head_dim: int) -> Tensor:
@@ -109,14 +116,53 @@ class Layer(nn.Module):
     """The unit of activation checkpointing, of compilation and of sharding, nested in that order."""
 
     checkpointing = False
+    compiled: Callable[..., Any] | None = None
 
     def forward(self, *inputs: Tensor) -> Any:
+        return (self.compiled or self.eager)(*inputs)
+
+    def eager(self, *inputs: Tensor) -> Any:
         if self.checkpointing and torch.is_grad_enabled():
-            return checkpoint(self._compute, *inputs, use_reentrant=False, preserve_rng_state=False)
+            return checkpoint(self._compute, *inputs, use_reentrant=False)
         return self._compute(*inputs)
 
     def _compute(self, *inputs: Any, **named: Any) -> Any:
         raise NotImplementedError
+
+
+class LayeredModel(nn.Module):
+    """A model whose heavy work is in `Layer`s. This is all that the learner knows of one."""
+
+    def layers(self) -> list[Layer]:
+        """Every transformer layer, in the order in which they run."""
+        return [module for module in self.modules() if isinstance(module, Layer)]
+
+    def set_checkpointing(self, enabled: bool) -> None:
+        """Keep only each layer's input, and compute the layer again for the backward pass."""
+        for layer in self.layers():
+            layer.checkpointing = enabled
+
+    def compile_layers(self, mode: str | None = None, *, dynamic: bool | None = None) -> None:
+        """Compile by layer, without CUDA graphs. Layers of a kind share their code, and parameters keep their names."""
+        # Every kind of layer goes through `Layer.eager`, so all their shapes count against that one function's limit.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        # DDP would split each graph to overlap communication, which already happens between layers.
+        torch._dynamo.config.optimize_ddp = False
+        for layer in self.layers():
+            layer.compiled = torch.compile(layer.eager, mode=_WITHOUT_CUDA_GRAPHS.get(mode, mode), dynamic=dynamic)
+
+    def uncompile(self) -> None:
+        for layer in self.layers():
+            layer.compiled = None
+
+    @property
+    def is_compiled(self) -> bool:
+        return any(layer.compiled is not None for layer in self.layers())
+
+    def cast_frozen(self, dtype: torch.dtype) -> None:
+        for weight in self.parameters():
+            if not weight.requires_grad:
+                weight.data = weight.data.to(dtype)
 
 
 class VisionLayer(Layer):

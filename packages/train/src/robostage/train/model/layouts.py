@@ -51,9 +51,9 @@ _IN_GEMMA_LAYERS = {
 
 
 def parameter_shapes(config: Pi05Config) -> dict[str, tuple[int, ...]]:
-    """The name and shape of each of our parameters, without allocating any."""
+    """The name and shape of each of our parameters and buffers, without allocating any."""
     with torch.device("meta"):
-        return {name: tuple(parameter.shape) for name, parameter in Pi05(config).named_parameters()}
+        return {name: tuple(tensor.shape) for name, tensor in Pi05(config).state_dict().items()}
 
 
 def is_new(name: str) -> bool:

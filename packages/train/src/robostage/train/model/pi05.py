@@ -1,6 +1,7 @@
 """PI0.5: a prefix of images and text, and an action expert that reads it and is trained by flow matching."""
 
 import contextlib
+import dataclasses
 from typing import Literal, NamedTuple, get_args
 
 import torch
@@ -8,20 +9,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robostage.core.errors import SettingsError, choices_hint
+from robostage.train.model import lora
 from robostage.train.model.config import Pi05Config
 from robostage.train.model.embeddings import SoftPrompt, SpeedModulation, TimeEmbedding, TokenEmbedding, VisionEncoder
 from robostage.train.model.inputs import Chunks, FlowNoise, Losses, Observation, Targets
-from robostage.train.model.layers import AdaptiveRMSNorm, ExpertLayer, Layer, PrefixLayer, rotary_angles
+from robostage.train.model.layers import AdaptiveRMSNorm, ExpertLayer, LayeredModel, PrefixLayer, rotary_angles
 
-type Trainable = Literal["all", "expert", "track_head"]
+type Trainable = Literal["all", "lora", "expert", "track_head"]
 
 TRAINABLE: tuple[str, ...] = get_args(Trainable.__value__)
-
-# A CUDA graph reuses its output's memory, and the layers share a graph while the expert needs the keys of them all.
-_WITHOUT_CUDA_GRAPHS: dict[str | None, str] = {
-    "reduce-overhead": "default",
-    "max-autotune": "max-autotune-no-cudagraphs",
-}
 
 
 class _Context(NamedTuple):
@@ -50,8 +46,15 @@ class ChunkHead(nn.Module):
             return functional.linear(hidden.float(), self.output.weight.float(), self.output.bias.float())
 
 
-class Pi05(nn.Module):
+class Pi05(LayeredModel):
     """Make one with `build_model`, which also gives it weights."""
+
+    token_buckets: tuple[int, ...] = ()
+    """The text lengths to pad to, so that compiled layers and CUDA graphs meet only a few shapes."""
+    cuts_long_prompts = False
+    """For warming up only: force every batch into the one bucket, even if that cuts its prompts short."""
+    pinned_copies = False
+    """Whether inputs go to the GPU through pinned memory, which lets the CPU run on during the copy."""
 
     def __init__(self, config: Pi05Config) -> None:
         super().__init__()
@@ -72,28 +75,20 @@ class Pi05(nn.Module):
     def device(self) -> torch.device:
         return self.action_head.output.weight.device
 
-    def layers(self) -> list[Layer]:
-        """Every transformer layer, in the order in which they run."""
-        return [module for module in self.modules() if isinstance(module, Layer)]
-
-    def set_checkpointing(self, enabled: bool) -> None:
-        """Keep only each layer's input, and compute the layer again for the backward pass."""
-        for layer in self.layers():
-            layer.checkpointing = enabled
-
-    def compile_layers(self, mode: str | None = None) -> None:
-        """Compile by layer, without CUDA graphs. Layers of a kind share their code, and parameters keep their names."""
-        # The four kinds of layer share one `forward`, and with it one allowance of compiled variants.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-        for layer in self.layers():
-            layer.compile(mode=_WITHOUT_CUDA_GRAPHS.get(mode, mode))
+    def add_lora(self, rank: int, expert_rank: int) -> None:
+        lora.add_adapters(self.prefix, rank)
+        lora.add_adapters(self.expert, expert_rank)
 
     def set_trainable(self, part: Trainable) -> None:
         """Freeze all but `part`. No backward pass enters a frozen prefix, unless a soft prompt is learning in it."""
         if part not in TRAINABLE:
             raise SettingsError(f"Unknown part to train: {part!r}.", choices_hint(part, TRAINABLE))
         self.requires_grad_(part != "track_head")
-        if part == "expert":
+        if part == "lora":
+            for module in (self.vision, self.text, self.prefix, self.expert, self.expert_norm):
+                for name, parameter in module.named_parameters():
+                    parameter.requires_grad_(lora.is_adapter(name))
+        elif part == "expert":
             for module in (self.vision, self.text, self.prefix):
                 module.requires_grad_(False)
         elif part == "track_head":
@@ -105,8 +100,8 @@ class Pi05(nn.Module):
         """The flow-matching losses of a batch."""
         self._check_chunks(observation, noise)
         self._check_chunks(observation, targets)
-        context = self._read(observation)
-        targets, noise = targets.to(self.device), noise.to(self.device)
+        context = self._encode_prefix(self.prepare(observation))
+        targets, noise = targets.map(self.to_device), noise.map(self.to_device)
         time = noise.time[..., None, None]
         noisy_tracks = None
         if targets.tracks is not None and noise.tracks is not None:
@@ -128,8 +123,26 @@ class Pi05(nn.Module):
     def sample(self, observation: Observation, noise: FlowNoise, *, steps: int | None = None) -> Chunks:
         """Actions, and tracks if there is a track head, by Euler steps from `noise`."""
         self._check_chunks(observation, noise)
-        context = self._read(observation)
-        noise = noise.to(self.device)
+        return self.denoise(self.prepare(observation), noise.map(self.to_device), steps=steps)
+
+    def prepare(self, observation: Observation) -> Observation:
+        """`observation` trimmed and on the model's device. The image masks stay where they can be read for free."""
+        if self.cuts_long_prompts:
+            kept = torch.arange(observation.tokens.shape[1]) < self.token_buckets[0]
+            observation = dataclasses.replace(observation, token_mask=observation.token_mask & kept)
+        trimmed = observation.trimmed(self.token_buckets)
+        moved = dataclasses.replace(trimmed, image_masks={}, state=None).map(self.to_device)
+        return dataclasses.replace(moved, image_masks=trimmed.image_masks)
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        if self.pinned_copies and tensor.is_cpu:
+            return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    @torch.no_grad()
+    def denoise(self, observation: Observation, noise: FlowNoise, *, steps: int | None = None) -> Chunks:
+        """`sample` for prepared inputs. It never copies to or from the CPU, so a CUDA graph can capture it."""
+        context = self._encode_prefix(observation)
         actions, tracks = noise.actions, noise.tracks
         steps = steps or self.config.sampling_steps
 
@@ -167,15 +180,14 @@ class Pi05(nn.Module):
                     "Under FSDP, set cast_forward_inputs=False.",
                 )
 
-    def _read(self, observation: Observation) -> _Context:
-        observation = observation.trimmed()
+    def _encode_prefix(self, observation: Observation) -> _Context:
         x_BSW, present_BS = self._embed_prefix(observation)
         rotary = rotary_angles(present_BS.cumsum(dim=1) - 1, self.config.head_dim)
         keys_and_values = []
         for layer in self.prefix:
             x_BSW, keys, values = layer(x_BSW, rotary, present_BS[:, None, None, :])
             keys_and_values.append((keys, values))
-        speed_BV = observation.speed.to(self.device).reshape(len(present_BS), -1)
+        speed_BV = observation.speed.reshape(len(present_BS), -1)
         speed_condition = None if self.speed_modulation is None else self.speed_modulation(speed_BV)
         return _Context(keys_and_values, *self._expert_layout(present_BS, speed_BV.shape[1]), speed_condition)
 
@@ -183,10 +195,10 @@ class Pi05(nn.Module):
         """The prefix's tokens (cameras, soft prompt, text), and which of them each sample has."""
         parts = self._embed_images(observation)
         if self.soft_prompt is not None:
-            prompt = self.soft_prompt(observation.speed.to(self.device))
+            prompt = self.soft_prompt(observation.speed)
             parts.append((prompt, prompt.new_ones(prompt.shape[:2], dtype=torch.bool)))
-        text = self.text(observation.tokens.to(self.device))
-        parts.append((text, observation.token_mask.to(self.device)))
+        text = self.text(observation.tokens)
+        parts.append((text, observation.token_mask))
         tokens, present = zip(*parts, strict=True)
         return torch.cat([part.to(text.dtype) for part in tokens], dim=1), torch.cat(present, dim=1)
 
@@ -198,16 +210,15 @@ class Pi05(nn.Module):
                 f"The model needs one camera or more, all of one dtype and shaped {(count, size, size, 3)}.",
                 f"It was given {shapes}.",
             )
-        views = [
-            (image[masks[camera]] if camera in masks else image).to(self.device, non_blocking=image.is_cpu)
-            for camera, image in observation.images.items()
-        ]
+        # Indexing with the masks themselves would make the CPU wait for the GPU to count their rows.
+        rows = {camera: self.to_device(mask.nonzero()[:, 0]) for camera, mask in masks.items()}
+        views = [image[rows[camera]] if camera in rows else image for camera, image in observation.images.items()]
         parts = []
         for camera, tokens in zip(shapes, self.vision(torch.cat(views)).split([len(v) for v in views]), strict=True):
             present = tokens.new_ones(count, dtype=torch.bool)
             if camera in masks:
-                present = masks[camera].to(self.device)
-                tokens = tokens.new_zeros(count, *tokens.shape[1:]).index_put((present,), tokens)
+                present = self.to_device(masks[camera])
+                tokens = tokens.new_zeros(count, *tokens.shape[1:]).index_copy(0, rows[camera], tokens)
             parts.append((tokens, present[:, None].expand(-1, tokens.shape[1])))
         return parts
 

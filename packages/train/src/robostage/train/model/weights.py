@@ -3,35 +3,28 @@
 Loading is strict. Only the speed and track parameters may be absent from a file, and they then start fresh.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from robostage.core.errors import RobostageError, abridge
+from robostage.core.errors import abridge
 from robostage.core.files import refuse_lfs_pointer
-from robostage.train.model import layouts
-from robostage.train.model.config import Pi05Config
+from robostage.train.model import layouts, lora, weight_files
+from robostage.train.model.config import WEIGHTS_FILE, Pi05Config
 from robostage.train.model.initialise import initial_value
 from robostage.train.model.pi05 import Pi05
-
-WEIGHTS_FILE = "model.safetensors"
+from robostage.train.model.weight_files import WeightsError
 
 _WHERE_TO_GET = (
     "Give a folder with PI0.5's model.safetensors: openpi's pi05_base converted to PyTorch, "
     "or the result of `hf download lerobot/pi05_base --local-dir pi05_base`."
 )
-_FLOAT_TYPES = {"F64", "F32", "F16", "BF16"}
-# Pages that were read count as this process's memory until their mapping is dropped, so it is renewed this often.
-_BYTES_PER_MAPPING = 2**28
-
-
-class WeightsError(RobostageError):
-    """A weights file is missing, damaged, or made for another model."""
+_FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -46,18 +39,49 @@ class BaseWeights:
     """Speed and track parameters that the file lacks."""
     dropped: tuple[str, ...]
     """Speed and track parameters that only the file has."""
+    header: Mapping[str, tuple[tuple[int, ...], str]] = field(default_factory=dict, repr=False)
+    """The shape and dtype of every key, those of the frozen weights included."""
+    frozen_checksums: Mapping[str, int] = field(default_factory=dict, repr=False)
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Each supplied parameter, by our name, mapped from the file."""
-        file, mapped = _open(self.file), 0
-        for name, key in self.keys.items():
-            if mapped > _BYTES_PER_MAPPING:
-                file, mapped = _open(self.file), 0
-            tensor = file.get_tensor(key)
-            mapped += tensor.nbytes
-            if not all(bound.isfinite() for bound in tensor.aminmax()):
-                raise WeightsError(f"{key} in {self.file} holds NaN or infinity.", "Use another copy of the weights.")
-            yield name, tensor
+    def dtype(self, name: str) -> torch.dtype:
+        return _FLOAT_TYPES[self.header[self.keys[name]][1]]
+
+    @property
+    def merged_bytes(self) -> int:
+        """The size of all that `tensors` gives."""
+        sizes = {name: 4 if self._adapters(name) else self.dtype(name).itemsize for name in self.keys}
+        return sum(size * math.prod(self.header[self.keys[name]][0]) for name, size in sizes.items())
+
+    def _adapters(self, name: str) -> list[str]:
+        return [key for key in lora.adapter_names(name) if key in self.header]
+
+    def tensors(self, *, merge: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """Each supplied tensor, by our name. LoRA's adapters are merged into their weights, or else given too."""
+        adapters = dict(self._read(self.file, list(filter(lora.is_adapter, self.header))))
+        names = {key: name for name, key in self.keys.items()}
+        for key, tensor in self._read_supplied():
+            if merge and (pair := self._adapters(key)):
+                tensor = lora.merged_weight(tensor, *(adapters[part] for part in pair))
+            yield names[key], tensor
+        if not merge:
+            yield from adapters.items()
+
+    def _read_supplied(self) -> Iterator[tuple[str, Tensor]]:
+        keys = self.keys.values()
+        yield from self._read(self.file, [key for key in keys if key not in self.frozen_checksums])
+        if frozen := [key for key in keys if key in self.frozen_checksums]:
+            frozen_file = weight_files.find_frozen_file(self.file)
+            for key, tensor in weight_files.read_tensors(frozen_file, frozen):
+                if weight_files.checksum(tensor) != self.frozen_checksums[key]:
+                    raise weight_files.changed_base_error(frozen_file, self.file, key)
+                yield key, tensor
+
+    @staticmethod
+    def _read(file: Path, keys: list[str]) -> Iterator[tuple[str, Tensor]]:
+        for key, tensor in weight_files.read_tensors(file, keys):
+            if not weight_files.is_finite(tensor):
+                raise WeightsError(f"{key} in {file} holds NaN or infinity.", "Use another copy of the weights.")
+            yield key, tensor
 
 
 def build_model(
@@ -70,29 +94,45 @@ def build_model(
 ) -> Pi05:
     """A model that starts from `weights`, or from `seed` alone. Only one copy of it is ever in memory."""
     base = None if weights is None else check_base_weights(config, weights)
+    return fill_weights(empty_model(config).to(dtype), base, seed=seed, device=device)
+
+
+def empty_model(config: Pi05Config) -> Pi05:
+    """A model on the meta device, whose adapters and dtypes can be chosen before it takes any memory."""
     with torch.device("meta"):
-        model = Pi05(config).to(dtype)
-    model.to_empty(device=device)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if base is None or name in base.fresh:
-                parameter.copy_(initial_value(config, name, parameter.shape, seed))
-        for name, tensor in base.tensors() if base else ():
-            model.get_parameter(name).copy_(tensor)
+        return Pi05(config)
+
+
+def fill_weights(model: Pi05, base: BaseWeights | None, *, seed: int = 0, device: torch.device | str = "cpu") -> Pi05:
+    """Allocate an `empty_model` on `device`. It takes from `base` what that supplies, and the rest from `seed`.
+
+    The adapters of a LoRA checkpoint stay adapters if the model has some of the same ranks, and are merged otherwise.
+    """
+    unfilled = model.to_empty(device=device).state_dict()
+    ours = {name: tuple(tensor.shape) for name, tensor in unfilled.items() if lora.is_adapter(name)}
+    theirs = {name: shape for name, (shape, _) in base.header.items() if lora.is_adapter(name)} if base else {}
+    for name, tensor in base.tensors(merge=ours != theirs) if base else ():
+        unfilled.pop(name).copy_(tensor)
+    for name, tensor in unfilled.items():
+        tensor.copy_(initial_value(model.config, name, tensor.shape, seed))
     return model
 
 
 def check_base_weights(config: Pi05Config, path: str | Path) -> BaseWeights:
     """Raise unless `path`, a safetensors file or its folder, fits `config`. Only the header is read."""
     file = _find_file(Path(path).expanduser())
-    with _open(file) as opened:
-        slices = {key: opened.get_slice(key) for key in list(opened.keys())}
-        stored = {key: (tuple(part.get_shape()), part.get_dtype()) for key, part in slices.items()}
+    stored, checksums = weight_files.read_header(file), weight_files.frozen_checksums(file)
+    if checksums:
+        frozen_file = weight_files.find_frozen_file(file)
+        frozen = weight_files.read_header(frozen_file)
+        if differing := sorted(frozen.keys() ^ checksums.keys()):
+            raise weight_files.changed_base_error(frozen_file, file, differing[0])
+        stored |= frozen
     ours = layouts.parameter_shapes(config)
 
     layout: Literal["openpi", "lerobot", "robostage"]
     if "action_head.output.weight" in stored:
-        layout, keys = "robostage", {key: key for key in stored}
+        layout, keys = "robostage", {key: key for key in stored if not lora.is_adapter(key)}
         names, unread = {name: name for name in ours}, {}
     else:
         layout = "lerobot" if any(key.startswith(layouts.LEROBOT_PREFIX) for key in stored) else "openpi"
@@ -104,18 +144,20 @@ def check_base_weights(config: Pi05Config, path: str | Path) -> BaseWeights:
     dropped = tuple(key for key in keys if layouts.is_new(key) and key not in wanted)
     faults = [f"{key} is missing" for key in wanted if key not in keys]
     faults += [f"{keys[key]} is not part of this model" for key in keys if key not in wanted and key not in dropped]
+    buffers = dict(empty_model(config).named_buffers())
     for key, shape in wanted.items():
         actual, dtype = stored[keys[key]] if key in keys else (shape, "F32")
         if actual != shape:
             faults.append(f"{keys[key]} has shape {actual}, not {shape}")
-        elif dtype not in _FLOAT_TYPES:
+        elif dtype not in _FLOAT_TYPES and key not in buffers:
             faults.append(f"{keys[key]} is stored as {dtype}, not as 16-bit or wider floats")
     if faults:
         tiny_remedy = "The tiny model starts from scratch or from a tiny checkpoint of the same sizes."
         raise WeightsError(
             f"{file} does not fit this model:{abridge(faults, 6)}", tiny_remedy if config.is_tiny else _WHERE_TO_GET
         )
-    return BaseWeights(file, layout, {name: keys[names[name]] for name in ours if name not in fresh}, fresh, dropped)
+    supplied = {name: keys[names[name]] for name in ours if name not in fresh}
+    return BaseWeights(file, layout, supplied, fresh, dropped, stored, checksums)
 
 
 def _published_keys(stored: list[str]) -> dict[str, str]:
@@ -137,13 +179,3 @@ def _find_file(path: Path) -> Path:
         raise WeightsError(f"{path} has no {WEIGHTS_FILE}.", remedy if is_jax else _WHERE_TO_GET)
     refuse_lfs_pointer(file)
     return file
-
-
-def _open(file: Path) -> Any:
-    try:
-        return safe_open(file, framework="pt")
-    except SafetensorError as error:
-        raise WeightsError(
-            f"{file} is cut short, or is not a safetensors file ({error}).",
-            "Download or copy it again. Pickled weights (.pt, .bin, .ckpt) are never loaded.",
-        ) from error

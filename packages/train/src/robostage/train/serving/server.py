@@ -31,7 +31,10 @@ _LIBRARY_LOG.setLevel(logging.CRITICAL)
 
 
 class PolicyServer:
-    """Serves `policy` from background threads for as long as a `with` block lasts. Port 0 takes any free port."""
+    """Serves `policy` from background threads for as long as a `with` block lasts. Port 0 takes any free port.
+
+    The policy is warmed up before the port opens, so a health check passes only once requests are quick.
+    """
 
     def __init__(
         self, policy: Policy, *, host: str = "127.0.0.1", port: int = 8000, max_request_mb: float = 32
@@ -44,6 +47,7 @@ class PolicyServer:
         self._warned_of_speed = False
         # Requests take turns on one thread, so memory does not grow with the clients and health checks never wait.
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="policy")
+        self._worker.submit(policy.warm_up).result()
         listener = listen(host, port)
         self.host, self.port = listener.getsockname()[:2]
         self._server = serve(

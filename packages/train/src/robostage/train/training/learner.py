@@ -1,7 +1,7 @@
-"""The model with its optimiser and its moving average, on one process or spread over several."""
+"""A model and its optimiser, on one rank or spread over several: gradients, updates, snapshots and restoring."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,170 +9,142 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from robostage.train.checkpoint import STATE_FILE, Checkpoint, CheckpointError
-from robostage.train.configs import TrainConfig
-from robostage.train.model import FlowNoise, Observation, Pi05, Targets, build_model
-from robostage.train.training.memory import MemoryPlan
+from robostage.train.model.layers import LayeredModel
+from robostage.train.objectives.base import Objective, Rows
+from robostage.train.training.cpu_bf16 import Float32Products
+from robostage.train.training.memory import StepPlan
+from robostage.train.training.optimizer import Optimizer
+from robostage.train.training.ranks import Ranks
 from robostage.train.training.saver import Snapshot
-from robostage.train.training.world import World
-
-LOSS_NAMES = ("loss", "action_loss", "track_loss")
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-def load_model(config: TrainConfig, weights: Path | None, device: torch.device) -> Pi05:
-    dtype = torch.bfloat16 if config.precision == "bfloat16" else torch.float32
-    model = build_model(config.model, weights, seed=config.seed, device=device, dtype=dtype)
-    model.set_trainable(config.trainable)
-    return model
-
-
-def average_weight(decay: float, step: int) -> float:
-    """The share of the average that the weights after `step` updates take.
-
-    Early on it is larger than 1 - `decay`, or a short run's average would be mostly its starting point.
-    """
-    return max(1 - decay, 9 / (9 + step))
 
 
 class Learner:
-    def __init__(
-        self, model: Pi05, config: TrainConfig, plan: MemoryPlan, world: World, compile_mode: str | None
-    ) -> None:
-        self._model, self._config, self._plan, self._world = model, config, plan, world
-        model.set_checkpointing(plan.checkpointing)
-        if compile_mode:
-            model.compile_layers(compile_mode)
-        self._network: Any = self._shard(model) if plan.shards > 1 else world.accelerator.prepare_model(model)
-        self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        adamw = config.optimizer
-        self._optimizer = torch.optim.AdamW(
-            self._trained.values(),
-            betas=(adamw.b1, adamw.b2),
-            eps=adamw.eps,
-            weight_decay=adamw.weight_decay,
-            fused=True,
-        )
-        # Always float32: in bf16, a thousandth of a small change rounds to nothing.
-        self._average = {
-            name: weight.detach().to(torch.float32, copy=True)
-            for name, weight in self._trained.items()
-            if config.ema_decay is not None
-        }
+    """`shards` is the number of ranks over which FSDP splits the model, or 1 for DDP or a single process."""
 
-    def _shard(self, model: Pi05) -> nn.Module:
-        """FSDP2 on accelerate's processes. Its plugin does nothing on a CPU, so these calls could not be tested."""
-        replicas, shards = self._world.size // self._plan.shards, self._plan.shards
+    def __init__(
+        self, model: LayeredModel, objective: Objective[Any], ranks: Ranks, *, shards: int = 1, fused: bool = True
+    ) -> None:
+        self.model, self.objective, self.shards = model, objective, shards
+        self._config, self._ranks = objective.config, ranks
+        self._network: nn.Module = model
+        if shards > 1:
+            self._shard()
+        elif ranks.world_size > 1:
+            self._network = DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+        self._sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.optimizer = Optimizer(trained, self._config, fused=fused)
+        self.follow(StepPlan(self._config.batch_size))
+
+    def _shard(self) -> None:
+        replicas, shards = self._ranks.world_size // self.shards, self.shards
         shape, names = ((replicas, shards), ("replicate", "shard")) if replicas > 1 else ((shards,), ("shard",))
-        mesh = init_device_mesh(self._world.device.type, shape, mesh_dim_names=names)
+        mesh = init_device_mesh(self._ranks.device.type, shape, mesh_dim_names=names)
         gathered = torch.bfloat16 if self._config.precision == "mixed" else None
-        # The embeddings and the heads, which are outside the layers, stay float32 as they do under DDP.
-        for module, dtype in [*((layer, gathered) for layer in model.layers()), (model, None)]:
+        # The embeddings and the heads, which are outside the layers, keep their dtype as they do under DDP.
+        for module, dtype in [*((layer, gathered) for layer in self.model.layers()), (self.model, None)]:
             policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-        return model
 
-    def _pieces(self, observation: Observation, targets: Targets, noise: FlowNoise) -> list[tuple[Any, ...]]:
-        size = self._plan.piece_size
-        rows = (slice(start, start + size) for start in range(0, len(noise.time), size))
-        return [(observation[part], targets[part], noise[part]) for part in rows]
+    def follow(self, plan: StepPlan) -> None:
+        self.plan = plan
+        self.model.set_checkpointing(plan.checkpointing)
+        for module in self._sharded:
+            module.set_reshard_after_forward(not plan.gather_once, recurse=False)
 
-    def _summed_losses(self, network: nn.Module, piece: tuple[Any, ...]) -> Tensor:
-        """The losses of `LOSS_NAMES`, added over the samples."""
-        config, device = self._config, self._world.device
-        # Each weight is cast once anyway, and the cache would keep every bf16 copy alive despite checkpointing.
-        with torch.autocast(device.type, torch.bfloat16, enabled=config.precision != "float32", cache_enabled=False):
-            losses = network(*piece)
-        actions, tracks = (
-            torch.zeros((), device=device) if loss is None else loss.reshape(len(loss), -1).mean(dim=1).sum()
-            for loss in losses
-        )
-        return torch.stack([config.action_loss_weight * actions + config.track_loss_weight * tracks, actions, tracks])
+    def backward(self, batch: Rows) -> Tensor:
+        """Work out the whole batch's gradients from this rank's rows, and return the sums of those rows' losses."""
+        micro_batches, sums = self._micro_batches(batch), []
+        for micro_batch in micro_batches:
+            with self._reducing(micro_batch is micro_batches[-1]), self._arithmetic():
+                losses = self._summed_losses(self._network, micro_batch)
+                (losses[0] / len(batch)).backward()
+            sums.append(losses.detach())
+        return sum(sums[1:], sums[0])
 
-    def backward(self, observation: Observation, targets: Targets, noise: FlowNoise) -> Tensor:
-        """Work out the gradients of the whole batch from this process's rows, and return those rows' summed losses."""
-        pieces = self._pieces(observation, targets, noise)
-        total = torch.zeros(len(LOSS_NAMES), device=self._world.device)
-        for piece in pieces:
-            # DDP need only average after the last piece. FSDP does so after each, or it would hold whole gradients.
-            local_only = piece is not pieces[-1] and self._plan.shards == 1
-            with self._world.accelerator.no_sync(self._network) if local_only else nullcontext():
-                losses = self._summed_losses(self._network, piece)
-                (losses[0] / len(noise.time)).backward()
-            total += losses.detach()
-        return total
-
-    @torch.no_grad()
-    def measure(self, observation: Observation, targets: Targets, noise: FlowNoise) -> Tensor:
-        """The summed losses of this process's rows, with no gradients."""
-        pieces = self._pieces(observation, targets, noise)
-        return torch.stack([self._summed_losses(self._model, piece) for piece in pieces]).sum(dim=0)
-
-    def clip_gradients(self) -> Tensor:
-        """Return the norm that the gradients had."""
-        gradients = [_local(weight.grad) for weight in self._trained.values() if weight.grad is not None]
-        norm = torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)).norm()
-        if self._plan.shards > 1:
-            norm = (self._world.sum(norm.square()) * (self._plan.shards / self._world.size)).sqrt()
-        torch._foreach_mul_(gradients, (self._config.optimizer.clip_gradient_norm / (norm + 1e-6)).clamp(max=1))
+    def gradient_norm(self) -> Tensor:
+        norm = torch.stack(torch._foreach_norm(self.optimizer.gradients(), dtype=torch.float32)).norm()
+        if self.shards > 1:
+            norm = (self._ranks.sum(norm.square()) * (self.shards / self._ranks.world_size)).sqrt()
         return norm
 
+    def train_step(self, batch: Rows, step: int) -> Tensor:
+        """Make update number `step`. Return, unread, the rows' summed losses and then the gradient's norm."""
+        # Nothing in PI0.5 uses torch's global generator, but a layer with dropout would, and must resume exactly.
+        torch.manual_seed(hash((self._config.seed, step, self._ranks.rank)))
+        losses, norm = self.backward(batch), self.gradient_norm()
+        self.optimizer.update(step, self._config.lr_schedule.at(step - 1, self._config.num_train_steps), norm)
+        return torch.cat([losses, norm[None]])
+
     @torch.no_grad()
-    def update(self, step: int, learning_rate: float) -> None:
-        """Apply the gradients, which makes `step` updates in all."""
-        self._optimizer.param_groups[0]["lr"] = learning_rate
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        if self._config.ema_decay is not None:
-            share = average_weight(self._config.ema_decay, step)
-            for name, average in self._average.items():
-                _local(average).lerp_(_local(self._trained[name]).float(), share)
+    def measure(self, batch: Rows) -> Tensor:
+        """The summed losses of this rank's rows, with no gradients."""
+        self.model.eval()
+        with self._arithmetic():
+            sums = [self._summed_losses(self.model, micro_batch) for micro_batch in self._micro_batches(batch)]
+        self.model.train()
+        for module in self._sharded:
+            module.reshard()  # no backward pass follows, which would free the gathered weights
+        return torch.stack(sums).sum(dim=0)
+
+    def _micro_batches(self, batch: Rows) -> list[Rows]:
+        size = self.plan.micro_batch
+        return [batch[start : start + size] for start in range(0, len(batch), size)]
+
+    def _summed_losses(self, network: nn.Module, batch: Rows) -> Tensor:
+        """The weighted total, and then each of the objective's losses, all added over the rows."""
+        # Each weight is cast once anyway, and the cache would keep every bf16 copy alive despite checkpointing.
+        in_bf16 = self._config.precision != "float32"
+        with torch.autocast(self._ranks.device.type, torch.bfloat16, enabled=in_bf16, cache_enabled=False):
+            losses = self.objective.losses(network, batch)
+        weights = self.objective.weights
+        sums = [losses[name].sum() for name in weights]
+        total = torch.stack([weight * loss for weight, loss in zip(weights.values(), sums, strict=True)]).sum()
+        return torch.stack([total, *sums])
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
-        """Within the block the model has the weights that a checkpoint would give."""
-        with torch.no_grad():
-            # Gradients are freed between steps, so these copies fit in their memory.
-            live = {name: self._trained[name].clone() for name in self._average}
-            for name, average in self._average.items():
-                self._trained[name].copy_(average)
+    def _reducing(self, is_last: bool) -> Iterator[None]:
+        """The ranks average their gradients after a step's last micro-batch. FSDP does so after each, to save memory,
+        unless the plan keeps the whole weights and gradients on every rank."""
+        for module in self._sharded:
+            module.set_requires_gradient_sync(is_last or not self.plan.gather_once, recurse=False)
+            module.set_reshard_after_backward(is_last or not self.plan.gather_once, recurse=False)
+        network = self._network
+        with network.no_sync() if isinstance(network, DistributedDataParallel) and not is_last else nullcontext():
             yield
-            for name, weight in live.items():
-                self._trained[name].copy_(weight)
 
-    def _state(self) -> dict[str, Tensor]:
-        """What resuming needs besides the weights to use."""
-        state: dict[str, Tensor] = {f"weights/{name}": self._trained[name] for name in self._average}
-        for name, weight in self._trained.items():
-            state |= {f"{moment}/{name}": self._optimizer.state[weight][moment] for moment in _MOMENTS}
-        return state
+    def _arithmetic(self) -> AbstractContextManager[object]:
+        slow_in_bf16 = self._ranks.device.type == "cpu" and self._config.precision != "float32"
+        # torch.compile runs nothing compiled under a dispatch mode.
+        return Float32Products() if slow_in_bf16 and not self.model.is_compiled else nullcontext()
 
     @torch.no_grad()
-    def snapshot(self) -> Snapshot:
-        """Whole tensors, so that any number of processes can resume. All take part, and only the lead gets them."""
+    def snapshot(self, *, with_frozen: bool) -> Snapshot:
+        """Whole tensors, so that any number of ranks can resume. All ranks take part, and only rank 0 gets them."""
 
-        def collect(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        def collect(tensors: dict[str, Tensor], copy: bool = True) -> dict[str, Tensor]:
             whole = ((name, x.full_tensor() if isinstance(x, DTensor) else x) for name, x in tensors.items())
-            return {name: x.to("cpu", copy=True).contiguous() for name, x in whole if self._world.is_lead}
+            return {name: x.detach().to("cpu", copy=copy).contiguous() for name, x in whole if self._ranks.is_rank_0}
 
-        return Snapshot(collect(dict(self._model.named_parameters()) | self._average), collect(self._state()))
+        frozen = {name: weight for name, weight in self.model.named_parameters() if not weight.requires_grad}
+        changing = {name: tensor for name, tensor in self.model.state_dict().items() if name not in frozen}
+        return Snapshot(
+            weights=collect(changing | self.optimizer.ema),
+            state=collect(self.optimizer.state()),
+            frozen=collect(frozen, copy=False) if with_frozen else {},  # they never change, so need no copy
+        )
 
     @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:
         """Take up `checkpoint`'s training state. The model must have been loaded from its weights."""
-        for weight in self._trained.values():
-            step = torch.tensor(checkpoint.step, dtype=torch.float32, device=self._world.device)
-            self._optimizer.state[weight] = {"step": step, **{moment: torch.zeros_like(weight) for moment in _MOMENTS}}
-        _load_into(self._average, checkpoint.weights_path)
-        _load_into(self._state(), checkpoint.path / STATE_FILE)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        self.optimizer.set_step(checkpoint.step)
+        _load_into(self.optimizer.ema, checkpoint.weights_path)
+        _load_into(self.optimizer.state(), checkpoint.path / STATE_FILE)
 
 
 def _load_into(tensors: dict[str, Tensor], path: Path) -> None:

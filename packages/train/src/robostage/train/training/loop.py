@@ -1,9 +1,13 @@
-"""The training loop. A step depends only on the weights, the seed and its own number, so resuming is exact."""
+"""The training loop. A step depends only on the weights, the seed and its own number, so resuming is exact.
+
+The CPU queues steps without waiting for the device. It reads their losses only to log, to measure or to save.
+"""
 
 import signal
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -11,127 +15,111 @@ import torch
 from robostage.core.errors import RobostageError
 from robostage.core.progress import Progress
 from robostage.train.configs import TrainConfig
-from robostage.train.data import Batch, Loader
-from robostage.train.model import FlowNoise
-from robostage.train.training.learner import LOSS_NAMES, Learner
+from robostage.train.objectives.base import Rows
+from robostage.train.training.learner import Learner
 from robostage.train.training.metrics import Metrics
+from robostage.train.training.ranks import Ranks
 from robostage.train.training.run_folder import Claim
 from robostage.train.training.saver import Saver
 from robostage.train.training.signals import deferred_stop
-from robostage.train.training.world import World
-
-_HELD_OUT_STEP = 0  # training counts from 1, which leaves this step's noise free
 
 
 class NonFiniteLossError(RobostageError):
-    """Training diverged. The step was not applied, and nothing was saved after it."""
-
-
-def batch_noise(config: TrainConfig, shape: Sequence[int], step: int) -> FlowNoise:
-    seed = int(np.random.SeedSequence([config.seed, step]).generate_state(1)[0])
-    return FlowNoise.draw(config.model, shape, torch.Generator().manual_seed(seed))
+    """Training diverged. Nothing was saved after that."""
 
 
 @dataclass
 class Loop:
-    """`metrics` and `saver` write only in the lead process."""
+    """`metrics` and `saver` write only on rank 0."""
 
     config: TrainConfig
-    world: World
+    ranks: Ranks
     learner: Learner
-    loader: Loader
     metrics: Metrics | None
     saver: Saver
     claim: Claim
 
-    def run(self, batches: Iterable[Batch]) -> int:
+    def run(self, batches: Iterable[Rows]) -> int:
         """Train on from the claimed step. Return 0 at the end, or the signal that stopped it; either way, saved."""
-        config, world, learner = self.config, self.world, self.learner
+        config, ranks = self.config, self.ranks
         start, last, stop_signal = self.claim.start, config.num_train_steps, 0
         with (
             deferred_stop() as stop,
-            Progress("Training", last, "steps", done=start, enabled=world.is_lead) as progress,
+            Progress("Training", last, "steps", done=start, enabled=ranks.is_rank_0) as progress,
         ):
             if start == 0:
                 self._measure_held_out(0)
-            window = _Window()
+            window, unread = _LogWindow(), []
             for step, batch in enumerate(batches, start + 1):
-                window.end_wait()
-                noise = self._noise(batch.observation.speed.shape, step)
-                losses = learner.backward(batch.observation, batch.targets, noise)
-                norm = learner.clip_gradients()
-                request = stop.number or signal.SIGHUP * world.orphaned
-                means, requested, save_failed = self._share(losses, request)
-                values = means | {"grad_norm": norm.item()}
-                if not np.isfinite(list(values.values())).all():
-                    self._diverged(step, values)
-                learning_rate = config.lr_schedule.at(step - 1, last)
-                learner.update(step, learning_rate)
-
-                window.add(values)
-                progress.advance(note=f"loss {values['loss']:.4f}")
-                stop_signal = 0 if step == last else requested
-                if step % config.log_interval == 0 or step == last:
+                window.waiting += window.lap()
+                request = stop.number or signal.SIGHUP * ranks.orphaned
+                unread.append(self.learner.train_step(batch, step))
+                request, save_failed = ranks.largest([request, int(self.saver.failed)])
+                stop_signal = 0 if step == last else request
+                logs, measures, saves = (
+                    step % interval == 0 or step == last
+                    for interval in (config.log_interval, config.eval_interval, config.save_interval)
+                )
+                saves = saves or bool(stop_signal or save_failed)
+                if logs or measures or saves:
+                    window.steps += self._read(unread, step)
+                    unread.clear()
+                window.working += window.lap()
+                progress.advance(note=f"loss {window.steps[-1]['loss']:.4f}" if window.steps else None)
+                if logs:
+                    learning_rate = config.lr_schedule.at(step - 1, last)
                     self._log(step, window.summary(config.batch_size) | {"learning_rate": learning_rate})
-                    window = _Window()
-                if step % config.eval_interval == 0 or step == last:
+                    window = _LogWindow()
+                if measures:
                     self._measure_held_out(step)
-                if step % config.save_interval == 0 or step == last or stop_signal or save_failed:
+                if saves:
                     self._save(step)
                 if stop_signal:
                     break
-                window.begin_wait()
-            world.on_lead(self.saver.wait)
+                window.lap()
+            ranks.on_rank_0(self.saver.wait)
         return stop_signal
 
-    def _share(self, losses: torch.Tensor, request: int) -> tuple[dict[str, float], int, bool]:
-        """One exchange a step: the batch's mean losses, any process's request to stop, and whether a save failed."""
-        flags = losses.new_tensor([request > 0, request, self.saver.failed])
-        *sums, asking, numbers, failed = self.world.sum(torch.cat([losses, flags])).tolist()
-        names = LOSS_NAMES if self.config.model.track_head_dim else LOSS_NAMES[:-1]
-        means = {name: total / self.config.batch_size for name, total in zip(names, sums, strict=False)}
-        return means, round(numbers / max(asking, 1)), failed > 0
-
-    def _noise(self, shape: Sequence[int], step: int) -> FlowNoise:
-        """This process's `shape` of noise that is drawn for all, so that the split between them changes nothing."""
-        rows, *speeds = shape
-        noise = batch_noise(self.config, (rows * self.world.size, *speeds), step)
-        return noise[self.world.rank * rows : (self.world.rank + 1) * rows]
-
-    def _held_out_loss(self, speed: float) -> float:
-        world, done, sums = self.world, 0, []
-        batches = list(self.loader.held_out(speed, self.config.eval_samples, rank=world.rank, world=world.size))
-        noise = self._noise([sum(len(batch.samples) for batch in batches)], _HELD_OUT_STEP)
-        for batch in batches:
-            rows = slice(done, done + len(batch.samples))
-            sums.append(self.learner.measure(batch.observation, batch.targets, noise[rows])[0])
-            done = rows.stop
-        return world.sum(torch.stack(sums).sum()).item() / (done * world.size)
+    def _read(self, results: list[torch.Tensor], newest_step: int) -> list[dict[str, float]]:
+        """The mean losses and the gradient's norm of each step that `results` holds, or an error if one diverged."""
+        table, names = torch.stack(results), ("loss", *self.learner.objective.weights)
+        rows = torch.cat([self.ranks.sum(table[:, :-1].contiguous()), table[:, -1:]], dim=1).tolist()
+        steps = []
+        for step, (*sums, norm) in enumerate(rows, newest_step - len(rows) + 1):
+            means = {name: total / self.config.batch_size for name, total in zip(names, sums, strict=True)}
+            steps.append(means | {"grad_norm": norm})
+            if not np.isfinite([*sums, norm]).all():
+                self._diverged(step, steps[-1])
+        return steps
 
     def _measure_held_out(self, step: int) -> None:
-        """The loss of the averaged weights, on the same frames with the same noise each time."""
-        if not self.loader.split.held_out:
+        """The loss of the EMA weights, on the same rows with the same noise each time."""
+        ranks, learner, losses = self.ranks, self.learner, {}
+        with learner.optimizer.ema_in_place():
+            for name, group in learner.objective.held_out(ranks.rank, ranks.world_size):
+                sums, rows = zip(*((learner.measure(batch)[0], len(batch)) for batch in group), strict=True)
+                total = ranks.sum(torch.stack(sums).sum()).item()
+                losses[f"held_out_loss/{name}"] = total / (sum(rows) * ranks.world_size)
+        if not losses:
             return
-        with self.learner.averaged():
-            by_speed = {f"held_out_loss/{speed:g}": self._held_out_loss(speed) for speed in self.config.eval_speeds}
-        mean = float(np.mean(list(by_speed.values())))
+        mean = float(np.mean(list(losses.values())))
         if not np.isfinite(mean):
             self._diverged(step, {"held_out_loss": mean})
-        self._log(step, {"held_out_loss": mean, **by_speed})
-        self.world.say(f"Step {step}: held-out loss {mean:.4f}")
+        self._log(step, {"held_out_loss": mean, **losses})
+        ranks.say(f"Step {step}: held-out loss {mean:.4f}")
 
     def _log(self, step: int, values: dict[str, float]) -> None:
         if self.metrics is not None:
             self.metrics.log(step, values)
 
     def _save(self, step: int) -> None:
-        self.world.on_lead(self.saver.wait)  # so that host memory never holds two snapshots
-        snapshot = self.learner.snapshot()
-        if self.world.is_lead:
+        self.ranks.on_rank_0(self.saver.wait)  # so that host memory never holds two snapshots
+        snapshot = self.learner.snapshot(with_frozen=self.ranks.on_rank_0(lambda: not self.saver.frozen_checksums))
+        if self.ranks.is_rank_0:
             self.saver.start(step, snapshot)
 
     def _diverged(self, step: int, values: dict[str, float]) -> None:
-        def report() -> None:
+        def report() -> NoReturn:
             self.saver.wait()
             shown = ", ".join(f"{name} {value:g}" for name, value in values.items())
             error = NonFiniteLossError(
@@ -143,31 +131,22 @@ class Loop:
             self.claim.refuse_restarts(str(error))
             raise error
 
-        self.world.on_lead(report)
+        self.ranks.on_rank_0(report)
 
 
 @dataclass
-class _Window:
-    """The steps since the last line of metrics. Its clock leaves out held-out measurements and saves."""
+class _LogWindow:
+    """The steps since the last line of metrics, with the seconds spent waiting for batches and working on them."""
 
     steps: list[dict[str, float]] = field(default_factory=list)
     waiting: float = 0.0
     working: float = 0.0
     mark: float = field(default_factory=time.perf_counter)
 
-    def _lap(self) -> float:
+    def lap(self) -> float:
+        """Seconds since the previous call."""
         previous, self.mark = self.mark, time.perf_counter()
         return self.mark - previous
-
-    def begin_wait(self) -> None:
-        self._lap()
-
-    def end_wait(self) -> None:
-        self.waiting += self._lap()
-
-    def add(self, values: dict[str, float]) -> None:
-        self.working += self._lap()
-        self.steps.append(values)
 
     def summary(self, batch_size: int) -> dict[str, float]:
         seconds = self.waiting + self.working

@@ -1,73 +1,99 @@
-"""What a run needs of each device's memory, and the cheapest way to make it fit."""
+"""What a run keeps in memory, and the search for the largest micro-batch that fits beside it."""
 
 import math
-from collections.abc import Iterator
+import resource
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import psutil
 import torch
 
+from robostage.core.distributed import local_world_size
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.train.configs import TrainConfig
-from robostage.train.model import Pi05, Pi05Config
 from robostage.train.training.options import RunOptions
 
-_USABLE_SHARE = 0.92  # the rest is for the driver, communication buffers and fragmentation
-_ESTIMATE_MARGIN = 1.2
-# Smaller pieces leave a GPU idle, which costs more than checkpointing's second forward pass.
-_SMALLEST_EFFICIENT_PIECE = 4
-_WAYS_TO_SHRINK = "any of --trainable expert, --precision bfloat16 and --ema-decay 0"
+_USABLE_SHARE = 0.92  # the rest is for communication buffers and fragmentation
+# A step that takes less than this share of the memory leaves room to try one that takes much more.
+_ROOMY_SHARE = 0.75
+# Smaller micro-batches leave a GPU idle, which costs more than checkpointing's second forward pass.
+_SMALLEST_EFFICIENT_MICRO_BATCH = 4
+_WAYS_TO_SHRINK = "any of --trainable lora, --precision bfloat16 and --ema-decay 0"
 
 
 @dataclass(frozen=True)
-class Devices:
-    """`count` processes, `per_node` of them on a node, each with `memory` bytes of a "cpu" or "cuda" device."""
+class StepPlan:
+    """How a rank works through its share of a batch. No choice here changes the update, but for rounding."""
 
-    kind: str
-    memory: int
-    count: int = 1
-    per_node: int = 1
-
-
-@dataclass(frozen=True)
-class SampleShape:
-    cameras: int
-    text_tokens: int
-    speeds: int = 1
+    micro_batch: int
+    checkpointing: bool = False
+    gather_once: bool = False
+    """Whether FSDP keeps whole weights and gradients through a step, and so gathers and reduces them only once."""
 
 
 @dataclass(frozen=True)
-class MemoryPlan:
-    """`parts` are bytes on each device. `shards` is 1 unless FSDP splits the model."""
+class Trial:
+    """Bytes of a device that a trial step took at its peak, and that it still held with its gradients at the end."""
 
-    devices: Devices
-    shards: int
-    piece_size: int
-    pieces: int
-    checkpointing: bool
+    peak: float
+    held: float = 0.0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The sizes that follow from the parameters alone. `trained` and `frozen` are bytes, before any sharding."""
+
     parameters: int
     trained_parameters: int
-    parts: dict[str, int]
-    weights_file_bytes: int
-    state_file_bytes: int
+    trained: int
+    frozen: int
+    ema: int
+
+    @classmethod
+    def of(cls, model: torch.nn.Module, config: TrainConfig) -> Self:
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        count, size = sum(weight.numel() for weight in trained), sum(weight.nbytes for weight in trained)
+        return cls(
+            parameters=sum(weight.numel() for weight in model.parameters()),
+            trained_parameters=count,
+            trained=size,
+            frozen=sum(weight.nbytes for weight in model.parameters()) - size,
+            ema=0 if config.ema_decay is None else 4 * count,
+        )
 
     @property
-    def total(self) -> int:
-        return sum(self.parts.values())
+    def resident(self) -> int:
+        """Weights, gradients, AdamW's two moments and the EMA."""
+        return self.frozen + 4 * self.trained + self.ema
+
+    @property
+    def weights_file(self) -> int:
+        return self.ema or self.trained
+
+    @property
+    def state_file(self) -> int:
+        return self.trained * (3 if self.ema else 2)
+
+    @property
+    def gathered(self) -> int:
+        """The most that `StepPlan.gather_once` adds: whole weights, and whole float32 gradients."""
+        return self.frozen + self.trained + 4 * self.trained_parameters
 
     def describe(self) -> str:
-        layout = f"FSDP over {self.shards}" if self.shards > 1 else "DDP" if self.devices.count > 1 else "one process"
-        parts = ", ".join(f"{name} {_size(size)}" for name, size in self.parts.items() if size)
+        once = f"; {gigabytes(self.frozen)} of frozen weights are saved once" if self.frozen else ""
         return (
             f"Model: {self.parameters:,} parameters, {self.trained_parameters:,} of them trained\n"
-            f"Each step: {self.devices.count} x {self.devices.kind} ({layout}), {self.pieces} x {self.piece_size} "
-            f"samples each, activation checkpointing {'on' if self.checkpointing else 'off'}\n"
-            f"Memory plan: about {_size(self.total)} of each device's {_size(self.devices.memory)} ({parts})\n"
-            f"Each save: {_size(self.weights_file_bytes)} of weights, and {_size(self.state_file_bytes)} of training "
-            "state that only the newest keeps"
+            f"Each save: {gigabytes(self.weights_file)} of weights, and {gigabytes(self.state_file)} of training state "
+            f"that only the newest keeps{once}"
         )
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def host_memory() -> int:
@@ -79,139 +105,120 @@ def host_memory() -> int:
         return total
 
 
-def require_room_to_save(plan: MemoryPlan, memory: int) -> None:
-    """A save is copied to the lead's host memory. Without room there, the first one would kill the run."""
-    if (needed := plan.weights_file_bytes + plan.state_file_bytes) > memory:
+def device_memory(device: torch.device) -> int:
+    """What this process can use of `device`: on a GPU, what the driver and other processes have left."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return host_memory() // local_world_size()
+
+
+def measure_memory(device: torch.device, work: Callable[[], object]) -> Trial:
+    """On a CPU, the peak is that of the whole process so far."""
+    if device.type != "cuda":
+        work()
+        return Trial(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    work()
+    return Trial(torch.cuda.max_memory_allocated(device), torch.cuda.memory_allocated(device))
+
+
+def require_room(footprint: Footprint, device: torch.device, capacity: int, shards: int) -> None:
+    """Refuse, before the model is loaded, a run that cannot fit whatever its micro-batch."""
+    if footprint.resident // shards > capacity:
         raise SettingsError(
-            f"A save passes through {_size(needed)} of host memory, and this machine has {_size(memory)}.",
+            f"This run does not fit: its weights, gradients, AdamW and EMA take "
+            f"{gigabytes(footprint.resident / shards)} of each device, which has {gigabytes(capacity)}.",
+            f"Use more GPUs, or {_WAYS_TO_SHRINK}.",
+        )
+    saved = footprint.weights_file + footprint.state_file + footprint.frozen * (device.type != "cpu")
+    if saved > (memory := host_memory()):
+        raise SettingsError(
+            f"A save passes through {gigabytes(saved)} of host memory, and this machine has {gigabytes(memory)}.",
             f"Ask for more memory, or use {_WAYS_TO_SHRINK}.",
         )
 
 
 @contextmanager
-def explained_out_of_memory(plan: MemoryPlan) -> Iterator[None]:
+def explained_out_of_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise RobostageError(
-            f"The GPU ran out of memory with {plan.piece_size} samples at a time. torch says: {error}\n",
-            f"Check that nothing else uses it, then add --gradient-accumulation {2 * plan.pieces} or "
-            "--activation-checkpointing. Neither changes the result, and the run resumes from what it saved.",
+            f"The GPU ran out of memory. torch says: {error}\n",
+            "Check that nothing else uses it, then raise --gradient-accumulation or add --activation-checkpointing. "
+            "Neither changes the result, and the run resumes from what it saved. "
+            f"For a new run, use {_WAYS_TO_SHRINK}.",
         ) from error
 
 
-def _size(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-
-
-def plan_memory(config: TrainConfig, options: RunOptions, devices: Devices, sample: SampleShape) -> MemoryPlan:
-    """Choose whatever `options` leaves open: sharding, accumulation and checkpointing."""
-    with torch.device("meta"):
-        model = Pi05(config.model)
-    model.set_trainable(config.trainable)
-    total = sum(parameter.numel() for parameter in model.parameters())
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    in_layers = sum(parameter.numel() for layer in model.layers() for parameter in layer.parameters())
-    stored = 2 if config.precision == "bfloat16" else 4
-    average = 0 if config.ema_decay is None else 4 * trained
-    shards = _shards(config, options, devices)
-    parts = {
-        "weights": stored * total // shards,
-        "gradients": stored * trained // shards,
-        "AdamW": 2 * stored * trained // shards,
-        "EMA": average // shards,
-        # Mostly the token embedding, whose gradient is made whole before it is added or sharded.
-        "working copies": stored * (total - in_layers) * ((shards > 1) + (config.trainable == "all")),
-    }
-    room = devices.memory * _USABLE_SHARE - sum(parts.values())
-    # Autocast keeps the bf16 copy of each weight for the backward pass. FSDP and checkpointing make them anew.
-    casts = 2 * (in_layers if config.trainable == "all" else trained) * (config.precision == "mixed" and shards == 1)
-    per_sample = {on: activation_bytes(config, sample, checkpointing=on) for on in (False, True)}
-    fitting = {on: int((room - casts * (not on)) // (per_sample[on] * _ESTIMATE_MARGIN)) for on in (False, True)}
-
-    share = config.batch_size // devices.count
-    if (options.gradient_accumulation or 1) > share:
-        raise SettingsError(
-            f"--gradient-accumulation is {options.gradient_accumulation}, and each process has {share} samples a step.",
-            "Lower it, or raise --batch-size.",
-        )
-    asked = math.ceil(share / options.gradient_accumulation) if options.gradient_accumulation else None
-    checkpointing = options.activation_checkpointing
-    if checkpointing is None:
-        checkpointing = fitting[False] < (asked or min(share, _SMALLEST_EFFICIENT_PIECE))
-    piece_size = asked or math.ceil(share / math.ceil(share / max(fitting[checkpointing], 1)))
-    parts["working copies"] += casts * (not checkpointing)
-    parts["activations"] = piece_size * per_sample[checkpointing]
-    plan = MemoryPlan(
-        devices=devices,
-        shards=shards,
-        piece_size=piece_size,
-        pieces=math.ceil(share / piece_size),
-        checkpointing=checkpointing,
-        parameters=total,
-        trained_parameters=trained,
-        parts=parts,
-        weights_file_bytes=stored * (total - trained) + (average or stored * trained),
-        state_file_bytes=stored * trained * (3 if average else 2),
-    )
-    # Activations are an estimate, so they alone never stop a run.
-    if plan.total - parts["activations"] > devices.memory:
-        raise SettingsError(
-            f"This run does not fit its devices.\n{plan.describe()}\n",
-            f"Use more GPUs, or {_WAYS_TO_SHRINK}.",
-        )
-    return plan
-
-
-def _shards(config: TrainConfig, options: RunOptions, devices: Devices) -> int:
-    worth_it = devices.kind == "cuda" and not config.model.is_tiny
+def shard_count(config: TrainConfig, options: RunOptions, device: torch.device, world_size: int) -> int:
+    # With most weights frozen there is little state to shard, and DDP never has to gather them.
+    worth_it = device.type == "cuda" and not config.model.is_tiny and config.trainable == "all"
     if options.strategy == "ddp" or (options.strategy == "auto" and not worth_it):
         return 1
     # Shard within a node, where the links are fast, and keep a replica on each node.
-    return devices.per_node if devices.per_node > 1 and devices.count % devices.per_node == 0 else devices.count
+    per_node = local_world_size()
+    return per_node if per_node > 1 and world_size % per_node == 0 else world_size
 
 
-def activation_bytes(config: TrainConfig, sample: SampleShape, *, checkpointing: bool) -> int:
-    """An estimate of what one sample keeps for the backward pass, at its peak."""
-    model = config.model
-    stacks = _layer_stacks(model, sample, value=4 if config.precision == "float32" else 2)
-    learns_in_prefix = config.trainable == "all" or (
-        config.trainable == "expert" and model.speed_integration == "soft_prompt"
-    )
-    recorded = (config.trainable == "all", learns_in_prefix, True)
-    kept = sum(
-        depth * (inputs if checkpointing else inside)
-        for (depth, inputs, inside), is_recorded in zip(stacks, recorded, strict=True)
-        if is_recorded
-    )
-    return kept + 2 * max(inside for _, _, inside in stacks)  # one layer at work, and its gradients
+def micro_batch_sizes(share: int, accumulation: int | None) -> list[int]:
+    """The sizes to choose from, smallest first, for a rank that has `share` samples a step."""
+    if (accumulation or 1) > share:
+        raise SettingsError(
+            f"--gradient-accumulation is {accumulation}, and each process has {share} samples a step.",
+            "Lower it, or raise --batch-size.",
+        )
+    return sorted({math.ceil(share / count) for count in ([accumulation] if accumulation else range(1, share + 1))})
 
 
-def _layer_stacks(model: Pi05Config, sample: SampleShape, value: int) -> list[tuple[int, int, int]]:
-    """For the vision, prefix and expert layers: how many, the bytes of one's input, and the bytes that one keeps."""
-    vision = model.vision
-    patches = sample.cameras * vision.tokens_per_image
-    prefix = patches + sample.text_tokens + model.soft_prompt_p * (model.speed_integration == "soft_prompt")
-    expert = sample.speeds * model.action_horizon * (2 if model.track_head_dim else 1)
-    keys = 2 * model.kv_heads * model.head_dim * value
+def find_plan(
+    trial: Callable[[StepPlan], Trial],
+    sizes: list[int],
+    capacity: int,
+    *,
+    checkpointing: bool | None,
+    gathered: int | None,
+    can_overflow: bool,
+) -> tuple[StepPlan, Trial]:
+    """Try steps from the most frugal one up, and return the quickest that fits, with what it took.
 
-    def gemma(width: int, mlp_width: int) -> int:
-        return 16 * width + value * (5 * width + 4 * mlp_width + 3 * model.heads * model.head_dim) + keys
+    Args:
+        checkpointing: None leaves the choice to the search.
+        gathered: The bytes that `gather_once` would add, or None if it is not to be tried.
+        can_overflow: Whether `trial` survives running out of memory. Among several ranks it cannot, since the others
+            would wait for ever in a collective, so a step is tried only if the one before says that it will fit.
+    """
+    limit, roomy = _USABLE_SHARE * capacity, _ROOMY_SHARE * capacity
+    plan = StepPlan(sizes[0], checkpointing is not False)
+    used = trial(plan)
+    if math.isinf(used.peak):
+        raise torch.OutOfMemoryError(f"not even {sizes[0]} samples at a time fit in {gigabytes(capacity)}")
 
-    return [
-        (
-            vision.depth,
-            patches * 4 * vision.width,
-            patches * (8 * vision.width + value * (8 * vision.width + 2 * vision.mlp_width)),
-        ),
-        (
-            model.depth,
-            prefix * (4 * model.prefix_width + keys),
-            prefix * gemma(model.prefix_width, model.prefix_mlp_width),
-        ),
-        (
-            model.depth,
-            expert * 4 * model.expert_width,
-            expert * gemma(model.expert_width, model.expert_mlp_width) + prefix * (keys + expert * model.heads * value),
-        ),
-    ]
+    def improved(candidate: StepPlan) -> bool:
+        nonlocal plan, used
+        if fits := (result := trial(candidate)).peak <= limit:
+            plan, used = candidate, result
+        return fits
+
+    def grow() -> None:
+        while True:
+            # This counts what does not grow with the samples too, so it errs on the safe side.
+            per_sample = (used.peak - used.held) / plan.micro_batch
+            larger = [size for size in sizes if size > plan.micro_batch]
+            safe = [size for size in larger if used.held + size * per_sample <= limit]
+            if not (candidates := safe or larger[: int(can_overflow)]):
+                return
+            if not improved(replace(plan, micro_batch=candidates[-1])):
+                return
+
+    if gathered is not None and used.peak + gathered <= roomy:
+        improved(replace(plan, gather_once=True))
+    frugal = plan, used
+    if checkpointing is None and (can_overflow or used.peak <= roomy) and improved(replace(plan, checkpointing=False)):
+        grow()
+        if plan.micro_batch >= min(sizes[-1], _SMALLEST_EFFICIENT_MICRO_BATCH):
+            return plan, used
+        plan, used = frugal
+    grow()
+    return plan, used

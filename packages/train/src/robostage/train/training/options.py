@@ -8,7 +8,7 @@ from robostage.core.errors import SettingsError, choices_hint
 
 DEVICES = ("auto", "cpu", "cuda")
 STRATEGIES = ("auto", "ddp", "fsdp")
-COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+COMPILE_MODES = ("auto", "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 _MOST_WORKERS = 8
 
@@ -36,11 +36,13 @@ class RunOptions:
     strategy: str = "auto"
     gradient_accumulation: int | None = None
     activation_checkpointing: bool | None = None
-    compile_mode: str | None = None
+    compile_mode: str | None = "auto"
     num_workers: int | None = None
     keep_checkpoints: int = 3
     wandb_enabled: bool = True
     project_name: str = "robostage"
+    fast_paths: bool = True
+    fit_warmup: bool = True
 
     def __post_init__(self) -> None:
         for name in ("project_root", "pytorch_weight_path"):
@@ -60,6 +62,11 @@ class RunOptions:
         for name, least in (("gradient_accumulation", 1), ("num_workers", 0), ("keep_checkpoints", 0)):
             if (count := getattr(self, name)) is not None and count < least:
                 raise SettingsError(f"--{name.replace('_', '-')} is {count}.", f"It must be {least} or more.")
+
+    def chosen_compile_mode(self, *, worth_it: bool) -> str | None:
+        if self.compile_mode != "auto":
+            return self.compile_mode
+        return "default" if worth_it and self.fast_paths else None
 
     def loader_workers(self, *, on_gpu: bool, processes: int) -> int:
         """Loader threads for each of a node's `processes`."""

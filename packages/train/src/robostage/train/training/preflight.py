@@ -10,14 +10,17 @@ from robostage.core.devices import choose_device
 from robostage.core.errors import SettingsError
 from robostage.core.fingerprints import bytes_fingerprint, to_jsonable
 from robostage.train.checkpoint import TOKENIZER_FOLDER, Checkpoint, run_folder, saved_steps
-from robostage.train.configs import TrainConfig
-from robostage.train.data import Demonstrations, Loader, Statistics, Transforms
+from robostage.train.configs import CONFIG_NAMES, TrainConfig, get_config
+from robostage.train.data import DataConfig, Demonstrations, Loader, Statistics, Transforms
 from robostage.train.model import BaseWeights, check_base_weights
+from robostage.train.objectives import objective_class
+from robostage.train.objectives.base import Objective
 from robostage.train.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
 from robostage.train.tracks import CalibrationSet, read_calibrations
 from robostage.train.training.options import RunOptions
 
 _SAMPLED_PLACES, _SAMPLED_BYTES = 64, 4096
+_WARMUP_PARTS = 3  # the LIBERO presets warm up for a third of their own length, the most of any
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Inputs:
     loader: Loader
     base: BaseWeights | None
     calibrations: CalibrationSet | None
+    objective: Objective[Any]
 
     def identity(self) -> dict[str, Any]:
         """What makes this the same run as one that saved a checkpoint."""
@@ -47,7 +51,9 @@ class Inputs:
         config, base, split = self.config, self.base, self.loader.split
         notes = [
             f"Data: {self.demos.describe()}",
-            f"Episodes held out: {len(split.held_out)}. Speed integration: {config.model.speed_integration}.",
+            f"Episodes held out: {len(split.held_out)}. Speed integration: {config.model.speed_integration}. "
+            f"State input: {'on' if config.model.state_input else 'off'}.",
+            _describe_warmup(config),
             *(f"Warning: {warning}" for warning in self.loader.warnings),
         ]
         if config.model.is_tiny:
@@ -62,6 +68,37 @@ class Inputs:
                 if names:
                     notes.append(f"{fate}: {', '.join(sorted({name.split('.')[0] for name in names}))}")
         return notes
+
+
+def _preset_warmup(config: TrainConfig) -> int | None:
+    return get_config(config.name).lr_schedule.warmup_steps if config.name in CONFIG_NAMES else None
+
+
+def _describe_warmup(config: TrainConfig) -> str:
+    warmup, steps, preset = config.lr_schedule.warmup_steps, config.num_train_steps, _preset_warmup(config)
+    if warmup >= steps:
+        return f"Warning: the run's {steps} steps end within its warm-up of {warmup} (--lr-schedule.warmup-steps)."
+    changed = "" if preset in (None, warmup) else f", in place of the config's {preset}"
+    return f"Warm-up: {warmup} of {steps} steps{changed}."
+
+
+def _fitted_warmup(config: TrainConfig, options: RunOptions, recorded: TrainConfig | None) -> TrainConfig:
+    """A warm-up that the user left to the preset shrinks to fit a short new run. A resumed run keeps its own."""
+    schedule = config.lr_schedule
+    if not options.fit_warmup or schedule.warmup_steps != _preset_warmup(config):
+        return config
+    fitted = min(schedule.warmup_steps, config.num_train_steps // _WARMUP_PARTS)
+    steps = recorded.lr_schedule.warmup_steps if recorded else fitted
+    return replace(config, lr_schedule=replace(schedule, warmup_steps=steps))
+
+
+def _with_recorded_conventions(demos: Demonstrations, asked: DataConfig, recorded: DataConfig) -> Demonstrations:
+    """What the user left to be worked out from the data stays as the run recorded it, even if that was "unknown"."""
+    names = [name for name in ("action_space", "gripper_columns") if getattr(asked, name) is None]
+    changes = {name: getattr(recorded, name) for name in names}
+    if asked.action_space is None and recorded.action_space is None:
+        changes["action_limit"] = asked.action_limit
+    return replace(demos, config=replace(demos.config, **changes))
 
 
 def training_device(config: TrainConfig, options: RunOptions) -> str:
@@ -85,18 +122,22 @@ def check_batch(config: TrainConfig, processes: int) -> None:
 
 
 def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations, statistics: Statistics) -> Inputs:
-    config = replace(config, data=demos.config)
     run_dir = run_folder(options.project_root, config.name, options.exp_name)
-    resumable = not options.overwrite and bool(saved_steps(run_dir))
-    base = _base_weights(config, options, run_dir, resumable)
-    nearby = [Checkpoint.open(run_dir).tokenizer_path] if resumable else []
+    # torchrun restarts a run with the same --overwrite, and the run then resumes; its settings come out the same.
+    saved = Checkpoint.open(run_dir) if not options.overwrite and saved_steps(run_dir) else None
+    if saved is not None and config.data.speeds == saved.config.data.speeds:
+        demos = _with_recorded_conventions(demos, config.data, saved.config.data)
+    config = _fitted_warmup(replace(config, data=demos.config), options, saved.config if saved else None)
+    base = _base_weights(config, options, run_dir, resumable=saved is not None)
+    nearby = [saved.tokenizer_path] if saved else []
     nearby += [base.file.parent / TOKENIZER_FOLDER, base.file.parent] if base else []
     found = next((folder for folder in nearby if (folder / TOKENIZER_FILE).is_file()), None)
     tokenizer = load_tokenizer(config.model, options.tokenizer or found)
     transforms = Transforms(config.data, config.model, statistics, tokenizer)
     loader = Loader(demos, transforms, batch_size=config.batch_size, seed=config.seed, eval_speeds=config.eval_speeds)
     calibrations = read_calibrations(demos.source.path) if config.data.query_points else None
-    return Inputs(config, demos, statistics, tokenizer, loader, base, calibrations)
+    objective = objective_class(config.objective_name)(config, loader)
+    return Inputs(config, demos, statistics, tokenizer, loader, base, calibrations, objective)
 
 
 def _base_weights(config: TrainConfig, options: RunOptions, run_dir: Path, resumable: bool) -> BaseWeights | None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from robostage.core.errors import RobostageError, SettingsError, abridge
-from robostage.core.files import read_json, remove_partials, write_json
-from robostage.core.fingerprints import differences
+from robostage.core.errors import RobostageError
+from robostage.core.files import read_json, write_json
+from robostage.core.outputs import check_version, require_same_settings
 from robostage.core.progress import say
-from robostage.train.checkpoint import METRICS_FILE, Checkpoint, require_known_version, saved_steps
+from robostage.train.checkpoint import METRICS_FILE, STATE_FILE, Checkpoint, CheckpointError, saved_steps
+from robostage.train.model.config import FROZEN_FILE
 
-LOCK_FILE = ".lock"
 _RECORD_FILE = ".launch.json"
 _RECORD_VERSION = 1
 
@@ -32,6 +32,12 @@ def discard(folder: Path) -> None:
         shutil.rmtree(folder.rename(folder.with_name(f".partial-{folder.name}")))
 
 
+def drop_old_states(run_dir: Path) -> None:
+    """Only the newest step keeps its optimiser, which is three times the size of its weights."""
+    for step in saved_steps(run_dir)[:-1]:
+        (run_dir / str(step) / STATE_FILE).unlink(missing_ok=True)
+
+
 @dataclass(frozen=True)
 class Claim:
     """What a launch will do with its locked folder: clear it, resume from `resumed`, or just start."""
@@ -48,7 +54,8 @@ class Claim:
 
     def bytes_to_clear(self) -> int:
         folders = [folder for folder in step_folders(self.run_dir) if self.clears and not folder.is_symlink()]
-        return sum(file.lstat().st_size for folder in folders for file in folder.rglob("*"))
+        frozen = list(self.run_dir.glob(FROZEN_FILE)) if self.clears else []
+        return sum(file.lstat().st_size for file in (*frozen, *(file for each in folders for file in each.rglob("*"))))
 
     def begin(self) -> None:
         """Clear the folder if that is due. This comes last, once nothing else can go wrong with the launch."""
@@ -58,7 +65,8 @@ class Claim:
             say(f"--overwrite: deleting the checkpoints in {self.run_dir}.")
         for folder in folders:
             discard(folder)
-        (self.run_dir / METRICS_FILE).unlink(missing_ok=True)
+        for name in (METRICS_FILE, FROZEN_FILE):
+            (self.run_dir / name).unlink(missing_ok=True)
         self.record(cleared=True)
 
     def refuse_restarts(self, reason: str) -> None:
@@ -74,11 +82,11 @@ def claim_folder(
     run_dir: Path, identity: Mapping[str, Any], *, overwrite: bool, launch_ids: Sequence[str], is_restart: bool
 ) -> Claim:
     """Decide how a launch starts. The caller holds the folder's lock."""
-    remove_partials(run_dir)
     path = run_dir / _RECORD_FILE
     record = read_json(path) if path.exists() else {}
-    require_known_version(path, record.get("format_version", _RECORD_VERSION), _RECORD_VERSION)
-    # torchrun counts restarts per node, and not those that follow a change of members, so launches have names too.
+    check_version(path, record.get("format_version", _RECORD_VERSION), _RECORD_VERSION, CheckpointError)
+    # --overwrite must not clear the folder again when torchrun restarts its workers. torchrun does not count a restart
+    # that follows a node joining or leaving, so the folder also records which launches it has seen.
     earlier = record.get("launches", ())
     seen_before = not set(earlier).isdisjoint(launch_ids)
     if seen_before and record["failure"]:
@@ -87,6 +95,8 @@ def claim_folder(
     if overwrite and not clears:
         say("This is a restart, so --overwrite clears nothing and the run resumes.")
     resumed = None if clears else checkpoint_to_resume(run_dir, identity)
+    if resumed:
+        drop_old_states(run_dir)  # a kill may have come just after a save
     launches = tuple(sorted({*launch_ids, *(earlier if seen_before else ())}))
     made = Claim(run_dir, resumed.run_id if resumed else uuid.uuid4().hex[:12], launches, clears, resumed)
     if overwrite:
@@ -110,11 +120,11 @@ def checkpoint_to_resume(run_dir: Path, identity: Mapping[str, Any]) -> Checkpoi
     saved = {**checkpoint.identity, **checkpoint.config.learning_settings()}
     if identity["base_weights"] is None:
         saved["base_weights"] = None  # a run that has begun has no more need of them
-    changes = differences(saved, identity)
-    if changes:
-        raise SettingsError(
-            f"{checkpoint.path} was trained with other settings or data, so it cannot be resumed:{abridge(changes)}",
-            "Undo the change, choose another --exp-name or --project-root, or start again with --overwrite "
-            "(for ablate, --train-mode overwrite).",
-        )
+    require_same_settings(
+        checkpoint.path,
+        saved,
+        identity,
+        "It cannot be resumed like this. Undo the change, choose another --exp-name or --project-root, or start again "
+        "with --overwrite (for ablate, --train-mode overwrite).",
+    )
     return checkpoint

@@ -1,34 +1,40 @@
 """Writes checkpoints in the background, whole or not at all, and drops old ones only afterwards."""
 
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from robostage.core.errors import RobostageError
-from robostage.core.files import atomic_folder
+from robostage.core.files import atomic_file, atomic_folder
 from robostage.train.checkpoint import STATE_FILE, WEIGHTS_FILE, saved_steps
-from robostage.train.training.run_folder import discard
+from robostage.train.model.config import FROZEN_FILE
+from robostage.train.model.weight_files import checksum, is_finite, require_disk_space, write_tensors
+from robostage.train.training.run_folder import discard, drop_old_states
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Whole tensors in host memory, which training no longer touches."""
+    """Whole tensors in host memory, which training no longer changes. `frozen` is empty once it has been saved."""
 
     weights: dict[str, torch.Tensor]
     state: dict[str, torch.Tensor]
+    frozen: dict[str, torch.Tensor]
 
 
 class Saver:
-    """`describe(folder, step)` writes a checkpoint's small files. `keep` is how many stay; 0 is all."""
+    """`describe(folder, step)` writes a checkpoint's small files. `keep` is how many stay; 0 is all.
 
-    def __init__(self, run_dir: Path, keep: int, describe: Callable[[Path, int], None]) -> None:
+    `frozen_checksums` describes the run's file of frozen weights, and is empty until there is one.
+    """
+
+    def __init__(
+        self, run_dir: Path, keep: int, describe: Callable[[Path, int], None], frozen_checksums: Mapping[str, int]
+    ) -> None:
+        self.frozen_checksums = frozen_checksums
         self._run_dir, self._keep, self._describe = run_dir, keep, describe
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[None] | None = None
@@ -57,43 +63,31 @@ class Saver:
         steps = saved_steps(self._run_dir)
         return f"The checkpoint {self._run_dir / str(steps[-1])} is intact." if steps else "No step had been saved."
 
-    def drop_old_states(self) -> None:
-        for step in saved_steps(self._run_dir)[:-1]:
-            (self._run_dir / str(step) / STATE_FILE).unlink(missing_ok=True)
-
     def _write(self, step: int, snapshot: Snapshot) -> None:
-        files = {WEIGHTS_FILE: snapshot.weights, STATE_FILE: snapshot.state}
         for name, tensor in (*snapshot.weights.items(), *snapshot.state.items()):
-            if not tensor.isfinite().all():
+            if not is_finite(tensor):
                 raise RobostageError(
                     f"At step {step}, {name} is not finite, so that step was not saved.",
                     "Earlier checkpoints are intact. Try a lower --lr-schedule.peak-lr.",
                 )
-        require_space(self._run_dir, sum(tensor.nbytes for tensors in files.values() for tensor in tensors.values()))
+        parts = (snapshot.weights, snapshot.state, snapshot.frozen)
+        require_space(self._run_dir, sum(tensor.nbytes for tensors in parts for tensor in tensors.values()))
+        if snapshot.frozen:
+            with atomic_file(self._run_dir / FROZEN_FILE) as partial:
+                write_tensors(partial, snapshot.frozen)
+            self.frozen_checksums = {name: checksum(tensor) for name, tensor in snapshot.frozen.items()}
         with atomic_folder(self._run_dir / str(step)) as folder:
-            for name, tensors in files.items():
-                try:
-                    save_file(tensors, folder / name, metadata={"format": "pt"})
-                except SafetensorError as error:
-                    raise RobostageError(
-                        f"Step {step} could not be saved in {self._run_dir}: {error}.",
-                        "Earlier checkpoints are intact. Check the disk, then run the same command again.",
-                    ) from error
-                # safetensors makes its files private, whatever the umask.
-                (folder / name).chmod(folder.stat().st_mode & 0o666)
+            write_tensors(folder / WEIGHTS_FILE, snapshot.weights, self.frozen_checksums)
+            write_tensors(folder / STATE_FILE, snapshot.state)
             self._describe(folder, step)
-        self.drop_old_states()
+        drop_old_states(self._run_dir)
         for old in saved_steps(self._run_dir)[: -self._keep] if self._keep else ():
             discard(self._run_dir / str(old))
 
 
 def require_space(run_dir: Path, needed: int) -> None:
-    free = shutil.disk_usage(run_dir).free
-    if free < needed:
-        raise RobostageError(
-            f"The checkpoints in {run_dir} need {needed / 1e9:.3g} GB more, and its disk has {free / 1e9:.3g} GB free.",
-            "Free some space, lower --keep-checkpoints, or choose another --project-root. Nothing saved was touched.",
-        )
+    remedy = "Free some space, lower --keep-checkpoints, or choose another --project-root. Nothing saved was touched."
+    require_disk_space(run_dir, needed, remedy)
 
 
 def space_for_run(weights: int, state: int, *, saved: int, to_save: int, keep: int) -> int:

@@ -1,0 +1,63 @@
+"""Cloning the demonstrations' actions by flow matching."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor, nn
+
+from robostage.train.model import FlowNoise, Observation, Targets
+from robostage.train.objectives.base import Objective, step_generator
+
+_HELD_OUT_STEP = 0  # training counts from 1, so no training step has this one's noise
+
+
+@dataclass(frozen=True)
+class FlowBatch:
+    observation: Observation
+    targets: Targets
+    noise: FlowNoise
+
+    def __len__(self) -> int:
+        return len(self.noise.time)
+
+    def __getitem__(self, rows: slice) -> Self:
+        return type(self)(self.observation[rows], self.targets[rows], self.noise[rows])
+
+
+def mean_over_speeds(loss: Tensor) -> Tensor:
+    """With a shared prefix, a row has a chunk at every speed."""
+    return loss.reshape(len(loss), -1).mean(dim=1)
+
+
+class FlowMatching(Objective[FlowBatch]):
+    @property
+    def weights(self) -> Mapping[str, float]:
+        return {"action_loss": self.config.action_loss_weight}
+
+    def batch(self, step: int, rank: int, world_size: int) -> FlowBatch:
+        batch = self.loader.batch(step - 1, rank, world_size)
+        noise = self._noise(batch.observation.speed.shape, step, rank, world_size)
+        return FlowBatch(batch.observation, batch.targets, noise)
+
+    def held_out(self, rank: int, world_size: int) -> Iterator[tuple[str, list[FlowBatch]]]:
+        for speed in self.config.eval_speeds if self.loader.split.held_out else ():
+            loaded = list(self.loader.held_out(speed, self.config.eval_samples, rank=rank, world=world_size))
+            noise = self._noise([sum(len(batch.samples) for batch in loaded)], _HELD_OUT_STEP, rank, world_size)
+            batches = []
+            for batch in loaded:
+                batches.append(FlowBatch(batch.observation, batch.targets, noise[: len(batch.samples)]))
+                noise = noise[len(batch.samples) :]
+            yield f"{speed:g}", batches
+
+    def losses(self, model: nn.Module, batch: FlowBatch) -> Mapping[str, Tensor]:
+        return {"action_loss": mean_over_speeds(model(batch.observation, batch.targets, batch.noise).actions)}
+
+    def _noise(self, shape: Sequence[int], step: int, rank: int, world_size: int) -> FlowNoise:
+        """This rank's rows of noise that is drawn for all ranks, so that the number of ranks changes nothing."""
+        rows, *speeds = shape
+        noise = FlowNoise.draw(self.config.model, (rows * world_size, *speeds), step_generator(self.config.seed, step))
+        return noise[rank * rows : (rank + 1) * rows]
+
+
+OBJECTIVE = FlowMatching
