@@ -3,7 +3,7 @@
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help setup demo demo-eval preprocess train eval report inspect pbrl study doctor images \
-        test test-containers test-install lint lint-containers bench parity pins
+        test test-containers test-install lint lint-containers bench gpu-check parity pins
 
 OUT ?= outputs
 EXP ?= range_wide
@@ -128,6 +128,10 @@ lint-containers: ## Check the Dockerfile, both Compose variants and the shell sc
 bench: ## Measure the documented figures beside their baselines (ONLY=pbrl,loader)
 	@tools/setup.sh --if-needed
 	$(BIN)/python -m benchmarks $(ONLY)
+
+gpu-check: ## Test and time the GPU paths beside plain eager ones, into OUT/gpu-check.json. Needs no download
+	@tools/setup.sh --if-needed
+	$(BIN)/python -m benchmarks.gpu_check --out $(out)/gpu-check.json $(ARGS)
 
 parity: ## Compare full-size PI0.5 with lerobot's, in loss and actions. Needs 20 GB of memory
 	@tools/setup.sh --if-needed

@@ -5,8 +5,8 @@ import sys
 import time
 from pathlib import Path
 
-# It needs most of a 24 GB machine, so it has its own target.
-_NOT_BY_DEFAULT = ("train_full_size_parity",)
+# These need most of a 24 GB machine, or a GPU, so they run only when they are named.
+_NOT_BY_DEFAULT = ("train_full_size_parity", "train_full_size_lora", "gpu_check")
 
 
 def main(words: list[str]) -> None:

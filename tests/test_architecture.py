@@ -12,13 +12,6 @@ PACKAGES = Path(__file__).parents[1] / "packages"
 MAY_IMPORT = {"core": set(), "sim": {"core"}, "preprocess": {"core"}, "train": {"core", "sim"}, "pbrl": {"core"}}
 
 
-# Imports that break the two rules below and are being removed. Nothing may be added here.
-KNOWN_VIOLATIONS = {
-    ("robostage.train.ablation.jobs", "robostage.train.commands._data_options"),
-    ("robostage.train.ablation.jobs", "robostage.train.commands.run"),
-}
-
-
 @functools.cache
 def import_graph():
     """Each of our modules, with those of ours that it imports anywhere: at the top, in a function or for types."""
@@ -36,7 +29,7 @@ def import_graph():
                 names = (f"{node.module}.{alias.name}" for alias in node.names)
                 graph[module] |= {name if name in files else node.module for name in names}
     return {
-        module: {name for name in imported & files.keys() if (module, name) not in KNOWN_VIOLATIONS}
+        module: {name for name in imported & files.keys()}
         for module, imported in graph.items()
     }
 

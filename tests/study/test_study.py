@@ -15,6 +15,7 @@ from robostage.sim.commands import record
 from robostage.train.commands import ablate, report, run
 from robostage.train.commands import eval as evaluate
 from robostage.train.evaluation import Outcome, score
+from tests.train.training.support import parse_arguments
 
 COMMANDS = {"record": record, "ablate": ablate, "run": run, "eval": evaluate, "report": report}
 
@@ -44,7 +45,7 @@ def test_dry_run_prints_commands_that_the_product_accepts(tmp_path):
 
 @pytest.mark.parametrize(("one", "other"), COMPARISONS.items())
 def test_compared_runs_differ_in_one_setting(tmp_path, one, other):
-    configs = [run.parse_arguments(Study(tmp_path).train(name).arguments[2:])[0] for name in (one, other)]
+    configs = [parse_arguments(Study(tmp_path).train(name).arguments[2:])[0] for name in (one, other)]
     settings = [(c.model.speed_integration, c.data.shared_prefix, c.data.retime_scheme) for c in configs]
     assert sum(a != b for a, b in zip(*settings, strict=True)) == 1
     first, second = (

@@ -3,19 +3,17 @@ import json
 import shutil
 from collections import Counter
 
-import click
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robostage.core import cli
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.fingerprints import differences
-from robostage.train.commands._data_options import apply_data_options, data_arguments, data_options
+from robostage.train import get_config
 from robostage.train.data import DataConfig, Demonstrations
 from robostage.train.data.split import split_episodes
+from robostage.train.flags import parse_run_flags, resolve_config
 from tests.train.synthetic import AGENT_VIEW, WRIST_VIEW, libero_episodes
 
 
@@ -141,7 +139,7 @@ def test_the_split_is_seeded_and_spread_over_tasks(count, task_count, share, see
         ({"held_out_share": 1}, "--data.held-out-share"),
         ({"action_limit": 0}, "--data.action-limit"),
         ({"asset_id": "../elsewhere"}, "--data.assets.asset-id"),
-        ({"cameras": "abcd"}, "--data.cameras"),
+        ({"cameras": tuple("abcd")}, "--data.cameras"),
         ({"shared_prefix": True, "retime_scheme": "blocks"}, "anchored"),
     ],
 )
@@ -150,27 +148,17 @@ def test_impossible_settings_name_their_flag(settings, message):
         DataConfig(**settings)
 
 
-def parse_flags(arguments):
-    @cli.command("probe")
-    @data_options()
-    @click.pass_context
-    def probe(context, data):
-        context.obj.update(data)
-
-    found = {}
-    result = CliRunner().invoke(probe, arguments, obj=found)
-    assert result.exit_code == 0, result.output
-    return found
-
-
-def test_flags_change_only_what_was_given_and_survive_being_passed_on():
+def test_flags_change_only_what_was_given():
     preset = DataConfig(action_limit=1.0, online_sliding_speeds=(1.0, 2.0))
-    assert apply_data_options(preset, parse_flags([])) == preset
+
+    def changed_by(*words):
+        config = dataclasses.replace(get_config("pi05_libero"), data=preset)
+        return resolve_config(config, parse_run_flags(words)["changes"]).data
+
+    assert changed_by() == preset
     words = "--data.episodes 0-2 7 --data.gripper_columns none --norm-source retimed --data.no-augment"
     words += " --data.action-space absolute --data.online-sliding-speeds 0.5 1.25 --data.assets.asset-id a"
-    data = parse_flags([*words.split(), "--data.default-prompt", "--push it, $now"])
-    assert parse_flags(data_arguments(data)) == data
-    assert apply_data_options(preset, data) == DataConfig(
+    assert changed_by(*words.split(), "--data.default-prompt", "--push it, $now") == DataConfig(
         asset_id="a",
         episodes=(0, 1, 2, 7),
         default_prompt="--push it, $now",
@@ -180,5 +168,5 @@ def test_flags_change_only_what_was_given_and_survive_being_passed_on():
         norm_source="retimed",
         augment=False,
     )
-    data = parse_flags(["--data.no-online-sliding-chunks", "--data.action-limit=none", "--data.gripper-columns", "-1"])
-    assert apply_data_options(preset, data) == DataConfig(gripper_columns=(-1,))
+    words = ["--data.no-online-sliding-chunks", "--data.action-limit=none", "--data.gripper-columns", "-1"]
+    assert changed_by(*words) == DataConfig(gripper_columns=(-1,))

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from robostage.train import RunOptions, get_config, train
 from robostage.train.checkpoint import STATE_FILE, WEIGHTS_FILE, Checkpoint, read_metrics, run_folder
 from robostage.train.configs import AdamW, LearningRate
+from robostage.train.flags import parse_run_flags, resolve_run
 from robostage.train.model import VisionConfig
 from tests.train.training import children
 
@@ -62,6 +63,11 @@ def options_for(root, **changes):
 
 def run(config, root, **changes):
     return train(config, options_for(root, **changes))
+
+
+def parse_arguments(arguments):
+    """What `robostage train run` would make of `arguments`."""
+    return resolve_run(arguments[0], **parse_run_flags(arguments[1:]))
 
 
 def folder_of(root, name="pi05_tiny"):

@@ -9,15 +9,12 @@ import psutil
 import pytest
 import torch
 from click.testing import CliRunner
-from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
 
 from robostage.core.main import main
 from robostage.train import Checkpoint, train
 from robostage.train.ablation import sweep
 from robostage.train.checkpoint import read_metrics, run_folder, saved_steps
-from robostage.train.commands.run import parse_arguments
-from robostage.train.training import torchrun
-from tests.train.training.support import PATIENCE, REPOSITORY, ROBOSTAGE, contents, started, wait_until
+from tests.train.training.support import PATIENCE, REPOSITORY, ROBOSTAGE, contents, parse_arguments, started, wait_until
 
 MANIFEST = "logs/online_sliding_ablations/online_sliding_ablation_manifest.json"
 WIDE = (0.5, 0.75, 1, 1.25, 1.5, 1.75, 2)
@@ -219,21 +216,43 @@ def test_sigterm_to_the_sweep_reaches_both_ranks_through_torchrun(tiny_sweep, tm
     assert len(list(tmp_path.glob(f"logs/online_sliding_ablations/torchrun/{folder.name}/**/stderr.log"))) == 2
 
 
-def test_torchrun_waits_for_a_save_but_not_after_a_crash(monkeypatch):
-    waits = []
+def test_torchrun_passes_a_signal_on_once_and_shuts_down_only_after_the_save(tmp_path):
+    """torchrun's own shutdown would signal the worker a second time, and start its 30 s."""
+    (tmp_path / "worker.py").write_text(
+        "import signal, time\n"
+        "signals = []\n"
+        "signal.signal(signal.SIGTERM, lambda *_: signals.append(1))\n"
+        "print('ready', flush=True)\n"
+        "while not signals: time.sleep(0.01)\n"
+        "time.sleep(1)\n"
+        "print('saved after', len(signals), 'signal', flush=True)\n"
+    )
+    launcher = [sys.executable, "-m", "robostage.train.training.torchrun", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", tmp_path / "worker.py"]
+    with started(launcher, tmp_path / "log") as process:
+        wait_until(lambda: "ready" in (tmp_path / "log").read_text(), process)
+        process.terminate()
+        assert process.wait(PATIENCE) == 128 + signal.SIGTERM
+    printed = (tmp_path / "log").read_text()
+    assert printed.index("saved after 1 signal") < printed.index("shutting down workers")
 
-    def agent():
-        PContext.close(None)
-        try:
-            raise SignalException("told to stop", signal.SIGTERM)
-        except SignalException:
-            PContext.close(None, signal.SIGTERM)
-            raise
 
-    monkeypatch.setattr(PContext, "close", lambda self, death_sig, timeout: waits.append(timeout))
-    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
-    monkeypatch.setattr(torchrun.run, "main", agent)
-    assert (torchrun.main(), waits) == (143, [30, 900])
+def test_the_sweep_keeps_a_presets_soft_prompt_and_takes_the_trainers_flags():
+    flags = ["--train-config", "pi05_libero_speed_embed_softprompt_p8", "--only", "range_wide", "--stage", "train"]
+    flags += [
+        "--trainable",
+        "lora",
+        "--lora.rank",
+        "4",
+        "--lr-schedule.warmup-steps",
+        "10000",
+        "--compile-mode",
+        "None",
+    ]
+    printed = CliRunner().invoke(main, ["train", "ablate", "--dry-run", *flags], catch_exceptions=False).stdout
+    config, options = trainer_settings(shlex.split(printed))
+    assert (config.model.speed_integration, config.model.soft_prompt_speeds) == ("soft_prompt", WIDE)
+    assert (config.trainable, config.lora.rank, options.fit_warmup, options.compile_mode) == ("lora", 4, False, None)
 
 
 def multinode(*arguments, **variables):

@@ -3,15 +3,18 @@ import math
 
 import pytest
 import torch
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
 from robostage.core.errors import SettingsError
+from robostage.core.main import main
 from robostage.train import TrainConfig, get_config
-from robostage.train.commands.run import parse_arguments
 from robostage.train.configs import CONFIG_NAMES, AdamW, LearningRate
+from robostage.train.model import Pi05Config
 from robostage.train.training.optimizer import ema_weight
 from robostage.train.training.saver import space_for_run
+from tests.train.training.support import parse_arguments
 
 
 @pytest.mark.parametrize(
@@ -35,6 +38,22 @@ def test_published_presets(name, speed, batch, rate, warmup, horizon, trainable,
         assert (twin.trainable, twin.action_loss_weight) == (trainable, action_weight)
         assert (model.state_input, model.max_tokens) == (staged, 400 if staged else 200)
         assert (twin.data.include_track_targets, twin.data.speeds) == (track_width > 0, (1,))
+
+
+def test_the_general_config_reads_the_state_and_any_other_can():
+    config = get_config("pi05")
+    assert config.lr_schedule == LearningRate(2.5e-5, 1000, 2.5e-6) and config.data.action_limit is None
+    assert config.model == Pi05Config(action_horizon=50, max_tokens=200, state_input=True, speed_integration="text")
+    assert parse_arguments(["pi05_libero", "--exp-name", "e", "--model.state-input"])[0].model.state_input
+
+
+def test_bench_prices_a_run_with_no_dataset_and_with_one(libero_dataset, tmp_path):
+    for flags in (["--trainable", "lora"], ["--data.repo-id", str(libero_dataset)]):
+        words = ["train", "bench", "pi05_tiny", "--batch-size", "2", "--json", str(tmp_path / "price.json"), *flags]
+        result = CliRunner().invoke(main, words, catch_exceptions=False)
+        price = json.loads((tmp_path / "price.json").read_text())
+        assert price["hours"] == pytest.approx(600 * 2 / price["samples_per_second"] / 3600)
+        assert price["chunk_ms"] > 0 and price["peak_memory_bytes"] > 0 and "run of 600 steps" in result.stdout
 
 
 @pytest.mark.parametrize("name", CONFIG_NAMES)
@@ -61,13 +80,15 @@ def test_the_established_flags():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--data.online-sliding-speeds 1 0", "speed of 0"),
+        ("--data.online-sliding-speeds 1 0", "speeds is 0.0.*0.05 or more"),
         ("--eval-speed-set -1", "speed of -1"),
         ("--batch-size 0", "--batch-size is 0"),
         ("--save-interval 0", "--save-interval is 0"),
         ("--lr-schedule.peak-lr nan", "peak-lr is nan"),
-        ("--precision fp16", "mixed, bfloat16, float32"),
+        ("--precision fp16", "mixed.*bfloat16.*float32"),
         ("--trainable track_head", "no track head"),
+        ("--lora.rank 2", "Add --trainable lora"),
+        ("--objective dpo", "flow_matching.*tracks"),
         ("--resume --overwrite", "contradict"),
         ("--model.soft-prompt-p 2", "no soft prompt"),
         ("--data.speed-integration soft_prompt --data.online-sliding-speeds 1 2 --eval-speed-set 3", "outside"),

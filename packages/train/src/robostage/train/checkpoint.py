@@ -87,7 +87,7 @@ class Checkpoint:
                 prompts=tuple(description["prompts"]),
                 camera_sizes={name: (height, width) for name, (height, width) in description["camera_sizes"].items()},
             )
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise CheckpointError(f"{file} is damaged: {error!r}.", "Restore it, or use another step.") from error
 
     @property

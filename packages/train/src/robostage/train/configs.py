@@ -1,47 +1,32 @@
 """What a run learns and how, and the named presets. Importing this does not import torch."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from robostage.core.errors import SettingsError, choices_hint
-from robostage.core.fingerprints import to_jsonable
+from robostage.core.settings import Settings, setting
 from robostage.train.data.config import DataConfig
-from robostage.train.model.config import Pi05Config, VisionConfig
+from robostage.train.model.config import Pi05Config, Trainable, VisionConfig
 from robostage.train.objectives import objective_names
 from robostage.train.retime.settings import STOCK_ACTION_LIMIT, check_speed
 
 __all__ = ["CONFIG_NAMES", "AdamW", "LearningRate", "Lora", "TrainConfig", "get_config"]
 
-PRECISIONS = ("mixed", "bfloat16", "float32")
-TRAINABLE_PARTS = ("all", "lora", "expert", "track_head")
-
 _TRACK_NUMBERS = 78  # x and y of 39 points
 
 
-def _require(holds: bool, flag: str, value: object, wanted: str) -> None:
-    if not holds:
-        raise SettingsError(f"{flag} is {value!r}.", f"It must be {wanted}.")
-
-
 @dataclass(frozen=True)
-class LearningRate:
-    """A linear warm-up to `peak_lr`, then a cosine to `decay_lr` at `decay_steps`.
+class LearningRate(Settings):
+    """A linear warm-up to `peak_lr`, and then a cosine to `decay_lr` or, without that, a flat rate."""
 
-    Without `decay_lr` the rate stays flat. Without `decay_steps` the cosine ends with the run.
-    """
-
-    peak_lr: float = 5e-5
-    warmup_steps: int = 10_000
-    decay_lr: float | None = None
-    decay_steps: int | None = None
-
-    def __post_init__(self) -> None:
-        _require(0 < self.peak_lr < math.inf, "--lr-schedule.peak-lr", self.peak_lr, "above 0")
-        for name in ("warmup_steps", "decay_lr", "decay_steps"):
-            value = getattr(self, name)
-            _require(0 <= (value or 0) < math.inf, f"--lr-schedule.{name.replace('_', '-')}", value, "0 or more")
+    flag_prefix = "lr-schedule."
+    peak_lr: float = setting(5e-5, "The rate after the warm-up.", above=0)
+    warmup_steps: int = setting(
+        10_000, "Steps of linear warm-up.", at_least=0, shown_default="the preset's, up to a third of a new run"
+    )
+    decay_lr: float | None = setting(None, "Fall to this rate along a cosine.", at_least=0)
+    decay_steps: int | None = setting(None, "Where the cosine ends.", at_least=0, shown_default="with the run")
 
     def at(self, step: int, run_steps: int) -> float:
         """The rate of the update that follows `step` earlier ones."""
@@ -55,41 +40,29 @@ class LearningRate:
 
 
 @dataclass(frozen=True)
-class AdamW:
+class AdamW(Settings):
+    flag_prefix = "optimizer."
     b1: float = 0.9
     b2: float = 0.95
     eps: float = 1e-8
-    weight_decay: float = 1e-10
-    clip_gradient_norm: float = 1.0
-
-    def __post_init__(self) -> None:
-        _require(0 <= self.weight_decay < math.inf, "--optimizer.weight-decay", self.weight_decay, "0 or more")
-        _require(self.clip_gradient_norm > 0, "--optimizer.clip-gradient-norm", self.clip_gradient_norm, "above 0")
+    weight_decay: float = setting(1e-10, "AdamW's weight decay.", at_least=0)
+    clip_gradient_norm: float = setting(1.0, "The largest norm that a gradient keeps.", above=0)
 
 
 @dataclass(frozen=True)
-class Lora:
-    """The ranks of the adapters in Gemma and in the action expert. The defaults are openpi's."""
+class Lora(Settings):
+    """The defaults are openpi's."""
 
-    rank: int = 16
-    expert_rank: int = 32
-
-    def __post_init__(self) -> None:
-        _require(self.rank >= 1, "--lora.rank", self.rank, "1 or more")
-        _require(self.expert_rank >= 1, "--lora.expert-rank", self.expert_rank, "1 or more")
+    flag_prefix = "lora."
+    rank: int = setting(16, "The rank of Gemma's adapters.", at_least=1, shown_default="16")
+    expert_rank: int = setting(32, "The rank of the action expert's adapters.", at_least=1, shown_default="32")
 
 
 @dataclass(frozen=True)
-class TrainConfig:
+class TrainConfig(Settings):
     """Everything that decides a run's weights, with its length and its intervals. Checkpoints record it.
 
-    Attributes:
-        batch_size: Samples in one update, over all processes.
-        ema_decay: None keeps no moving average of the weights.
-        precision: "mixed" is bf16 compute on float32 weights; "bfloat16" and "float32" are that throughout.
-        trainable: "all", the action "expert" with its heads, or the "track_head".
-        eval_speed_set: Where held-out loss is measured, and evaluation's default. Empty is the training speeds.
-        eval_samples: Held-out frames measured at each of those speeds, every `eval_interval` steps.
+    A new setting's default must be what runs did before it existed, since their checkpoints are read with it.
     """
 
     name: str
@@ -97,42 +70,36 @@ class TrainConfig:
     data: DataConfig
     lr_schedule: LearningRate = LearningRate()
     optimizer: AdamW = AdamW()
-    batch_size: int = 64
-    num_train_steps: int = 30_000
-    seed: int = 42
-    ema_decay: float | None = 0.999
-    precision: Literal["mixed", "bfloat16", "float32"] = "mixed"
-    trainable: Literal["all", "lora", "expert", "track_head"] = "all"
-    action_loss_weight: float = 1.0
-    track_loss_weight: float = 1.0
-    log_interval: int = 100
-    save_interval: int = 1000
-    eval_interval: int = 1000
-    eval_samples: int = 256
-    eval_speed_set: tuple[float, ...] = ()
+    batch_size: int = setting(64, "Samples in one update, over all processes.", at_least=1)
+    num_train_steps: int = setting(30_000, "Raise it to continue a finished run.", at_least=1)
+    seed: int = setting(42, "Decides the samples, the noise and fresh weights.", at_least=0, below=2**63)
+    ema_decay: float | None = setting(0.999, "The decay of the weights' EMA; 0 keeps none.", above=0, below=1)
+    precision: Literal["mixed", "bfloat16", "float32"] = setting("mixed", "mixed is bf16 compute on float32 weights.")
+    trainable: Trainable = setting("all", "What learns. lora and expert suit one small GPU.")
+    action_loss_weight: float = setting(1.0, "The action loss's share of the loss.", at_least=0)
+    track_loss_weight: float = setting(1.0, "The track loss's share, in the track configs.", at_least=0)
+    log_interval: int = setting(100, "Steps between lines of metrics.", at_least=1)
+    save_interval: int = setting(1000, "Steps between checkpoints.", at_least=1)
+    eval_interval: int = setting(1000, "Steps between measurements of held-out loss.", at_least=1)
+    eval_samples: int = setting(256, "Held-out frames measured at each speed.", at_least=1)
+    eval_speed_set: tuple[float, ...] = setting(
+        (), "Speeds for held-out loss and `eval`.", shown_default="those trained"
+    )
     lora: Lora = Lora()
-    objective: str | None = None
+    objective: str | None = setting(
+        None, f"What to minimise: {', '.join(objective_names())}.", shown_default="tracks if there is a track head"
+    )
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "eval_speed_set", tuple(dict.fromkeys(map(float, self.eval_speed_set))))
-        for name in ("batch_size", "num_train_steps", "log_interval", "save_interval", "eval_interval", "eval_samples"):
-            self._check(name, getattr(self, name) >= 1, "1 or more")
-        self._check("seed", 0 <= self.seed < 2**63, "0 or more")
-        self._check("ema_decay", self.ema_decay is None or 0 < self.ema_decay < 1, "between 0 and 1, or 0 for none")
-        self._check("precision", self.precision in PRECISIONS, f"one of {', '.join(PRECISIONS)}")
-        self._check("trainable", self.trainable in TRAINABLE_PARTS, f"one of {', '.join(TRAINABLE_PARTS)}")
-        for name in ("action_loss_weight", "track_loss_weight"):
-            self._check(name, 0 <= getattr(self, name) < math.inf, "0 or more")
+        super().__post_init__()
+        object.__setattr__(self, "eval_speed_set", tuple(dict.fromkeys(self.eval_speed_set)))
         has_tracks = self.model.track_head_dim > 0
-        self._check("trainable", has_tracks or self.trainable != "track_head", "all or expert, with no track head")
+        self.require("trainable", has_tracks or self.trainable != "track_head", "another part, with no track head")
         learns = self.action_loss_weight > 0 or (has_tracks and self.track_loss_weight > 0)
-        self._check("action_loss_weight", learns, "above 0, since there is no other loss")
-        self._check("objective", self.objective_name in objective_names(), f"one of {', '.join(objective_names())}")
+        self.require("action_loss_weight", learns, "above 0, since there is no other loss")
+        self.require("objective", self.objective_name in objective_names(), f"one of {', '.join(objective_names())}")
         for speed in (*self.data.speeds, *self.eval_speeds):
             self.model.check_speed(check_speed(speed))
-
-    def _check(self, name: str, holds: bool, wanted: str) -> None:
-        _require(holds, f"--{name.replace('_', '-')}", getattr(self, name), wanted)
 
     @property
     def objective_name(self) -> str:
@@ -153,20 +120,6 @@ class TrainConfig:
         free = ("num_train_steps", "log_interval", "save_interval", "eval_interval", "eval_samples", "eval_speed_set")
         settings = {name: value for name, value in self.to_dict().items() if name not in free}
         return settings | {"data": self.data.sample_settings()}
-
-    def to_dict(self) -> dict[str, Any]:
-        return to_jsonable(self)
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        parts = {
-            "model": Pi05Config.from_dict(values["model"]),
-            "data": DataConfig.from_dict(values["data"]),
-            "lr_schedule": LearningRate(**values["lr_schedule"]),
-            "optimizer": AdamW(**values["optimizer"]),
-            "lora": Lora(**values.get("lora", {})),
-        }
-        return cls(**{**values, **parts})
 
 
 def _track_stages(base: TrainConfig, family: str, *stages: dict[str, Any]) -> list[TrainConfig]:

@@ -1,28 +1,28 @@
 """Each experiment as the commands that carry it out."""
 
+import json
 import os
 import re
 import shlex
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from robostage.core.devices import usable_cores
 from robostage.core.errors import SettingsError
+from robostage.core.settings import declared_settings
 from robostage.train.ablation.settings import AblationSettings
-from robostage.train.checkpoint import run_folder
-from robostage.train.commands._data_options import data_arguments
-from robostage.train.commands.run import parse_arguments
+from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
 from robostage.train.configs import TrainConfig, get_config
 from robostage.train.experiments import Experiment
+from robostage.train.flags import changes_from, merged, parse_run_flags, resolve_run
 from robostage.train.training.options import RunOptions
 
 if TYPE_CHECKING:
     from robostage.train.data import Demonstrations
 
-_NOT_OF_STATISTICS = ("shared_prefix", "held_out_share", "augment", "cache_mb")
 _WANDB_KEYS = ("WANDB_API_KEY", "WANDB_API_KEY_FILE")
 _WANDB_SERVICE_WAIT = "300"
 _MOST_THREADS_BESIDE_A_GPU = 8
@@ -30,16 +30,20 @@ _MOST_THREADS_BESIDE_A_GPU = 8
 
 @dataclass(frozen=True)
 class Job:
-    """`config` and `options` are what the trainer will make of `arguments`, extra arguments included."""
-
     experiment: Experiment
-    arguments: tuple[str, ...]
     config: TrainConfig
     options: RunOptions
 
     @property
     def run_dir(self) -> Path:
         return run_folder(self.options.project_root, self.config.name, self.options.exp_name)
+
+    def handed_over(self, *parts: str) -> str:
+        """The flag that gives another process the "config" or the "options", as their changes from the defaults."""
+        defaults = {"config": get_config(self.config.name).to_dict(), "options": RunOptions("-").to_dict()}
+        defaults["options"]["project_root"] = None  # the other process may have another working folder
+        changes = {part: changes_from(defaults[part], getattr(self, part).to_dict()) for part in parts}
+        return f"--resolved={json.dumps(changes)}"
 
     def log_dir(self, settings: AblationSettings) -> Path:
         return settings.log_dir / "torchrun" / self.options.exp_name
@@ -57,36 +61,42 @@ class Machine:
 
 
 def make_job(settings: AblationSettings, experiment: Experiment) -> Job:
-    data = {**settings.data, "asset_id": experiment.asset_id, "online_sliding_speeds": experiment.speeds}
-    if experiment.norm_speeds:
-        data["norm_speeds"] = experiment.norm_speeds
-    if settings.data_root:
-        data["repo_id"] = str(settings.data_root)
-    values = {
-        "--exp-name": experiment.exp_name,
-        "--project-root": settings.project_root,
-        "--pytorch-weight-path": settings.pi05_base,
-        "--tokenizer": settings.tokenizer,
-        "--device": settings.device,
-        "--seed": settings.seed,
-        "--batch-size": settings.batch_size,
-        "--num-workers": settings.num_workers,
-        "--num-train-steps": settings.num_train_steps,
-        "--log-interval": settings.log_interval,
-        "--save-interval": settings.save_interval,
-        "--model.pytorch-compile-mode": settings.compile_mode,
-        "--data.speed-integration": "text",
-        "--eval-speed-set": ",".join(f"{speed:g}" for speed in experiment.speeds),
+    def shorthands(cls: type) -> dict[str, Any]:
+        return {name: value for name in declared_settings(cls) if (value := getattr(settings, name, None)) is not None}
+
+    own = {
+        "repo_id": settings.data_root,
+        "asset_id": experiment.asset_id,
+        "online_sliding_speeds": experiment.speeds,
+        "norm_speeds": experiment.norm_speeds,
     }
-    arguments = (
-        settings.train_config,
-        *(f"{flag}={value}" for flag, value in values.items() if value is not None),
-        *data_arguments(data),
-        *(["--overwrite"] if settings.train_mode == "overwrite" else []),
-        *([] if settings.wandb else ["--no-wandb-enabled"]),
-        *(word for extra in settings.extra_train_args for word in _words(extra)),
-    )
-    return Job(experiment, arguments, *parse_arguments(arguments))
+    data = {name: value for name, value in own.items() if value is not None}
+    launch = {
+        "exp_name": experiment.exp_name,
+        "pytorch_weight_path": settings.pi05_base,
+        "overwrite": settings.train_mode == "overwrite",
+        "wandb_enabled": settings.wandb,
+    }
+    extra = parse_run_flags([word for argument in settings.extra_train_args for word in _words(argument)])
+    changes = merged(shorthands(TrainConfig), {"data": data}, settings.config, extra["changes"])
+    options = merged(shorthands(RunOptions), launch, settings.options, extra["options"])
+    speeds = changes["data"]["online_sliding_speeds"]
+    changes = merged({"eval_speed_set": speeds, "model": _conditioning(settings, speeds, changes, options)}, changes)
+    return Job(experiment, *resolve_run(settings.train_config, changes, options, resume=extra["resume"]))
+
+
+def _conditioning(
+    settings: AblationSettings, speeds: tuple[float, ...], changes: dict[str, Any], options: dict[str, Any]
+) -> dict[str, Any]:
+    """The preset's own way of telling the model the speed, or text if it has none."""
+    integration = get_config(settings.train_config).model.speed_integration
+    run_dir = run_folder(options["project_root"], settings.train_config, options["exp_name"])
+    if integration == "soft_prompt" and saved_steps(run_dir) and not options["overwrite"]:
+        # Sweeps of the first release used text under every preset, and their runs resume as they began.
+        integration = Checkpoint.open(run_dir).config.model.speed_integration
+    integration = changes.get("model", {}).get("speed_integration", "text" if integration == "none" else integration)
+    own_speeds = integration == "soft_prompt" and "speed_integration" not in changes.get("model", {})
+    return {"speed_integration": integration} | ({"soft_prompt_speeds": speeds} if own_speeds else {})
 
 
 def _words(extra: str) -> list[str]:
@@ -127,16 +137,10 @@ def _visible_gpus(settings: AblationSettings) -> int:
 
 
 def statistics_command(settings: AblationSettings, job: Job) -> list[str]:
-    preset = asdict(get_config(job.config.name).data)
-    changes = {
-        name: "none" if value in (None, ()) else value
-        for name, value in asdict(job.config.data).items()
-        if value != preset[name] and name not in _NOT_OF_STATISTICS
-    }
     return [
         *(sys.executable, "-m", "robostage.core", "train", "norm-stats"),
         *(f"--config-name={job.config.name}", f"--project-root={job.options.project_root}"),
-        *data_arguments(changes),
+        job.handed_over("config"),
         *(["--force"] if settings.force_norm else []),
     ]
 
@@ -150,7 +154,7 @@ def train_command(settings: AblationSettings, job: Job, machine: Machine) -> lis
         f"--nproc-per-node={machine.processes}",
         f"--log-dir={job.log_dir(settings)}",
         "--tee=3",
-        *("-m", "--", "robostage.core", "train", "run", *job.arguments),
+        *("-m", "--", "robostage.core", "train", "run", job.config.name, job.handed_over("config", "options")),
     ]
 
 

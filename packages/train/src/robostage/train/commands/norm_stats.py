@@ -1,12 +1,12 @@
-"""`robostage train norm-stats`."""
-
 from pathlib import Path
 from typing import Any
 
 import click
 
 from robostage.core import cli
-from robostage.train.commands._data_options import apply_data_options, data_options
+from robostage.core.progress import say
+from robostage.train.configs import get_config
+from robostage.train.flags import all_but, config_flags, resolve_config, resolved_option
 
 
 @cli.command("norm-stats")
@@ -18,17 +18,19 @@ from robostage.train.commands._data_options import apply_data_options, data_opti
     help="They go to assets/<config>/<asset id>/norm_stats.json under this folder.",
 )
 @click.option("--force", "--force-norm", is_flag=True, help="Replace statistics that are already there.")
-@data_options(
-    omit=("shared_prefix", "held_out_share", "augment", "cache_mb"),
-    short=("repo_id", "asset_id", "online_sliding_chunks", "online_sliding_speeds"),
+@config_flags(
+    omit=[*all_but("data"), "data.shared_prefix", "data.held_out_share", "data.augment", "data.cache_mb"],
+    short=["data.repo_id", "data.asset_id", "data.online_sliding_speeds"],
 )
-def command(config_name: str, project_root: Path, force: bool, data: dict[str, Any]) -> None:
+@resolved_option
+def command(
+    config_name: str, project_root: Path, force: bool, changes: dict[str, Any], resolved: dict[str, Any]
+) -> None:
     """Compute the exact statistics that normalise states and actions, and print their path."""
-    from robostage.core.progress import say
-    from robostage.train.configs import get_config
     from robostage.train.data import Demonstrations, ensure_statistics, statistics_path
 
-    demos = Demonstrations.open(apply_data_options(get_config(config_name).data, data))
+    config = resolve_config(get_config(config_name).updated(resolved.get("config", {})), changes)
+    demos = Demonstrations.open(config.data)
     say(f"Data: {demos.describe()}")
     path = statistics_path(project_root, config_name, demos.config)
     ensure_statistics(demos, path, force)

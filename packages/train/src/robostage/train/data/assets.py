@@ -12,6 +12,7 @@ import numpy as np
 from robostage.core.errors import DatasetError
 from robostage.core.files import read_json, write_json
 from robostage.core.fingerprints import differences, fingerprint
+from robostage.core.outputs import check_version
 from robostage.core.progress import say
 from robostage.train.data import points
 from robostage.train.data.config import DataConfig
@@ -113,23 +114,16 @@ def _origin(demos: Demonstrations) -> dict[str, Any]:
 
 
 def _read_provenance(path: Path, tolerant: bool = False) -> dict[str, Any]:
-    record_path = path.with_name(_PROVENANCE_FILE)
-    if not record_path.exists():
-        return {}
+    file = path.with_name(_PROVENANCE_FILE)
     try:
-        record = read_json(record_path)
-    except DatasetError:
-        record = None
-    version = record.get("version") if isinstance(record, dict) else None
-    if version == _PROVENANCE_VERSION and isinstance(record.get("made_from"), dict):
-        return record["made_from"]
-    if tolerant:
-        return {}
-    newer = isinstance(version, int) and version > _PROVENANCE_VERSION
-    raise DatasetError(
-        f"{record_path} {'was written by a newer robostage' if newer else 'is damaged'}.",
-        "Make the statistics again with `robostage train norm-stats --force`.",
-    )
+        record = read_json(file) if file.exists() else {"version": _PROVENANCE_VERSION, "made_from": {}}
+        is_whole = isinstance(record, dict) and isinstance(record.get("made_from"), dict)
+        check_version(file, record.get("version") if is_whole else None, _PROVENANCE_VERSION)
+    except DatasetError as error:
+        if tolerant:
+            return {}
+        raise DatasetError(error.problem, "Make the statistics again: `robostage train norm-stats --force`.") from None
+    return record["made_from"]
 
 
 def _changes(demos: Demonstrations, saved: Statistics, path: Path) -> list[str]:

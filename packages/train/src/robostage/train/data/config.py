@@ -1,96 +1,81 @@
 """What to train on, and how its samples are made."""
 
-import dataclasses
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from robostage.core.errors import SettingsError, choices_hint
-from robostage.train.retime.settings import RECOMMENDED_CATCH_UP, RECOMMENDED_DWELL, RetimeSettings, check_speed
+from robostage.core.cli import EpisodeList, ValueList
+from robostage.core.errors import SettingsError
+from robostage.core.settings import Settings, setting
+from robostage.train.retime.settings import FASTEST, RECOMMENDED_CATCH_UP, RECOMMENDED_DWELL, SLOWEST, RetimeSettings
 
-ACTION_SPACES = ("delta", "absolute")
-SCHEMES = ("anchored", "blocks")
-NORM_SOURCES = ("1x", "retimed")
 MAX_CAMERAS = 3
 
 # These say where things are kept and how fast they load. They change no sample.
 _INCIDENTAL = ("repo_id", "asset_id", "cache_mb")
 
 
+class _ColumnsOrNone(ValueList):
+    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[Any, ...]:
+        return () if str(value).lower() == "none" else super().convert(value, param, ctx)
+
+
 @dataclass(frozen=True)
-class DataConfig:
-    """The data side of a run. `Demonstrations.open` fills in from the dataset what is left at None.
+class DataConfig(Settings):
+    """The data side of a run. `Demonstrations.open` fills in from the dataset what is left at None."""
 
-    Attributes:
-        repo_id: The dataset's path; None is the bundled sample.
-        asset_id: The name of the folder that holds the statistics.
-        episodes: The episodes to use; None is all.
-        state_column, action_column, cameras: None takes the usual names. Cameras fill the model's views in order.
-        default_prompt: The prompt of episodes that have no task text.
-        action_space: "delta" or "absolute". Only LIBERO's conventions are recognised without being told.
-        gripper_columns: The places in an action that are copied, never summed or blended; () is none.
-        online_sliding_speeds: The speeds that samples draw from. Empty means that nothing is retimed.
-        retime_scheme: "anchored", or the published "blocks".
-        action_limit: Retiming slows down where a motion would exceed this; None is no limit.
-        gripper_dwell: Source steps after a gripper switch that run no faster than 1x.
-        catch_up: How much faster than commanded free motion may go, to win back the dwell: 0.25 allows 25%.
-        shared_prefix: Give each sample a chunk at every speed, for a model with `modulation`.
-        norm_source: Take the action statistics from the "1x" data, or from the "retimed" data.
-        norm_speeds: The speeds of "retimed" statistics, where they are not the run's own.
-        held_out_share: The share of episodes kept out of training: at least one episode, unless this is 0.
-        augment: Crop, rotate and recolour training images.
-        query_points: The current image points replace the robot's state, as in all three track stages.
-        include_track_targets: Where those points move is a second target.
-        cache_mb: The memory, in megabytes, for keeping the resized frames of a small dataset.
-    """
-
-    repo_id: str | None = None
-    asset_id: str | None = None
-    episodes: tuple[int, ...] | None = None
-    state_column: str | None = None
-    action_column: str | None = None
-    cameras: tuple[str, ...] | None = None
-    default_prompt: str | None = None
-    action_space: Literal["delta", "absolute"] | None = None
-    gripper_columns: tuple[int, ...] | None = None
-    online_sliding_speeds: tuple[float, ...] = ()
-    retime_scheme: Literal["anchored", "blocks"] = "anchored"
-    action_limit: float | None = None
-    gripper_dwell: int = RECOMMENDED_DWELL
-    catch_up: float = RECOMMENDED_CATCH_UP
-    shared_prefix: bool = False
-    norm_source: Literal["1x", "retimed"] = "1x"
-    norm_speeds: tuple[float, ...] | None = None
-    held_out_share: float = 0.02
-    augment: bool = True
+    flag_prefix = "data."
+    repo_id: str | None = setting(None, "The dataset's path.", shown_default="the bundled sample")
+    asset_id: str | None = setting(
+        None, "The folder under assets/<config>/ that holds the statistics.", flags=["--data.assets.asset-id"]
+    )
+    episodes: tuple[int, ...] | None = setting(None, "Use only these, such as 0-39 45.", flag_type=EpisodeList())
+    state_column: str | None = setting(None, "The robot's state, if it has no usual name.")
+    action_column: str | None = setting(None, "The actions, if they have no usual name.")
+    cameras: tuple[str, ...] | None = setting(None, "Up to three cameras, the main view first.")
+    default_prompt: str | None = setting(None, "The prompt of episodes that have no task text.")
+    action_space: Literal["delta", "absolute"] | None = setting(None, "Needed where the data does not make it clear.")
+    gripper_columns: tuple[int, ...] | None = setting(
+        None, "Places in an action, from 0, to copy and never blend; or none.", flag_type=_ColumnsOrNone(int)
+    )
+    online_sliding_speeds: tuple[float, ...] = setting(
+        (), "The speeds that samples draw from. With none, nothing is retimed.", at_least=SLOWEST, at_most=FASTEST
+    )
+    retime_scheme: Literal["anchored", "blocks"] = setting("anchored", "Ours (anchored), or the published one.")
+    action_limit: float | None = setting(None, "Slow down where a retimed motion would exceed this.", above=0)
+    gripper_dwell: int = setting(
+        RECOMMENDED_DWELL, "Source steps after a gripper switch that run no faster than 1x.", at_least=0
+    )
+    catch_up: float = setting(
+        RECOMMENDED_CATCH_UP, "How much faster free motion may go to win back the dwell: 0.25 allows 25%.", at_least=0
+    )
+    shared_prefix: bool = setting(False, "With modulation, train on a chunk at every speed from one prefix pass.")
+    norm_source: Literal["1x", "retimed"] = setting(
+        "1x",
+        "The actions that statistics come from.",
+        flags=["--data.norm-source", "--norm-source"],
+        shown_default="1x",
+    )
+    norm_speeds: tuple[float, ...] | None = setting(
+        None, "The speeds of retimed statistics, if not the run's own.", at_least=SLOWEST, at_most=FASTEST
+    )
+    held_out_share: float = setting(
+        0.02, "The share of episodes kept out of training; 0 keeps none out.", at_least=0, below=1, shown_default="0.02"
+    )
+    augment: bool = setting(True, "Crop, rotate and recolour training images.", shown_default="on")
     query_points: bool = False
+    """The current image points replace the robot's state, as in all three track stages."""
     include_track_targets: bool = False
-    cache_mb: int = 2048
+    """Where those points move is a second target."""
+    cache_mb: int = setting(2048, "Memory for the resized frames of a small dataset.", at_least=0, shown_default="2048")
 
     def __post_init__(self) -> None:
-        for name in ("episodes", "cameras", "gripper_columns"):
-            if (values := getattr(self, name)) is not None:
-                object.__setattr__(self, name, tuple(values))
-        for name in ("online_sliding_speeds", "norm_speeds"):
-            if (values := getattr(self, name)) is not None:
-                object.__setattr__(self, name, checked_speeds(values, _flag(name)))
-        if self.repo_id is not None:
-            object.__setattr__(self, "repo_id", str(self.repo_id))
-        self._check_choice("retime_scheme", SCHEMES)
-        self._check_choice("norm_source", NORM_SOURCES)
-        if self.action_space is not None:
-            self._check_choice("action_space", ACTION_SPACES)
-        self._check("action_limit", self.action_limit is None or 0 < self.action_limit < math.inf, "above 0, or none")
-        self._check("gripper_dwell", self.gripper_dwell >= 0, "0 or more steps")
-        self._check("catch_up", 0 <= self.catch_up < math.inf, "0 or more")
-        self._check("held_out_share", 0 <= self.held_out_share < 1, "at least 0 and below 1")
-        self._check("cache_mb", self.cache_mb >= 0, "0 or more")
-        cameras = self.cameras or ()
-        self._check("cameras", len(set(cameras)) == len(cameras) <= MAX_CAMERAS, f"up to {MAX_CAMERAS} different names")
-        if self.asset_id is not None:
-            parts = self.asset_id.split("/")
-            self._check("asset_id", all(part not in ("", ".", "..") for part in parts), "a name, not a path")
+        super().__post_init__()
+        for name in ("online_sliding_speeds", "norm_speeds", "cameras"):
+            values = getattr(self, name) or ()
+            self.require(name, len(set(values)) == len(values), "a list that has nothing more than once")
+        self.require("cameras", len(self.cameras or ()) <= MAX_CAMERAS, f"up to {MAX_CAMERAS} names")
+        is_name = self.asset_id is None or {"", ".", ".."}.isdisjoint(self.asset_id.split("/"))
+        self.require("asset_id", is_name, "a name, not a path")
         if self.include_track_targets and not self.query_points:
             raise SettingsError("Track targets need the query points as the state.", "Set query_points too.")
         if self.shared_prefix and self.retime_scheme == "blocks":
@@ -127,41 +112,4 @@ class DataConfig:
 
     def sample_settings(self) -> dict[str, Any]:
         """The settings that decide what the samples are, for comparing two runs."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if name not in _INCIDENTAL}
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`, also after a trip through JSON."""
-        unknown = sorted(set(values) - {field.name for field in dataclasses.fields(cls)})
-        if unknown:
-            raise SettingsError(
-                f"These data settings are unknown: {', '.join(unknown)}.",
-                "A newer robostage may have written them; upgrade this one.",
-            )
-        return cls(**values)
-
-    def _check(self, name: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise SettingsError(f"{_flag(name)} is {getattr(self, name)!r}.", f"It must be {wanted}.")
-
-    def _check_choice(self, name: str, choices: tuple[str, ...]) -> None:
-        value = getattr(self, name)
-        if value not in choices:
-            raise SettingsError(f"{_flag(name)} is {value!r}.", choices_hint(str(value), choices))
-
-
-def checked_speeds(speeds: Any, flag: str) -> tuple[float, ...]:
-    """`speeds` as floats, or an error that names `flag`."""
-    values = tuple(float(speed) for speed in speeds)
-    for speed in values:
-        try:
-            check_speed(speed)
-        except SettingsError as error:
-            raise SettingsError(f"{flag}: {error.problem}", error.remedy) from None
-        if values.count(speed) > 1:
-            raise SettingsError(f"{flag} lists the speed {speed:g} more than once.", "List each speed once.")
-    return values
-
-
-def _flag(name: str) -> str:
-    return "--data.assets.asset-id" if name == "asset_id" else f"--data.{name.replace('_', '-')}"
+        return {name: value for name, value in self.to_dict().items() if name not in _INCIDENTAL}

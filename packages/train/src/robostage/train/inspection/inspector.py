@@ -2,11 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from robostage.core.devices import choose_device
-from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.errors import DatasetError
 from robostage.core.progress import say
 from robostage.train.configs import TrainConfig
 from robostage.train.data import Batch, Demonstrations, Loader, Statistics, Transforms, statistics_path
@@ -16,46 +15,19 @@ from robostage.train.data.samples import Sample
 from robostage.train.data.statistics import ColumnStatistics
 from robostage.train.inspection.health import Health
 from robostage.train.inspection.schema import TargetArrays, target_arrays, validate_schema
+from robostage.train.inspection.settings import InspectSettings
 from robostage.train.model.inputs import Observation
 from robostage.train.tokenizer import load_tokenizer
 from robostage.train.tracks.columns import PUBLISHED_COLUMNS
 
 
-@dataclass(frozen=True)
-class InspectSettings:
-    """What to look at.
-
-    Attributes:
-        batch_size: Replaces the config's.
-        skip_norm_stats: Leave states and targets in the data's units.
-        inspect_sample: Also print one sample's shapes before and after the transforms.
-        shuffle: Take the trainer's order of frames and not the dataset's.
-        picture: Where to save a picture of the first batch.
-        project_root: Where `assets/` is. Nothing is written there.
-    """
-
-    batch_size: int = 2
-    num_batches: int = 1
-    skip_norm_stats: bool = False
-    inspect_sample: bool = False
-    shuffle: bool = False
-    device: str = "auto"
-    tokenizer: str | None = None
-    picture: Path | None = None
-    project_root: Path = Path()
-
-    def __post_init__(self) -> None:
-        if self.num_batches < 1:
-            raise SettingsError(f"--num-batches is {self.num_batches}.", "It must be 1 or more.")
-        if self.picture is not None:
-            from robostage.train.inspection.picture import check_picture_path
-
-            check_picture_path(Path(self.picture))
-
-
 def inspect_loader(config: TrainConfig, settings: InspectSettings | None = None) -> None:
     """Print the report. A wrong shape raises `SchemaError`, and a non-finite value `DatasetError`. Loads no weights."""
     settings = settings or InspectSettings()
+    if settings.picture is not None:
+        from robostage.train.inspection.picture import check_picture_path
+
+        check_picture_path(settings.picture)
     config = dataclasses.replace(config, batch_size=settings.batch_size)
     device = choose_device(settings.device)
     demos = Demonstrations.open(config.data)
@@ -91,7 +63,7 @@ def inspect_loader(config: TrainConfig, settings: InspectSettings | None = None)
     for warning in state_warnings(demos, loader.transforms) if settings.skip_norm_stats else loader.warnings:
         say(f"Warning: {warning}")
     if settings.picture is not None:
-        _save_picture(Path(settings.picture), loader, first)
+        _save_picture(settings.picture, loader, first)
     if spoilt := list(+health.non_finite):
         raise DatasetError(f"The batches have NaN or infinite values in: {', '.join(spoilt)}.", "Do not train on them.")
 

@@ -2,16 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
-from robostage.core.errors import SettingsError, choices_hint
+from robostage.core.errors import SettingsError
+from robostage.core.settings import Settings, setting
 
 type SpeedIntegration = Literal["none", "text", "soft_prompt", "modulation"]
-type Prediction = Literal["velocity", "sample"]
+type Trainable = Literal["all", "lora", "expert", "track_head"]
 
-SPEED_INTEGRATIONS: tuple[str, ...] = get_args(SpeedIntegration.__value__)
 PALIGEMMA_VOCAB_SIZE = 257_152
 WEIGHTS_FILE, FROZEN_FILE = "model.safetensors", "frozen.safetensors"
 
@@ -26,35 +25,27 @@ def _require(holds: bool, problem: str, remedy: str = "") -> None:
         raise SettingsError(problem, remedy)
 
 
-def _require_at_least(minimum: int, settings: object, *names: str) -> None:
-    for name in names:
-        value = getattr(settings, name)
-        _require(
-            isinstance(value, int) and value >= minimum,
-            f"The model's {name} is {value!r}.",
-            f"Give a whole number of {minimum} or more.",
-        )
+def _size(default: int, at_least: int = 1) -> Any:
+    return setting(default, at_least=at_least)
 
 
 @dataclass(frozen=True)
-class VisionConfig:
+class VisionConfig(Settings):
     """The image encoder. The defaults are SigLIP So400m/14's."""
 
-    image_size: int = 224
-    patch_size: int = 14
-    width: int = 1152
-    depth: int = 27
-    heads: int = 16
-    mlp_width: int = 4304
+    image_size: int = _size(224)
+    patch_size: int = _size(14)
+    width: int = _size(1152)
+    depth: int = _size(27, at_least=0)
+    heads: int = _size(16)
+    mlp_width: int = _size(4304)
     stem_widths: tuple[int, ...] = ()
     """Channels of stride-2 convolutions before the patch embedding. Without pretraining they learn sooner."""
     colour_first: bool = False
     """Whether the first of them starts out seeing colour strongly and brightness faintly."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stem_widths", tuple(self.stem_widths))
-        _require_at_least(1, self, "image_size", "patch_size", "width", "heads", "mlp_width")
-        _require_at_least(0, self, "depth")
+        super().__post_init__()
         _require(
             self.image_size % self.patch_size == 0,
             f"The image size {self.image_size} is not a multiple of the patch size {self.patch_size}.",
@@ -72,58 +63,49 @@ class VisionConfig:
 
 
 @dataclass(frozen=True)
-class Pi05Config:
+class Pi05Config(Settings):
     """The defaults are the published model: SigLIP, Gemma 2B over the prefix, and a 300M action expert."""
 
-    action_horizon: int = 10
-    action_dim: int = 32
+    flag_prefix = "model."
+    action_horizon: int = setting(10, "Steps in a chunk of actions.", at_least=1)
+    action_dim: int = _size(32)
     """Actions are padded with zeros to this width."""
-    max_tokens: int = 200
-    state_input: bool = False
-    """Whether the prompt spells out the state."""
-    speed_integration: SpeedIntegration = "none"
-    soft_prompt_p: int = 8
-    soft_prompt_speeds: tuple[float, ...] = ()
-    track_head_dim: int = 0
+    max_tokens: int = setting(200, "The longest prompt, in tokens.", at_least=1)
+    state_input: bool = setting(False, "Spell out the robot's state in the prompt. Absolute actions need it.")
+    speed_integration: SpeedIntegration = setting(
+        "none", "How the model is told the speed.", flags=["--data.speed-integration"]
+    )
+    soft_prompt_p: int = setting(8, "A soft prompt's learned tokens for each speed.", at_least=0)
+    soft_prompt_speeds: tuple[float, ...] = setting((), "The speeds that have such tokens.")
+    track_head_dim: int = _size(0, at_least=0)
     """Numbers in one step of the point tracks, or 0 for no track head."""
-    sampling_steps: int = 10
-    time_alpha: float = 1.5
+    sampling_steps: int = _size(10)
+    time_alpha: float = setting(1.5, above=0)
     """Training draws the flow's time from Beta(this, 1). A higher value gives more chunks that are mostly noise."""
 
     vision: VisionConfig = VisionConfig()
-    depth: int = 18
-    heads: int = 8
-    kv_heads: int = 1
-    head_dim: int = 256
-    prefix_width: int = 2048
-    prefix_mlp_width: int = 16_384
-    expert_width: int = 1024
-    expert_mlp_width: int = 4096
-    vocab_size: int = PALIGEMMA_VOCAB_SIZE
-    number_slots: int = 0
+    depth: int = _size(18)
+    heads: int = _size(8)
+    kv_heads: int = _size(1)
+    head_dim: int = _size(256)
+    prefix_width: int = _size(2048)
+    prefix_mlp_width: int = _size(16_384)
+    expert_width: int = _size(1024)
+    expert_mlp_width: int = _size(4096)
+    vocab_size: int = _size(PALIGEMMA_VOCAB_SIZE)
+    number_slots: int = _size(0, at_least=0)
     """Above 0, the model uses the tiny tokenizer, whose number tokens carry the speed and each state value."""
-    prediction: Prediction = "velocity"
+    prediction: Literal["velocity", "sample"] = "velocity"
     """What the output layers give: the flow's velocity, as published, or the clean sample that it leads to."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "soft_prompt_speeds", tuple(sorted({float(s) for s in self.soft_prompt_speeds})))
-        _require_at_least(1, self, "action_horizon", "action_dim", "max_tokens", "sampling_steps", "vocab_size")
-        _require_at_least(1, self, "depth", "heads", "kv_heads", "head_dim")
-        _require_at_least(1, self, "prefix_width", "prefix_mlp_width", "expert_width", "expert_mlp_width")
-        _require_at_least(0, self, "track_head_dim", "number_slots")
-        for name, known in (("speed_integration", SPEED_INTEGRATIONS), ("prediction", get_args(Prediction.__value__))):
-            value = getattr(self, name)
-            _require(value in known, f"Unknown {name} {value!r}.", choices_hint(str(value), known))
-        _require(0 < self.time_alpha < math.inf, f"The model's time_alpha is {self.time_alpha}.", "Give one above 0.")
+        super().__post_init__()
+        object.__setattr__(self, "soft_prompt_speeds", tuple(sorted(set(self.soft_prompt_speeds))))
         _require(self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} key heads evenly.")
         _require(self.head_dim % 2 == self.expert_width % 2 == 0, "The head size and the expert's width must be even.")
         if self.speed_integration == "soft_prompt":
-            _require_at_least(1, self, "soft_prompt_p")
-            _require(
-                bool(self.soft_prompt_speeds),
-                "A soft prompt needs the speeds that get tokens of their own.",
-                "List them with --model.soft-prompt-speeds.",
-            )
+            self.require("soft_prompt_p", self.soft_prompt_p > 0, "1 or more")
+            self.require("soft_prompt_speeds", bool(self.soft_prompt_speeds), "the speeds that get tokens of their own")
             for speed in self.soft_prompt_speeds:
                 self.check_speed(speed)
 
@@ -171,16 +153,3 @@ class Pi05Config:
                 f"The speed {speed:g} is outside the soft prompt's range, {slowest:g} to {fastest:g}.",
                 "Choose a speed in that range, or train with wider --model.soft-prompt-speeds.",
             )
-
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`, also after a trip through JSON."""
-        try:
-            return cls(**{**values, "vision": VisionConfig(**values.get("vision", {}))})
-        except TypeError as error:
-            raise SettingsError(
-                f"These model settings cannot be read: {error}.", "If a newer robostage wrote them, upgrade this one."
-            ) from error

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +10,10 @@ from torch.nn import functional
 
 from robostage.core.errors import SettingsError, choices_hint
 from robostage.train.model import lora
-from robostage.train.model.config import Pi05Config
+from robostage.train.model.config import Pi05Config, Trainable
 from robostage.train.model.embeddings import SoftPrompt, SpeedModulation, TimeEmbedding, TokenEmbedding, VisionEncoder
 from robostage.train.model.inputs import Chunks, FlowNoise, Losses, Observation, Targets
 from robostage.train.model.layers import AdaptiveRMSNorm, ExpertLayer, LayeredModel, PrefixLayer, rotary_angles
-
-type Trainable = Literal["all", "lora", "expert", "track_head"]
 
 TRAINABLE: tuple[str, ...] = get_args(Trainable.__value__)
 

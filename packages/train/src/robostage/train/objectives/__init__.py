@@ -2,15 +2,12 @@
 
 import importlib
 import pkgutil
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from robostage.train.objectives.base import Objective
+from typing import Any
 
 
 def objective_names() -> list[str]:
     return [module.name for module in pkgutil.iter_modules(__path__) if module.name != "base"]
 
 
-def objective_class(name: str) -> "type[Objective[Any]]":
+def objective_class(name: str) -> Any:
     return importlib.import_module(f"{__name__}.{name}").OBJECTIVE

@@ -4,10 +4,16 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from robostage.train.configs import TrainConfig
+from robostage.train.data import Loader
 from robostage.train.objectives.flow_matching import FlowBatch, FlowMatching, mean_over_speeds
 
 
 class Tracks(FlowMatching):
+    def __init__(self, config: TrainConfig, loader: Loader) -> None:
+        config.require("objective", config.model.track_head_dim > 0, "another, since this model has no track head")
+        super().__init__(config, loader)
+
     @property
     def weights(self) -> Mapping[str, float]:
         return {**super().weights, "track_loss": self.config.track_loss_weight}

@@ -2,66 +2,56 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from robostage.core.devices import usable_cores
-from robostage.core.errors import SettingsError, choices_hint
+from robostage.core.errors import SettingsError
+from robostage.core.settings import Settings, setting
 
-DEVICES = ("auto", "cpu", "cuda")
-STRATEGIES = ("auto", "ddp", "fsdp")
-COMPILE_MODES = ("auto", "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+type CompileMode = Literal["auto", "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
 _MOST_WORKERS = 8
 
 
 @dataclass(frozen=True)
-class RunOptions:
-    """The settings of a launch. None is chosen to suit the machine.
-
-    Attributes:
-        exp_name: The run's folder is `checkpoints/<config>/<exp_name>` under `project_root`.
-        pytorch_weight_path: Base weights in openpi's or lerobot's layout, or a checkpoint or run of ours.
-        tokenizer: PaliGemma's tokenizer file, or its folder.
-        overwrite: Delete the run's checkpoints first. Otherwise the run resumes from the newest.
-        strategy: "ddp" keeps everything on each device, and "fsdp" shards it.
-        gradient_accumulation: The number of pieces into which each process cuts its share of a batch.
-        keep_checkpoints: How many steps stay on disk; 0 is all.
-    """
+class RunOptions(Settings):
+    """The run's folder is `checkpoints/<config>/<exp_name>` under `project_root`. None suits the machine."""
 
     exp_name: str
-    project_root: Path = Path()
-    pytorch_weight_path: Path | None = None
-    tokenizer: str | None = None
-    overwrite: bool = False
-    device: str = "auto"
-    strategy: str = "auto"
-    gradient_accumulation: int | None = None
-    activation_checkpointing: bool | None = None
-    compile_mode: str | None = "auto"
-    num_workers: int | None = None
-    keep_checkpoints: int = 3
-    wandb_enabled: bool = True
-    project_name: str = "robostage"
-    fast_paths: bool = True
+    project_root: Path = setting(Path(), "Holds assets/ and checkpoints/.")
+    pytorch_weight_path: Path | None = setting(None, "Base weights: openpi's or lerobot's folder, or an earlier run.")
+    tokenizer: str | None = setting(None, "PaliGemma's tokenizer.model.", shown_default="the weights', else the Hub's")
+    overwrite: bool = setting(False, "Delete the run's checkpoints first; never on a restart.")
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "A full-size model takes a CPU only if told.")
+    strategy: Literal["auto", "ddp", "fsdp"] = setting("auto", "auto shards a full-size model that is trained whole.")
+    gradient_accumulation: int | None = setting(
+        None, "Micro-batches in each process's share of a batch.", at_least=1, shown_default="as few as fit"
+    )
+    activation_checkpointing: bool | None = setting(
+        None, "Compute each layer again for the backward pass.", shown_default="where memory is short"
+    )
+    compile_mode: CompileMode | None = setting(
+        "auto",
+        "torch.compile's mode. auto compiles a full-size model on a GPU.",
+        flags=["--model.pytorch-compile-mode"],
+    )
+    num_workers: int | None = setting(None, "Loader threads in each process.", at_least=0, shown_default="by the cores")
+    keep_checkpoints: int = setting(3, "How many checkpoints stay; 0 is all.", at_least=0)
+    wandb_enabled: bool = setting(True, "With no login, wandb logs offline.")
+    project_name: str = setting("robostage", "The wandb project.")
+    fast_paths: bool = setting(True, "Without them, the step is plain and eager.")
     fit_warmup: bool = True
+    """Whether the preset's own warm-up shrinks to fit a short new run. Giving the warm-up's flag turns this off."""
 
     def __post_init__(self) -> None:
+        if self.compile_mode == "None":  # type: ignore[comparison-overlap]
+            object.__setattr__(self, "compile_mode", None)
+        super().__post_init__()
         for name in ("project_root", "pytorch_weight_path"):
             if (path := getattr(self, name)) is not None:
-                object.__setattr__(self, name, Path(path).expanduser().absolute())
+                object.__setattr__(self, name, path.expanduser().absolute())
         if self.exp_name.strip() in ("", ".", "..") or "/" in self.exp_name:
             raise SettingsError(f"--exp-name is {self.exp_name!r}.", "It must be the name of one folder, not a path.")
-        for flag, value, choices in (
-            ("--device", self.device, DEVICES),
-            ("--strategy", self.strategy, STRATEGIES),
-            ("--model.pytorch-compile-mode", self.compile_mode or "None", ("None", *COMPILE_MODES)),
-        ):
-            if value not in choices:
-                raise SettingsError(f"{flag} is {value!r}.", choices_hint(value, choices))
-        if self.compile_mode == "None":
-            object.__setattr__(self, "compile_mode", None)
-        for name, least in (("gradient_accumulation", 1), ("num_workers", 0), ("keep_checkpoints", 0)):
-            if (count := getattr(self, name)) is not None and count < least:
-                raise SettingsError(f"--{name.replace('_', '-')} is {count}.", f"It must be {least} or more.")
 
     def chosen_compile_mode(self, *, worth_it: bool) -> str | None:
         if self.compile_mode != "auto":

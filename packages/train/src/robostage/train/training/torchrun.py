@@ -1,17 +1,22 @@
 """torchrun, with time for the workers to save: `python -m robostage.train.training.torchrun [torchrun's flags]`.
 
-torchrun kills its workers 30 s after it is told to stop, has no flag to change that, and a full-size save takes
-longer. This waits up to ROBOSTAGE_SAVE_SECONDS. After a worker has died, the others still get torchrun's own 30 s:
-they have nothing to save, and waiting would only delay the restart.
+torchrun kills its workers 30 s after it is told to stop, and a full-size save takes longer. So this takes the stop
+signals itself, passes them to the workers, and lets torchrun shut down only once they have exited or
+ROBOSTAGE_SAVE_SECONDS have passed.
 """
 
+import contextlib
+import functools
 import logging
 import os
 import signal
 import sys
+import time
+from typing import NoReturn
 
+import psutil
 from torch.distributed import run
-from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
+from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
@@ -19,20 +24,23 @@ from robostage.core.progress import say
 from robostage.train.training.signals import STOP_SIGNALS
 
 _DEFAULT_SAVE_SECONDS = 900
+_POLL_SECONDS = 0.1
 
 
-def _wait_for_saves(seconds: int) -> None:
-    close = PContext.close
-
-    def close_patiently(self: PContext, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
-        if isinstance(sys.exception(), SignalException):
-            timeout = seconds
-            # A scheduler signals every process and a parent passes it on, so one request arrives several times.
-            for number in STOP_SIGNALS:
-                signal.signal(number, signal.SIG_IGN)
-        close(self, death_sig, timeout)
-
-    PContext.close = close_patiently  # type: ignore[method-assign]
+def _stop_once_saved(seconds: int, number: int, frame: object) -> NoReturn:
+    # A scheduler signals every process and a parent passes it on, so one request arrives several times.
+    for each in STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
+    workers, deadline = psutil.Process().children(), time.monotonic() + seconds
+    for worker in workers:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.send_signal(number)
+    for worker in workers:
+        # `wait` would take the exit status, which torchrun has yet to read.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while worker.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+    raise SignalException(f"Stopped by signal {number}", signal.Signals(number))
 
 
 def main() -> int:
@@ -40,11 +48,12 @@ def main() -> int:
     if not seconds.isdecimal():
         say(f"Error: ROBOSTAGE_SAVE_SECONDS is {seconds!r}. It must be a whole number of seconds.")
         return 2
-    _wait_for_saves(int(seconds))
+    for number in STOP_SIGNALS:
+        signal.signal(number, functools.partial(_stop_once_saved, int(seconds)))
     # The workers say what went wrong. torchrun's account of the same event is pages of traceback.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     try:
-        run.main()
+        run.main(["--signals-to-handle=SIGQUIT", *sys.argv[1:]])
     except SignalException as stop:
         return 128 + stop.sigval
     except RendezvousError as error:

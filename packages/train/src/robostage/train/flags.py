@@ -1,0 +1,143 @@
+"""The trainer's flags, which several commands share, and the config and options that they resolve to."""
+
+import functools
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import click
+
+from robostage.core import cli
+from robostage.core.errors import SettingsError
+from robostage.core.flags import settings_flags
+from robostage.core.progress import say
+from robostage.core.settings import declared_settings
+from robostage.train.configs import TrainConfig, get_config
+from robostage.train.training.options import RunOptions
+
+type Changes = dict[str, Any]
+type Callback = Callable[..., Any]
+
+_RETIME = "online_sliding_chunks"
+
+
+def config_flags(omit: Collection[str] = (), short: Collection[str] = ()) -> Callable[[Callback], Callback]:
+    """Add the flags of `TrainConfig` to a command, whose function receives those that were given as `changes`."""
+
+    def decorate(function: Callback) -> Callback:
+        @functools.wraps(function)
+        def with_retime_switch(changes: Changes, retime: bool | None = None, **rest: Any) -> Any:
+            if retime is not None:
+                changes.setdefault("data", {})[_RETIME] = retime
+            return function(changes=changes, **rest)
+
+        decorated: Callback = with_retime_switch
+        if "data.online_sliding_speeds" not in omit:
+            prefixes = ["data.", *[""] * ("data.online_sliding_speeds" in short)]
+            names = [f"--{prefix}online-sliding-chunks/--{prefix}no-online-sliding-chunks" for prefix in prefixes]
+            text = "Retime chunks as they are sampled. Giving speeds implies it."
+            decorated = click.option(*names, "retime", default=None, help=text)(decorated)
+        return settings_flags(TrainConfig, "changes", preset=True, omit=omit, short=short)(decorated)
+
+    return decorate
+
+
+def all_but(*names: str) -> list[str]:
+    """For `omit`: the other settings and groups of `TrainConfig`."""
+    return [name for name in declared_settings(TrainConfig) if name not in names]
+
+
+def _read_json(context: click.Context, parameter: click.Parameter, text: str) -> Any:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError) as error:
+        raise click.BadParameter(f"it must be a JSON object ({error}).") from error
+
+
+resolved_option = click.option(
+    "--resolved",
+    default="{}",
+    callback=_read_json,
+    show_default=False,
+    help='Settings as the sweep hands them over, in JSON: {"config": {...}, "options": {...}}. Flags win over them.',
+)
+
+
+def resolve_config(preset: TrainConfig, changes: Mapping[str, Any]) -> TrainConfig:
+    """`preset` with the flags in `changes`, and with what those imply for other settings."""
+    changes, data, model = dict(changes), dict(changes.get("data", {})), dict(changes.get("model", {}))
+    retime = data.pop(_RETIME, None)
+    if retime is False and data.setdefault("online_sliding_speeds", ()):
+        raise SettingsError("Speeds were given, but online sliding chunks are turned off.", "Drop one of the two.")
+    if data.get("action_space") == "absolute":
+        data.setdefault("action_limit", None)  # a preset's limit is the range of LIBERO's controller of deltas
+    changes["data"] = preset.data.updated(data)
+    if retime and not changes["data"].online_sliding_speeds:
+        say("No --data.online-sliding-speeds were given, so nothing is retimed.")
+    if model.get("speed_integration", preset.model.speed_integration) == "soft_prompt":
+        model.setdefault("soft_prompt_speeds", preset.model.soft_prompt_speeds or changes["data"].speeds)
+    elif model.keys() & {"soft_prompt_p", "soft_prompt_speeds"}:
+        raise SettingsError(
+            "The --model.soft-prompt flags would do nothing, since this run has no soft prompt.",
+            "Add --data.speed-integration soft_prompt, or drop them.",
+        )
+    if "lora" in changes and changes.get("trainable", preset.trainable) != "lora":
+        raise SettingsError("The --lora flags would do nothing in this run.", "Add --trainable lora, or drop them.")
+    if changes.get("ema_decay") == 0:
+        changes["ema_decay"] = None
+    return preset.updated(changes | {"model": model})
+
+
+def resolve_run(
+    config: str, changes: Changes, options: Changes, resolved: Mapping[str, Any] | None = None, resume: bool = False
+) -> tuple[TrainConfig, RunOptions]:
+    resolved = resolved or {}
+    options = {**resolved.get("options", {}), **options}
+    if resume and options.get("overwrite"):
+        raise SettingsError("--resume and --overwrite contradict each other.", "Give one of them.")
+    if "warmup_steps" in changes.get("lr_schedule", {}):
+        options["fit_warmup"] = False
+    preset = get_config(config).updated(resolved.get("config", {}))
+    return resolve_config(preset, changes), RunOptions.from_dict(options)
+
+
+def run_flags(function: Callback) -> Callback:
+    """Every flag of `robostage train run`. `function` receives the arguments of `resolve_run` but for `config`."""
+    resume = click.option("--resume", is_flag=True, help="Continue from the newest checkpoint. This is the default.")
+    name = click.option(
+        "--exp-name", help="The run's name, which is required: it is kept in checkpoints/CONFIG/<name>."
+    )
+
+    @functools.wraps(function)
+    def with_name(exp_name: str | None, options: Changes, **rest: Any) -> Any:
+        return function(options=options if exp_name is None else options | {"exp_name": exp_name}, **rest)
+
+    return name(resume(settings_flags(RunOptions, "options")(config_flags()(resolved_option(with_name)))))
+
+
+def parse_run_flags(words: Sequence[str]) -> dict[str, Any]:
+    """What a function under `run_flags` would receive for `words`."""
+    command = cli.command("run")(run_flags(lambda **given: given))
+    try:
+        with command.make_context("run", list(words)) as context:
+            return context.invoke(command.callback, **context.params)  # type: ignore[arg-type]
+    except click.UsageError as error:
+        raise SettingsError(f"The trainer refuses its arguments: {error.format_message()}") from error
+
+
+def merged(*layers: Mapping[str, Any]) -> Changes:
+    """Nested changes laid over one another; the last wins."""
+    result: Changes = {}
+    for layer in layers:
+        for name, value in layer.items():
+            result[name] = merged(result.get(name, {}), value) if isinstance(value, Mapping) else value
+    return result
+
+
+def changes_from(base: Mapping[str, Any], values: Mapping[str, Any]) -> Changes:
+    """The nested entries in which `values` differs from `base`."""
+    return {
+        name: changes_from(base[name], value) if isinstance(value, Mapping) else value
+        for name, value in values.items()
+        if value != base[name]
+    }
