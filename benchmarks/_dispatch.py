@@ -183,7 +183,10 @@ def count_sampling(config: TrainConfig, *, cast_once: bool, compiled: bool = Fal
 
 
 def count_step(config: TrainConfig, *, tuned: bool, ranks: int = 1, micro_batches: int = 1) -> Counter[str]:
-    """A whole step on rank 0: forward, backward, clipping, AdamW and the EMA. Several ranks shard with FSDP."""
+    """A whole step on rank 0: forward, backward, clipping, AdamW and the EMA. Several ranks shard with FSDP.
+
+    AdamW is fused either way, since the plain one reads its own count of steps.
+    """
     objective, model = random_objective(config, ranks * micro_batches), trainable_model(config)
     batch, counts = objective.batch(1, 0, ranks), Counts(model)
     for layer in model.layers() if tuned else ():
@@ -191,6 +194,6 @@ def count_step(config: TrainConfig, *, tuned: bool, ranks: int = 1, micro_batche
     with _fake_process_group(ranks):
         mesh = learner_module.init_device_mesh("cpu", (ranks,))  # a mesh reads its own ranks, so it cannot be fake
         with _fake_tensors(), mock.patch.object(learner_module, "init_device_mesh", return_value=mesh):
-            learner = Learner(model.to_empty(device="cpu"), objective, Ranks("cpu"), shards=ranks, fused=tuned)
+            learner = Learner(model.to_empty(device="cpu"), objective, Ranks("cpu"), shards=ranks)
             learner.follow(StepPlan(1, gather_once=tuned))
             return counts.during(lambda: learner.train_step(batch, 1))

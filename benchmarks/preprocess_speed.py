@@ -19,6 +19,7 @@ import cv2
 import numpy as np
 import torch
 
+from benchmarks._vae_speed import full_size_vae
 from benchmarks.common import hardware, print_table
 from robostage.core import EpisodeData, write_dataset
 from robostage.core.readers.rlds_features import tensorflow
@@ -103,16 +104,6 @@ def stubbed_vae() -> Vae:
     vae = load_vae("stand-in")
     vae.model.encoder = _NoEncoder()
     return vae
-
-
-def full_size_vae() -> Vae:
-    from diffusers import AutoencoderKLTemporalDecoder
-
-    torch.manual_seed(0)
-    model = AutoencoderKLTemporalDecoder(
-        down_block_types=("DownEncoderBlock2D",) * 4, block_out_channels=(128, 256, 512, 512), layers_per_block=2
-    )
-    return Vae(model.eval().requires_grad_(False), "random weights", "random weights")
 
 
 def ours(suite: Path, out: Path, vae: Vae, device: str = "cpu") -> Summary:

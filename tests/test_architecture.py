@@ -28,10 +28,7 @@ def import_graph():
                 assert not node.level, f"{file} has a relative import, which these tests cannot follow"
                 names = (f"{node.module}.{alias.name}" for alias in node.names)
                 graph[module] |= {name if name in files else node.module for name in names}
-    return {
-        module: {name for name in imported & files.keys()}
-        for module, imported in graph.items()
-    }
+    return {module: imported & files.keys() for module, imported in graph.items()}
 
 
 def loaded_by(code):

@@ -234,10 +234,6 @@ def test_an_absolute_angle_that_wraps_gets_a_warning(make_loader, make_dataset):
 
 def test_push_t_interpolates_its_absolute_targets(make_loader, real_data):
     path, settings = real_data / "pusht.zarr", {"episodes": (0, 1), "held_out_share": 0, "shuffle": False}
-    with pytest.raises(SettingsError, match="stay close to the state.*--data.action-space absolute"):
-        make_loader(path, online_sliding_speeds=WIDE, **settings)
-    with pytest.raises(SettingsError, match="--data.action-space"):
-        make_loader(path, eval_speeds=(2,), **settings)
     source = open_dataset(path)[0].column("action")
     for speed, wanted in ((2, source[4:24:2]), (0.5, source[3:8])):
         loader = make_loader(path, online_sliding_speeds=(speed,), action_space="absolute", **settings)

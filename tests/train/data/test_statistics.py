@@ -124,5 +124,5 @@ def test_a_newer_record_is_refused(libero_dataset, tmp_path):
     path, demos = tmp_path / "norm_stats.json", demos_of(libero_dataset)
     ensure_statistics(demos, path)
     (tmp_path / "provenance.json").write_text('{"version": 2}')
-    with pytest.raises(DatasetError, match="newer robostage"):
+    with pytest.raises(DatasetError, match="version 2, and this robostage reads up to 1"):
         require_statistics(demos, path)

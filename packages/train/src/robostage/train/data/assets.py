@@ -117,8 +117,9 @@ def _read_provenance(path: Path, tolerant: bool = False) -> dict[str, Any]:
     file = path.with_name(_PROVENANCE_FILE)
     try:
         record = read_json(file) if file.exists() else {"version": _PROVENANCE_VERSION, "made_from": {}}
-        is_whole = isinstance(record, dict) and isinstance(record.get("made_from"), dict)
-        check_version(file, record.get("version") if is_whole else None, _PROVENANCE_VERSION)
+        check_version(file, record.get("version") if isinstance(record, dict) else None, _PROVENANCE_VERSION)
+        if not isinstance(record.get("made_from"), dict):
+            raise DatasetError(f"{file} is damaged.")
     except DatasetError as error:
         if tolerant:
             return {}
