@@ -17,7 +17,11 @@ from tests.compat.storage import RELEASE, restore
 REPOSITORY = Path(__file__).parents[2]
 # Defaults that were changed on purpose, such as "train eval: --starts" or "robostage.sim:RecordSettings episodes".
 # Before adding one, make sure that a job which was stopped under the old default still resumes with it.
-CHANGED_DEFAULTS = set()
+CHANGED_DEFAULTS = {
+    # A full-size model on a GPU is compiled unless this is None. Checkpoints do not record it.
+    "train run: --model.pytorch-compile-mode",
+    "robostage.train:RunOptions compile_mode",
+}
 
 
 def read_as(param, words):
