@@ -7,8 +7,9 @@ from tests.compat import jobs, readings
 from tests.compat.comparing import regressions, released
 from tests.compat.storage import RELEASE, restore
 
-# CPUs round differently, by about 1e-6 here. One other sample in a batch changes its loss by over 1e-2.
+# Other vector instructions change a loss by under 1e-6 of itself, and other samples change it by tenths.
 TOLERANCE = 1e-3
+VOTES_TOLERANCE = 0.05  # on other instructions, votes from video were seen to move by up to 2%
 FINISHED = [job for job in jobs.JOBS if (RELEASE / "finished" / job).exists()]
 STOPPED = [job for job in jobs.JOBS if (RELEASE / "stopped" / job).exists()]
 # Work that a second launch must keep and not do again.
@@ -29,7 +30,9 @@ def root(tmp_path):
 
 
 def check(job, root):
-    assert not regressions(released(f"readings/{job}"), readings.read(job, root), TOLERANCE)
+    old, new = released(f"readings/{job}"), readings.read(job, root)
+    assert not regressions(old.pop("votes", None), new.get("votes"), VOTES_TOLERANCE)
+    assert not regressions(old, new, TOLERANCE)
 
 
 def run_again(job, root):
