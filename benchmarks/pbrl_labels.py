@@ -7,6 +7,7 @@ import argparse
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +69,10 @@ class ElapsedShare(Scorer):
 
 
 def agreements(scorers: dict[str, Scorer], pools: Sequence[Sequence[Clip]], seed: int) -> list[float]:
-    """Percent agreement of `level` with discounted return, and of `gain` with reward gained."""
+    """Percent agreement of `level` with discounted return, then of `gain` with reward gained.
+
+    Each is given for the clearer half of the pairs, and then for all of them, where a scorer's tie is half right.
+    """
     partners = {
         first: [second for second, other in enumerate(pools[1]) if other.task == clip.task]
         for first, clip in enumerate(pools[0])
@@ -88,9 +92,11 @@ def agreements(scorers: dict[str, Scorer], pools: Sequence[Sequence[Clip]], seed
 
     percents = []
     for target in ("level", "gain"):
-        ours = scores(judged, target)
+        ours, truth = scores(judged, target), scores(rewards, target)
         kept = selection.select(ours, keep=KEEP)
-        percents.append(selection.agreement(ours[kept], scores(rewards, target)[kept]).percent)
+        # Agreement with the opposite votes is the share that is wrong, and the scorer's ties are in neither.
+        right, wrong = (selection.agreement(votes, truth).percent for votes in (ours, -ours))
+        percents += [selection.agreement(ours[kept], truth[kept]).percent, (right + 100 - wrong) / 2]
     return percents
 
 
@@ -106,7 +112,8 @@ def compare(title: str, demonstrations: Sequence[Clip], rollouts: Sequence[Clip]
         on_cuts = np.array([agreements(scorers, pools, seed) for seed, pools in enumerate(cuts)])
         cut_cells = [f"{column.mean():.1f} ({column.min():.1f} to {column.max():.1f})" for column in on_cuts.T]
         rows.append([name, *cut_cells, *(f"{percent:.1f}" for percent in agreements(scorers, whole, 42))])
-    print_table(title, ["scorer", "level, cut", "gain, cut", "level, whole", "gain, whole"], rows)
+    columns = product(("cut", "whole"), ("level", "gain"), ("clearer half", "all"))
+    print_table(title, ["scorer", *map(", ".join, columns)], rows)
 
 
 def robosuite_clips(seed: int) -> tuple[list[Clip], list[Clip]]:
@@ -125,7 +132,7 @@ def main() -> None:
     parser.add_argument("--demos", type=Path, help="Your own demonstrations, with rewards, in place of both.")
     parser.add_argument("--rollouts", type=Path, help="Their second pool. Without it, both pools are --demos.")
     arguments = parser.parse_args()
-    print(f"{hardware()}. {ENCODER}, L = {LENGTH}, {REFERENCES} references, {PAIRS} pairs, {KEEP:.0%} kept.")
+    print(f"{hardware()}. {ENCODER}, L = {LENGTH}, {REFERENCES} references, {PAIRS} pairs.")
     print(f"Percent agreement, true ties left out. For cut episodes, the mean and range of {CUTS} random cuts.")
     if arguments.demos:
         compare(
@@ -134,7 +141,7 @@ def main() -> None:
         return
     if data := os.environ.get("ROBOSTAGE_TEST_DATA"):
         episodes = range(40) if arguments.develop else range(40, 80)
-        title = f"Push-T, episodes {episodes[0]}-{episodes[-1]} (targets when cut: level 93, gain 85)"
+        title = f"Push-T, episodes {episodes[0]}-{episodes[-1]}"
         compare(title, read_clips(Path(data) / "pusht.zarr", episodes))
     else:
         print("Leaving out Push-T: set ROBOSTAGE_TEST_DATA to the folder that holds pusht.zarr.")
@@ -143,7 +150,7 @@ def main() -> None:
     except (ImportError, RobostageError) as error:
         print(f"Leaving out robosuite: {error}")
     else:
-        compare("robosuite, demonstrations against rollouts (target: gain 95)", *clips)
+        compare("robosuite, demonstrations against rollouts", *clips)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ def orca_speed(rng: np.random.Generator) -> None:
 
     bare, ours = seconds(product), seconds(orca)
     print_table(
-        "orca on 500 episodes of 100-200 frames and 40 references of 80-120, with 512 features (target: 2x)",
+        "orca on 500 episodes of 100-200 frames and 40 references of 80-120, with 512 features",
         ["bare product, s", "orca, s", "ratio"],
         [[bare, ours, ours / bare]],
     )
@@ -83,7 +83,7 @@ def pair_speed(rng: np.random.Generator) -> None:
         ("PbrlLowdimDataset", 200_000, partial(ours, num_queries=200_000)),
     ]
     print_table(
-        f"Pairs with L = {LENGTH} (targets: 0.5 s and 50 MB for 20,000, and ten times those for 200,000)",
+        f"Pairs with L = {LENGTH}",
         ["", "pairs", "seconds", "peak MB beyond the episodes"],
         [[name, f"{count:,}", seconds(work), peak_megabytes(work)] for name, count, work in cases],
     )

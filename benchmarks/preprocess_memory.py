@@ -30,12 +30,12 @@ def main() -> None:
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh_process,
     ):
         suites = [write_suite(Path(scratch, f"suite_{shards}"), shards, _STEPS) for shards in (5, 50)]
-        for contender, target in (("robostage", "<= 1.15"), ("plain loop", "")):
+        for contender in ("robostage", "plain loop"):
             few, many = fresh_process.map(_peak_megabytes, [contender] * 2, suites)
-            rows.append((contender, few, many, many / few, target))
+            rows.append((contender, few, many, many / few))
     print_table(
         f"Peak resident memory in MB, episodes of {_STEPS} steps ({hardware()})",
-        ("Conversion", "40 episodes", "400 episodes", "Ratio", "Target"),
+        ("Conversion", "40 episodes", "400 episodes", "Ratio"),
         rows,
     )
 

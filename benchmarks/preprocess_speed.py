@@ -1,4 +1,4 @@
-"""Preprocessing beside a plain sequential loop: frames a second, the encoder's share of the time, and disk.
+"""Preprocessing beside a plain sequential loop: end to end, and with the encoder stubbed out.
 
 The full-size encoder has random weights, which cost the same as the real ones.
 """
@@ -157,20 +157,25 @@ def _without_encoder(scratch: Path) -> None:
     jpeg = sum(file.stat().st_size for file in suite.rglob("*.tfrecord-*")) / frames
     print_table(
         f"Encoder stubbed out: {frames} JPEGs of {jpeg / 1000:.0f} kB, median of {_ROUNDS} rounds ({hardware()})",
-        ("Conversion", "Frames a second", "Speed (target 1.8)", "Its range", "Latents on disk (target 0.7)"),
+        ("Conversion", "Frames a second", "Over the loop", "Its range", "Latents on disk"),
         rows,
     )
 
 
-def _share_on_cpu(scratch: Path) -> None:
+def _end_to_end_on_cpu(scratch: Path) -> None:
     suite, vae = write_suite(scratch / "short", 1, steps=2, episodes_a_shard=2), full_size_vae()
+    tensorflow()  # imported here, so that neither side is timed importing it
+    started = time.process_time()
+    _timed(partial(plain_loop, suite, model=vae.model))
+    between = time.process_time()
     with _encoder_calls() as calls:
         seconds, _ = _timed(partial(ours, suite, vae=vae))
+    loop, own = between - started, time.process_time() - between
     encoding = sum(ended - began for _, began, ended in calls)
     print_table(
-        f"Full-size encoder on the CPU: 8 frames ({hardware()})",
-        ("Seconds after loading", "Seconds in the encoder", "Share", "Target"),
-        [(seconds, encoding, f"{encoding / seconds:.1%}", ">= 95%")],
+        f"End to end with the full-size encoder on the CPU, after loading it: 8 frames ({hardware()})",
+        ("Core-seconds a frame, plain loop", "robostage", "Ratio", "Share of robostage's time in the encoder"),
+        [(loop / 8, own / 8, loop / own, f"{encoding / seconds:.1%}")],
     )
 
 
@@ -198,9 +203,9 @@ def _on_cuda(scratch: Path) -> None:
     ceiling = 30 * len(batch) / (time.perf_counter() - started)
     print_table(
         f"Full-size encoder on CUDA: half {encoder.half}, compiled {encoder.compiled}, "
-        f"after {tuned - began:.0f} s of speedups ({hardware()})",
-        ("Baseline", "Its frames a second", "robostage", "Ratio", "Target"),
-        [("plain loop", loop, fast, fast / loop, ">= 3"), ("encoder alone", ceiling, fast, fast / ceiling, ">= 0.95")],
+        f"after {tuned - began:.0f} s of tuning ({hardware()})",
+        ("Baseline", "Its frames a second", "robostage", "Ratio"),
+        [("plain loop", loop, fast, fast / loop), ("encoder alone", ceiling, fast, fast / ceiling)],
     )
 
 
@@ -210,7 +215,7 @@ def main() -> None:
         if torch.cuda.is_available():
             _on_cuda(Path(scratch))
         else:
-            _share_on_cpu(Path(scratch))
+            _end_to_end_on_cpu(Path(scratch))
             print("\nThere is no GPU here, so the CUDA figures were not measured.")
 
 

@@ -49,20 +49,20 @@ def our_teraflops(
 def main() -> None:
     config = Pi05Config()
     rows = []
-    for label, cameras, tokens in (("openpi's layout: 3", 3, 200), ("2", 2, 200), ("2", 2, 24)):
+    for label, cameras, tokens in (("openpi's layout: 3", 3, 200), ("2", 2, 200), ("trimmed as ours are: 2", 2, 24)):
         counts = [lerobot_teraflops(config, cameras=cameras, tokens=tokens, checkpointing=on) for on in (False, True)]
-        rows.append([f"lerobot, {label} cameras, {tokens} tokens", *(f"{count:.2f}" for count in counts), ""])
-    ours: list[tuple[str, int, Trainable, str]] = [
-        ("ours", 1, "all", "7.7 and 10.3"),
-        ("ours, seven speeds from one prefix", 7, "all", "1.15 plain"),
-        ("ours, the expert alone", 1, "expert", ""),
+        rows.append([f"lerobot, {label} cameras, {tokens} tokens", *(f"{count:.2f}" for count in counts)])
+    ours: list[tuple[str, int, Trainable]] = [
+        ("ours", 1, "all"),
+        ("ours, seven speeds from one prefix", 7, "all"),
+        ("ours, the expert alone", 1, "expert"),
     ]
-    for label, speeds, part, target in ours:
+    for label, speeds, part in ours:
         counts = [our_teraflops(config, checkpointing=on, speeds=speeds, trainable=part) for on in (False, True)]
-        rows.append([label, *(f"{count:.2f}" for count in counts), target])
+        rows.append([label, *(f"{count:.2f}" for count in counts)])
     print_table(
         "TFLOP for one chunk's forward and backward pass: full size, LIBERO's two cameras, a 24-token prompt",
-        ["Model and inputs", "Plain", "Checkpointing", "Target, at most"],
+        ["Model and inputs", "Plain", "Checkpointing"],
         rows,
     )
 

@@ -2,7 +2,8 @@
 
 lerobot writes the dataset, from the bundled sample's frames enlarged to 256x256 with fine noise for texture. Rates are
 samples (two views each) in a second of one core's time, and the contenders take turns, so load on the machine
-favours none. Our rows include retiming, resizing to 224, augmentation, normalising and tokenising, with no frame cache.
+favours none. Our rows include retiming, resizing to 224, augmentation, normalising and tokenising, with no frame cache;
+lerobot's only decode the pictures and turn them into floats.
 """
 
 import io
@@ -88,12 +89,19 @@ def _contenders(root: Path, pngs: list[bytes]) -> dict[str, Callable[[], int]]:
     window = {"action": [step / _FPS for step in range(10)]}
     theirs = LeRobotDataset("local/libero", root=root, delta_timestamps=window, video_backend="pyav")
     rng = np.random.default_rng(0)
+    # Most of lerobot's time goes into fetching the window of actions, which a user can slice from an array instead.
+    frames = LeRobotDataset("local/libero", root=root, video_backend="pyav")
+    actions = np.concatenate([episode.column("action") for episode in open_dataset(root)])
+
+    def with_sliced_actions(row: int) -> dict[str, Any]:
+        return frames[row] | {"action": actions[np.minimum(row + np.arange(10), row - row % _LENGTH + _LENGTH - 1)]}
 
     def decoding(decode: Callable[[bytes], object]) -> Callable[[], int]:
         return lambda: sum(decode(pngs[number]) is not None for number in rng.integers(len(pngs), size=64)) // 2
 
     return {
         "LeRobotDataset": lambda: len([theirs[int(row)] for row in rng.integers(len(theirs), size=4)]),
+        "sliced": lambda: len([with_sliced_actions(int(row)) for row in rng.integers(len(frames), size=48)]),
         "Pillow": decoding(lambda png: np.asarray(Image.open(io.BytesIO(png)))),
         "OpenCV": decoding(lambda png: cv2.imdecode(np.frombuffer(png, np.uint8), cv2.IMREAD_COLOR)),
         "one speed": _batches(_loader(root, _FULL_SIZE_INPUTS, (1,), action_limit=1.0, cache_mb=0), 3),
@@ -108,7 +116,8 @@ def _speed(root: Path, pngs: list[bytes]) -> None:
     rates = {name: statistics.median(found[name] for found in rounds) for name in jobs}
     bare = max(rates["Pillow"], rates["OpenCV"])
     rows = {
-        "LeRobotDataset, 10-step action window": rates["LeRobotDataset"],
+        "LeRobotDataset, 10 actions sliced from memory": rates["sliced"],
+        "LeRobotDataset, 10 actions by delta_timestamps": rates["LeRobotDataset"],
         "Bare PNG decoding, Pillow": rates["Pillow"],
         "Bare PNG decoding, OpenCV": rates["OpenCV"],
         "Ours, one speed": rates["one speed"],
@@ -117,11 +126,11 @@ def _speed(root: Path, pngs: list[bytes]) -> None:
     }
     print_table(
         f"Loading 256x256 PNGs of {np.mean([len(png) for png in pngs]) / 1000:.0f} kB from parquet ({hardware()})",
-        ("Loader", "Samples a core-second", "Over LeRobotDataset (target 8)", "Of the quicker decoder (target 60%)"),
-        [(name, rate, rate / rates["LeRobotDataset"], f"{rate / bare:.0%}") for name, rate in rows.items()],
+        ("Loader", "Samples a core-second", "Over the first row", "Of the quicker decoder"),
+        [(name, rate, rate / rates["sliced"], f"{rate / bare:.0%}") for name, rate in rows.items()],
     )
     extra = statistics.median(found["one speed"] / found["seven speeds"] for found in rounds) - 1
-    print(f"\nSeven speeds cost {extra:+.1%} over one (target: at most +10%).")
+    print(f"\nSeven speeds cost {extra:+.1%} over one.")
 
     loader, wall_rates = _loader(root, _FULL_SIZE_INPUTS, _WIDE, cache_mb=0), []
     for workers in (0, usable_cores()):

@@ -103,8 +103,8 @@ def main() -> None:
             core.append(sum(os.times()[:4]) - used)
     print_table(
         f"Statistics of {FRAMES:,} frames in {EPISODES:,} files ({hardware()})",
-        ("Work", "Seconds", "Target", "Core-seconds", "Core-seconds over the baseline's"),
-        zip(jobs, clock, ("", "under 10", "under 10", ""), core, [used / core[0] for used in core], strict=True),
+        ("Work", "Seconds", "Core-seconds", "Core-seconds over the baseline's"),
+        zip(jobs, clock, core, [used / core[0] for used in core], strict=True),
     )
     print(f"\nLargest difference from the baseline's quantiles: {np.abs(np.subtract(*results[:2])).max():.1g}")
 

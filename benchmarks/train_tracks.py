@@ -76,8 +76,8 @@ def main() -> None:
     print_table(
         f"Track error on {errors.shape[1]} held-out frames, in pixels of a {_PIXELS}x{_PIXELS} view, after "
         f"{flags.steps} steps of {config.batch_size} in {seconds:.0f} core-seconds ({hardware()})",
-        ("Points", "Model", "Nothing moves", "Each point's mean motion", "Model over nothing moves (target: all, 0.5)"),
-        [(name, *row, row[0] / row[1]) for name, row in means.items()],
+        ("Points", "Model", "Nothing moves", "Each point's mean motion", "Model over the better"),
+        [(name, *row, row[0] / min(row[1:])) for name, row in means.items()],
     )
 
 

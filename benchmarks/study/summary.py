@@ -42,7 +42,9 @@ def missed_targets(scores: Sequence[Score]) -> Iterator[str]:
 def print_summary(study: Study) -> None:
     evaluations = finished_evaluations(study)
     scores = {run: {score.speed: score for score in one.scores()} for run, one in evaluations.items()}
-    print(f"The tiny stand-in on the simulated lift task, not PI0.5 on LIBERO. {hardware()}.")
+    print(
+        f"The tiny stand-in on the simulated lift task and the widened controller, not PI0.5 on LIBERO. {hardware()}."
+    )
     print("Brackets hold 95% intervals over the starts.")
     _print_long_runs(study, {run: scores[run] for run in LONG_RUNS if run in scores})
     _print_short_runs(study, {run: scores[run] for run in SHORT_RUNS if run in scores})
