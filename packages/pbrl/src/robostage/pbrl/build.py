@@ -11,6 +11,7 @@ from robostage.core.errors import DatasetError, RobostageError
 from robostage.core.files import remove_partials
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint, to_jsonable
 from robostage.core.outputs import claim_output, require_same_settings
+from robostage.core.pairs import FILES, MANIFEST, Arrays
 from robostage.core.progress import say
 from robostage.pbrl import storage
 from robostage.pbrl.buffers import ReplayBuffer
@@ -18,7 +19,7 @@ from robostage.pbrl.pairs import PairMaker, Queries, segments
 from robostage.pbrl.pools import Pool
 from robostage.pbrl.previews import preview_arrays
 from robostage.pbrl.settings import PairSettings, VideoSettings
-from robostage.pbrl.storage import FILES, MANIFEST, SavedPairs
+from robostage.pbrl.storage import SavedPairs
 
 TRUTHS = {"gain": "reward gained", "level": "discounted return"}
 _REPLACE = "Choose another --output-dir, or replace it with --overwrite."
@@ -68,6 +69,9 @@ def build_pairs(
             files[f"{prefix}pairs.npz"] = storage.kept_arrays(queries, buffers, length)
             files[f"{prefix}queries.npz"] = storage.query_arrays(queries)
             manifest[name] = _results(queries, from_video=video is not None)
+        kept = np.concatenate([queries.indices[queries.kept] for queries in (training, validation)])
+        for side, pool in enumerate(pools):
+            manifest["pools"][side]["digests"] = storage.episode_digests(pool, side, kept, from_video=bool(video))
         remove_partials(folder)
         storage.save(folder, manifest, files)
     return SavedPairs.open(folder).manifest
@@ -156,7 +160,7 @@ def _paths(manifest: dict[str, Any]) -> dict[str, str | None]:
     return paths | {"expert": (manifest["references"] or {}).get("path")}
 
 
-def _inputs_fingerprint(maker: PairMaker, episodes: storage.Arrays, drawn: np.ndarray) -> str:
+def _inputs_fingerprint(maker: PairMaker, episodes: Arrays, drawn: np.ndarray) -> str:
     parts: list[object] = [(name, array.shape, bytes_fingerprint(array.tobytes())) for name, array in episodes.items()]
     parts += [(pool.buffer.tasks, list(map(pool.buffer.number, range(len(pool))))) for pool in maker.pools]
     if maker.labeller is not None:

@@ -8,11 +8,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from robostage.core.html import figure_uri, image_uri, render_page
+from robostage.core.pairs import Arrays
 from robostage.pbrl import selection
 from robostage.pbrl.buffers import ReplayBuffer
 from robostage.pbrl.build import TRUTHS, summary
 from robostage.pbrl.pairs import Queries
-from robostage.pbrl.storage import REPORT, Arrays, SavedPairs
+from robostage.pbrl.storage import REPORT, SavedPairs
 
 _CURVES_PER_POOL, _CURVE_COLUMNS = 12, 6
 _BLUE, _ORANGE, _GREY = "#1f6fb5", "#d9730d", "#9aa4b1"

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from robostage.core.pairs import TIE
 from robostage.pbrl.sampling import exact_share
-
-TIE = -1
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,23 @@
-"""The saved dataset: plain arrays, and a manifest that is written last and holds their digests."""
+"""Writing the saved dataset: plain arrays, and a manifest that is written last and holds their digests."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from robostage.core.errors import DatasetError
-from robostage.core.files import atomic_file, read_json, write_json
+from robostage.core import pairs
+from robostage.core.files import atomic_file, write_json
 from robostage.core.fingerprints import file_fingerprint
-from robostage.core.outputs import check_version
+from robostage.core.pairs import FILES, FORMAT, MANIFEST, VERSION, Arrays
 from robostage.pbrl import selection
 from robostage.pbrl.buffers import ReplayBuffer
-from robostage.pbrl.pairs import Queries
+from robostage.pbrl.pairs import Queries, segments
+from robostage.pbrl.pools import Pool
+from robostage.pbrl.videos import DatasetVideo
 
-FORMAT, VERSION = "robostage-pbrl", 1
-MANIFEST, REPORT = "manifest.json", "report.html"
-FILES = ("pairs.npz", "val_pairs.npz", "queries.npz", "val_queries.npz", "episodes.npz", "previews.npz")
-_SECTIONS = {"task_name", "settings", "inputs", "pools", "references", "training", "validation", "files"}
-_REBUILD = "Run `robostage pbrl build` again, or restore the folder from a copy."
-
-type Arrays = dict[str, np.ndarray]
+REPORT = "report.html"
 
 
 def kept_arrays(queries: Queries, buffers: Sequence[ReplayBuffer], length: int) -> Arrays:
@@ -54,6 +49,18 @@ def episode_arrays(buffers: Sequence[ReplayBuffer]) -> Arrays:
     return arrays
 
 
+def episode_digests(pool: Pool, side: int, kept: np.ndarray, *, from_video: bool) -> dict[str, dict[str, str]]:
+    """By episode of the `kept` rows: digests of its state and scored camera, which a trainer checks its data by."""
+    source, digests = pool.buffer.source, {}
+    for position in np.unique(segments(kept, side)[:, 0]).tolist():
+        found = {} if source is None else pairs.state_digests(source, position)
+        if from_video and isinstance(video := pool.video(position), DatasetVideo):
+            video.check()
+            found[video.camera] = video.content
+        digests[str(pool.buffer.number(position))] = found
+    return digests
+
+
 def save(folder: Path, manifest: Mapping[str, Any], files: Mapping[str, Mapping[str, Any]]) -> None:
     """Replace what `folder` holds. Until every new file is on the disk, an earlier dataset there stays whole."""
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
@@ -68,37 +75,8 @@ def save(folder: Path, manifest: Mapping[str, Any], files: Mapping[str, Mapping[
             (staging / file).replace(folder / file)
 
 
-@dataclass(frozen=True)
-class SavedPairs:
-    folder: Path
-    manifest: dict[str, Any]
-
-    @classmethod
-    def open(cls, folder: str | Path) -> Self:
-        folder = Path(folder).expanduser()
-        folder = folder.parent if folder.name in (MANIFEST, *FILES) else folder
-        if not (folder / MANIFEST).is_file():
-            raise DatasetError(
-                f"{folder} holds no finished preference dataset: {MANIFEST} is missing.",
-                "Give the --output-dir of a finished `robostage pbrl build`.",
-            )
-        manifest = read_json(folder / MANIFEST)
-        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-            raise DatasetError(f"{folder / MANIFEST} is not that of a preference dataset.", "Choose another folder.")
-        check_version(folder / MANIFEST, manifest.get("version"), VERSION)
-        if missing := _SECTIONS - manifest.keys():
-            raise DatasetError(f"{folder / MANIFEST} lacks {', '.join(sorted(missing))}.", _REBUILD)
-        return cls(folder, manifest)
-
-    def is_intact(self, file: str) -> bool:
-        path = self.folder / file
-        return path.is_file() and file_fingerprint(path) == self.manifest["files"].get(file)
-
-    def arrays(self, file: str) -> Arrays:
-        if not self.is_intact(file):
-            raise DatasetError(f"{self.folder / file} is missing, damaged or from another build.", _REBUILD)
-        with np.load(self.folder / file, allow_pickle=False) as archive:
-            return dict(archive)
+class SavedPairs(pairs.SavedPairs):
+    """Core's reader, with the arrays as this stage's own classes."""
 
     def queries(self, validation: bool = False) -> Queries:
         prefix = "val_" if validation else ""

@@ -60,12 +60,12 @@ class FileVideo(Video):
 class DatasetVideo(Video):
     def __init__(self, source: EpisodeSource, position: int, camera: str, steps: int) -> None:
         super().__init__(f"camera {camera!r} of {source[position]}", steps)
-        self._source, self._position, self._camera = source, position, camera
+        self._source, self._position, self.camera = source, position, camera
 
     def frames(self, numbers: Sequence[int]) -> Iterator[np.ndarray]:
         episode = self._source[self._position]
-        yield from episode.iter_frames(self._camera, [number for number in numbers if number < self.steps])
-        if numbers[-1] == self.steps and (extra := episode.extra_frame(self._camera)) is not None:
+        yield from episode.iter_frames(self.camera, [number for number in numbers if number < self.steps])
+        if numbers[-1] == self.steps and (extra := episode.extra_frame(self.camera)) is not None:
             yield extra
 
     def _content(self) -> str:
@@ -75,8 +75,8 @@ class DatasetVideo(Video):
                 f"There are {episode.length} frames in {self.name}, but {self.steps} steps in the buffer's episode.",
                 "Give the path of the dataset that the buffer was loaded from.",
             )
-        return episode.camera_fingerprint(self._camera)
+        return episode.camera_fingerprint(self.camera)
 
     @cached_property
     def _has_extra_frame(self) -> bool:
-        return self._source[self._position].extra_frame(self._camera) is not None
+        return self._source[self._position].extra_frame(self.camera) is not None
