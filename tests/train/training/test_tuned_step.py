@@ -50,7 +50,7 @@ def test_fsdp_gathers_and_reduces_once_however_many_micro_batches_and_reads_noth
 
 def test_the_loop_reads_losses_only_to_log_measure_or_save(libero_dataset, tmp_path, monkeypatch):
     read, steps = loop.Loop._read, []
-    monkeypatch.setattr(loop.Loop, "_read", lambda self, results, step: steps.append(step) or read(self, results, step))
+    monkeypatch.setattr(loop.Loop, "_read", lambda self: steps.append(self._step) or read(self))
     run(small_config(libero_dataset, num_train_steps=11, log_interval=5, save_interval=8, eval_interval=99), tmp_path)
     assert steps == [5, 8, 10, 11]
 

@@ -7,22 +7,26 @@ checkpoints/<config>/<run name>/
         checkpoint.json              the config, the step, and what the run must match to be resumed
         model.safetensors            the trained weights to use: their EMA, if the run keeps one
         norm_stats.json
+        episodes.json                which episodes are held out, and a checksum of each episode
         tokenizer/                   absent for the tiny model, whose tokenizer has no file
         calibration.json             the cameras, for a track config whose dataset records them
         training_state.safetensors   the optimiser and the live weights; in the newest step only
 """
 
 import json
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from robostage.core.errors import RobostageError
 from robostage.core.files import read_json, write_json
+from robostage.core.fingerprints import file_fingerprint
 from robostage.core.outputs import check_version
 from robostage.train.configs import TrainConfig
-from robostage.train.model.config import WEIGHTS_FILE
+from robostage.train.model.config import PRUNED_REMEDY, WEIGHTS_FILE
 
 if TYPE_CHECKING:
     import torch
@@ -116,6 +120,21 @@ class Checkpoint:
         """Whether this is the tiny model and not PI0.5."""
         return self.config.model.is_tiny
 
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            raise CheckpointError(f"{self.path} was deleted while it was being read.", PRUNED_REMEDY) from error
+
+    def fingerprints(self) -> dict[str, str]:
+        """Digests of the files that decide what the policy does."""
+        with self._reading():
+            return {
+                "weights": file_fingerprint(self.weights_path),
+                "statistics": file_fingerprint(self.norm_stats_path),
+            }
+
     def statistics(self) -> "Statistics":
         from robostage.train.data import Statistics
 
@@ -138,8 +157,9 @@ class Checkpoint:
         from robostage.train.model import check_base_weights
 
         if not self.weights_path.is_file():
-            raise CheckpointError(f"{self.weights_path} is missing.", "Restore it, or use another step.")
-        weights = check_base_weights(self.config.model, self.weights_path)
+            raise CheckpointError(f"{self.weights_path} is missing.", PRUNED_REMEDY)
+        with self._reading():
+            weights = check_base_weights(self.config.model, self.weights_path)
         if weights.fresh:
             raise CheckpointError(
                 f"{self.weights_path} lacks {', '.join(weights.fresh)}.", "Restore it, or use another step."
@@ -196,12 +216,21 @@ def saved_steps(run_dir: str | Path) -> list[int]:
 
 
 def read_metrics(run_dir: str | Path) -> list[dict[str, float]]:
-    """The run's metrics in order, less any line that a kill cut short. It is safe while the run goes on."""
+    """The run's metrics in order. It is safe while the run goes on.
+
+    Lines that a kill cut short or that have no step are left out, and so are values that are not finite numbers.
+    """
     path = Path(run_dir) / METRICS_FILE
     lines = []
     for text in path.read_bytes().splitlines() if path.exists() else ():
         try:
-            lines.append(json.loads(text))
-        except ValueError:
+            line = {name: value for name, value in json.loads(text).items() if _is_finite_number(value)}
+        except (ValueError, AttributeError):
             continue
+        if "step" in line:
+            lines.append(line)
     return lines
+
+
+def _is_finite_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max

@@ -111,7 +111,7 @@ def _prepare(settings: AblationSettings, jobs: Sequence[Job], to_train: Sequence
             job.config, job.options, job.demonstrations(demos), statistics[job.config.data.asset_id]
         )
         if not job.options.overwrite:
-            checkpoint_to_resume(job.run_dir, inputs.identity())
+            checkpoint_to_resume(job.run_dir, inputs.identity_to_resume())
 
 
 def _statistics(

@@ -116,7 +116,7 @@ def _origin(demos: Demonstrations) -> dict[str, Any]:
 def _read_provenance(path: Path, tolerant: bool = False) -> dict[str, Any]:
     file = path.with_name(_PROVENANCE_FILE)
     try:
-        record = read_json(file) if file.exists() else {"version": _PROVENANCE_VERSION, "made_from": {}}
+        record: Any = read_json(file) if file.exists() else {"version": _PROVENANCE_VERSION, "made_from": {}}
         check_version(file, record.get("version") if isinstance(record, dict) else None, _PROVENANCE_VERSION)
         if not isinstance(record.get("made_from"), dict):
             raise DatasetError(f"{file} is damaged.")

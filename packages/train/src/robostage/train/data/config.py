@@ -67,6 +67,9 @@ class DataConfig(Settings):
     include_track_targets: bool = False
     """Where those points move is a second target."""
     cache_mb: int = setting(2048, "Memory for the resized frames of a small dataset.", at_least=0, shown_default="2048")
+    exclude_episodes: tuple[int, ...] = setting(
+        (), "Leave these out, such as damaged ones. A run can be resumed with more of them.", flag_type=EpisodeList()
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

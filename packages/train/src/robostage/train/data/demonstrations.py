@@ -16,7 +16,7 @@ from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint
 from robostage.core.prefetch import prefetch
-from robostage.core.progress import Progress
+from robostage.core.progress import Progress, say
 from robostage.core.roles import choose_cameras, choose_column
 from robostage.core.sample import is_sample, sample_path
 from robostage.train.data import points
@@ -27,6 +27,7 @@ from robostage.train.data.conventions import settle_conventions
 _READ_WITH = (
     "repo_id",
     "episodes",
+    "exclude_episodes",
     "state_column",
     "action_column",
     "cameras",
@@ -63,6 +64,11 @@ class Demonstrations:
     def open(cls, config: DataConfig) -> Self:
         """Read and check every state and action. Decodes no image."""
         source = open_dataset(_dataset_path(config.repo_id), episodes=config.episodes)
+        if config.exclude_episodes:
+            if unknown := sorted(set(config.exclude_episodes).difference(config.episodes or source.indices)):
+                say(f"Warning: --data.exclude-episodes names {unknown[0]}, which is not among those in use.")
+            excluded = set(config.exclude_episodes)
+            source.indices = [number for number in source.indices if number not in excluded]
         if not source.random_access:
             raise DatasetError(
                 f"{source.path} is {source.format}, which cannot give one frame without reading its whole episode.",

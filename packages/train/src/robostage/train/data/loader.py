@@ -1,7 +1,7 @@
 """Batches as a pure function of the seed and the step, so that resuming is exact and any split between ranks agrees."""
 
 import functools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from robostage.core.prefetch import prefetch
 from robostage.train.data import preflight
 from robostage.train.data.demonstrations import Demonstration, Demonstrations
 from robostage.train.data.samples import Sample, SampleMaker
-from robostage.train.data.split import split_episodes
+from robostage.train.data.split import Split, split_episodes
 from robostage.train.data.transforms import Transforms
 from robostage.train.model.inputs import Observation, Targets
 
@@ -55,7 +55,8 @@ class Loader:
     """Training and held-out batches. Making one checks all that could otherwise stop a run later.
 
     `batch_size` is global. Each pass visits every training frame once, in a new order, or in the dataset's order
-    without `shuffle`. `eval_speeds` are checked now, for `held_out` to use later.
+    without `shuffle`. `eval_speeds` are checked now, for `held_out` to use later. `held_out_episodes` replaces the
+    draw of those.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Loader:
         seed: int,
         shuffle: bool = True,
         eval_speeds: Sequence[float] = (),
+        held_out_episodes: Collection[int] | None = None,
     ) -> None:
         if batch_size < 1 or seed < 0:
             raise SettingsError(
@@ -82,6 +84,9 @@ class Loader:
             self.maker.retime_settings(speed)
         prompts = {episode.number: episode.prompt for episode in demos.episodes}
         self.split = split_episodes(prompts, demos.config.held_out_share, seed)
+        if held_out_episodes is not None:
+            held_out = prompts.keys() & held_out_episodes
+            self.split = Split(tuple(sorted(prompts.keys() - held_out)), tuple(sorted(held_out)))
         self._training, self._held_out = _Frames(demos, self.split.train), _Frames(demos, self.split.held_out)
         self._order = functools.lru_cache(maxsize=2)(self._draw_order)
 

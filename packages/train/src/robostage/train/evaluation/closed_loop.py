@@ -12,7 +12,7 @@ import numpy as np
 
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.files import write_json
-from robostage.core.fingerprints import file_fingerprint, to_jsonable
+from robostage.core.fingerprints import to_jsonable
 from robostage.core.outputs import claim_output, require_same_settings
 from robostage.core.progress import Progress, say
 from robostage.train.checkpoint import Checkpoint
@@ -155,8 +155,7 @@ def _description(checkpoint: Checkpoint, settings: EvalSettings, controller: str
         "retiming": config.data.retime_settings().describe() if retimed else "none",
         "protocol": {
             **{name: getattr(settings, name) for name in ("seed", "replan_steps", "max_steps", "image_size")},
-            "weights": file_fingerprint(checkpoint.weights_path),
-            "statistics": file_fingerprint(checkpoint.norm_stats_path),
+            **checkpoint.fingerprints(),
             "simulator": simulator_versions(),
         },
     }

@@ -13,6 +13,10 @@ type Trainable = Literal["all", "lora", "expert", "track_head"]
 
 PALIGEMMA_VOCAB_SIZE = 257_152
 WEIGHTS_FILE, FROZEN_FILE = "model.safetensors", "frozen.safetensors"
+PRUNED_REMEDY = (
+    "A run that is still training deletes its older steps: use its newest, copy the step first, or train with "
+    "--keep-checkpoints 0."
+)
 
 # A number token's id is `vocab_size + slot * NUMBER_LEVELS + level`, and it stands for the value
 # `(level - NUMBER_LEVELS / 2) / LEVELS_PER_UNIT`. One level is as wide as one of the state's 256 bins.

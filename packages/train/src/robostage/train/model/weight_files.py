@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from robostage.core.errors import RobostageError
-from robostage.train.model.config import FROZEN_FILE
+from robostage.train.model.config import FROZEN_FILE, PRUNED_REMEDY
 
 _CHECKSUMS_KEY = "frozen_checksums"
 # Pages that were read count as this process's memory until their mapping is dropped, so it is renewed this often.
@@ -31,6 +31,8 @@ class WeightsError(RobostageError):
 def open_tensors(file: Path) -> Any:
     try:
         return safe_open(file, framework="pt")
+    except FileNotFoundError as error:
+        raise WeightsError(f"{file} is gone.", PRUNED_REMEDY) from error
     except SafetensorError as error:
         raise WeightsError(
             f"{file} is cut short, or is not a safetensors file ({error}).",

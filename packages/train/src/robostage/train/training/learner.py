@@ -1,6 +1,6 @@
 """A model and its optimiser, on one rank or spread over several: gradients, updates, snapshots and restoring."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -127,7 +127,7 @@ class Learner:
     def snapshot(self, *, with_frozen: bool) -> Snapshot:
         """Whole tensors, so that any number of ranks can resume. All ranks take part, and only rank 0 gets them."""
 
-        def collect(tensors: dict[str, Tensor], copy: bool = True) -> dict[str, Tensor]:
+        def collect(tensors: Mapping[str, Tensor], copy: bool = True) -> dict[str, Tensor]:
             whole = ((name, x.full_tensor() if isinstance(x, DTensor) else x) for name, x in tensors.items())
             return {name: x.detach().to("cpu", copy=copy).contiguous() for name, x in whole if self._ranks.is_rank_0}
 

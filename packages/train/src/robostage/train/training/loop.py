@@ -5,14 +5,14 @@ The CPU queues steps without waiting for the device. It reads their losses only 
 
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from robostage.core.errors import RobostageError
+from robostage.core.errors import DatasetError, RobostageError
 from robostage.core.progress import Progress
 from robostage.train.configs import TrainConfig
 from robostage.train.objectives.base import Rows
@@ -21,11 +21,15 @@ from robostage.train.training.metrics import Metrics
 from robostage.train.training.ranks import Ranks
 from robostage.train.training.run_folder import Claim
 from robostage.train.training.saver import Saver
-from robostage.train.training.signals import deferred_stop
+from robostage.train.training.signals import StopRequest, deferred_stop
 
 
 class NonFiniteLossError(RobostageError):
     """Training diverged. Nothing was saved after that."""
+
+
+class _UnreadableDataError(Exception):
+    """Raised on every rank at once, when any of them could not read its batch. It holds what that one met."""
 
 
 @dataclass
@@ -39,64 +43,99 @@ class Loop:
     saver: Saver
     claim: Claim
 
-    def run(self, batches: Iterable[Rows]) -> int:
+    def run(self, batches: Iterator[Rows]) -> int:
         """Train on from the claimed step. Return 0 at the end, or the signal that stopped it; either way, saved."""
-        config, ranks = self.config, self.ranks
-        start, last, stop_signal = self.claim.start, config.num_train_steps, 0
+        self._step = self._saved = self.claim.start
+        self._unread: list[torch.Tensor] = []
+        last = self.config.num_train_steps
         with (
             deferred_stop() as stop,
-            Progress("Training", last, "steps", done=start, enabled=ranks.is_rank_0) as progress,
+            Progress("Training", last, "steps", done=self._step, enabled=self.ranks.is_rank_0) as progress,
         ):
-            if start == 0:
-                self._measure_held_out(0)
-            window, unread = _LogWindow(), []
-            for step, batch in enumerate(batches, start + 1):
-                window.waiting += window.lap()
-                request = stop.number or signal.SIGHUP * ranks.orphaned
-                unread.append(self.learner.train_step(batch, step))
-                request, save_failed = ranks.largest([request, int(self.saver.failed)])
-                stop_signal = 0 if step == last else request
-                logs, measures, saves = (
-                    step % interval == 0 or step == last
-                    for interval in (config.log_interval, config.eval_interval, config.save_interval)
-                )
-                saves = saves or bool(stop_signal or save_failed)
-                if logs or measures or saves:
-                    window.steps += self._read(unread, step)
-                    unread.clear()
-                window.working += window.lap()
-                progress.advance(note=f"loss {window.steps[-1]['loss']:.4f}" if window.steps else None)
-                if logs:
-                    learning_rate = config.lr_schedule.at(step - 1, last)
-                    self._log(step, window.summary(config.batch_size) | {"learning_rate": learning_rate})
-                    window = _LogWindow()
-                if measures:
-                    self._measure_held_out(step)
-                if saves:
-                    self._save(step)
-                if stop_signal:
-                    break
-                window.lap()
-            ranks.on_rank_0(self.saver.wait)
+            try:
+                stop_signal = self._train(batches, stop, progress)
+            except _UnreadableDataError as unreadable:
+                self._stop_for_data(str(unreadable))
+            self.ranks.on_rank_0(self.saver.wait)
         return stop_signal
 
-    def _read(self, results: list[torch.Tensor], newest_step: int) -> list[dict[str, float]]:
-        """The mean losses and the gradient's norm of each step that `results` holds, or an error if one diverged."""
-        table, names = torch.stack(results), ("loss", *self.learner.objective.weights)
+    def _train(self, batches: Iterator[Rows], stop: StopRequest, progress: Progress) -> int:
+        config, last = self.config, self.config.num_train_steps
+        if self._step == 0:
+            self._measure_held_out()
+        window = _LogWindow()
+        for step in range(self._step + 1, last + 1):
+            batch, fault = _try_to_read(batches)
+            window.waiting += window.lap()
+            request = stop.number or signal.SIGHUP * self.ranks.orphaned
+            request, save_failed, unreadable = self.ranks.largest([request, int(self.saver.failed), len(fault)])
+            if unreadable:
+                raise _UnreadableDataError(max(self.ranks.gather(fault)))
+            self._unread.append(self.learner.train_step(batch, step))
+            self._step = step
+            logs, measures, saves = (
+                step % interval == 0 or step == last
+                for interval in (config.log_interval, config.eval_interval, config.save_interval)
+            )
+            saves = saves or bool(request or save_failed)
+            if logs or measures or saves:
+                window.steps += self._read()
+            window.working += window.lap()
+            progress.advance(note=f"loss {window.steps[-1]['loss']:.4f}" if window.steps else None)
+            if logs:
+                self._log(window.summary(config.batch_size) | {"learning_rate": config.lr_schedule.at(step - 1, last)})
+                window = _LogWindow()
+            if measures:
+                self._measure_held_out()
+            if saves:
+                self._save()
+            if request and step < last:
+                return request
+            window.lap()
+        return 0
+
+    def _stop_for_data(self, fault: str) -> NoReturn:
+        if self._unread:
+            self._read()  # steps that diverged must not be saved
+        if self._step > self._saved:
+            self._save()
+
+        def report() -> NoReturn:
+            self.saver.wait()
+            raise DatasetError(
+                f"Training stopped after step {self._step}. {self.saver.describe_newest()} {fault}\n",
+                "Mend the file and run the same command again, or go on without its episode by adding "
+                "--data.exclude-episodes and its number.",
+            )
+
+        self.ranks.on_rank_0(report)
+        raise AssertionError("every rank gets rank 0's error")
+
+    def _read(self) -> list[dict[str, float]]:
+        """The mean losses and the gradient's norm of each step since the last read, or an error if one diverged."""
+        table, names = torch.stack(self._unread), ("loss", *self.learner.objective.weights)
+        self._unread.clear()
         rows = torch.cat([self.ranks.sum(table[:, :-1].contiguous()), table[:, -1:]], dim=1).tolist()
         steps = []
-        for step, (*sums, norm) in enumerate(rows, newest_step - len(rows) + 1):
+        for step, (*sums, norm) in enumerate(rows, self._step - len(rows) + 1):
             means = {name: total / self.config.batch_size for name, total in zip(names, sums, strict=True)}
             steps.append(means | {"grad_norm": norm})
             if not np.isfinite([*sums, norm]).all():
                 self._diverged(step, steps[-1])
         return steps
 
-    def _measure_held_out(self, step: int) -> None:
+    def _measure_held_out(self) -> None:
         """The loss of the EMA weights, on the same rows with the same noise each time."""
-        ranks, learner, losses = self.ranks, self.learner, {}
+        ranks, learner, step, losses = self.ranks, self.learner, self._step, {}
+        groups = iter(learner.objective.held_out(ranks.rank, ranks.world_size))
         with learner.optimizer.ema_in_place():
-            for name, group in learner.objective.held_out(ranks.rank, ranks.world_size):
+            while True:
+                named, fault = _try_to_read((name, list(group)) for name, group in groups)
+                if fault := max(ranks.gather(fault)):
+                    raise _UnreadableDataError(fault)
+                if named is None:
+                    break
+                name, group = named
                 sums, rows = zip(*((learner.measure(batch)[0], len(batch)) for batch in group), strict=True)
                 total = ranks.sum(torch.stack(sums).sum()).item()
                 losses[f"held_out_loss/{name}"] = total / (sum(rows) * ranks.world_size)
@@ -105,18 +144,19 @@ class Loop:
         mean = float(np.mean(list(losses.values())))
         if not np.isfinite(mean):
             self._diverged(step, {"held_out_loss": mean})
-        self._log(step, {"held_out_loss": mean, **losses})
+        self._log({"held_out_loss": mean, **losses})
         ranks.say(f"Step {step}: held-out loss {mean:.4f}")
 
-    def _log(self, step: int, values: dict[str, float]) -> None:
+    def _log(self, values: dict[str, float]) -> None:
         if self.metrics is not None:
-            self.metrics.log(step, values)
+            self.metrics.log(self._step, values)
 
-    def _save(self, step: int) -> None:
+    def _save(self) -> None:
         self.ranks.on_rank_0(self.saver.wait)  # so that host memory never holds two snapshots
         snapshot = self.learner.snapshot(with_frozen=self.ranks.on_rank_0(lambda: not self.saver.frozen_checksums))
         if self.ranks.is_rank_0:
-            self.saver.start(step, snapshot)
+            self.saver.start(self._step, snapshot)
+        self._saved = self._step
 
     def _diverged(self, step: int, values: dict[str, float]) -> None:
         def report() -> NoReturn:
@@ -132,6 +172,14 @@ class Loop:
             raise error
 
         self.ranks.on_rank_0(report)
+
+
+def _try_to_read(items: Iterator[Any]) -> tuple[Any, str]:
+    """The next item, which is None at the end, and what stopped it from being read, if anything did."""
+    try:
+        return next(items, None), ""
+    except (DatasetError, OSError) as error:
+        return None, str(error) or repr(error)
 
 
 @dataclass

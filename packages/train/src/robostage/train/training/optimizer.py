@@ -86,9 +86,11 @@ class Optimizer:
             live = {name: self.weights[name].clone() for name in self.ema}
             for name, ema in self.ema.items():
                 self.weights[name].copy_(ema)
-            yield
-            for name, weight in live.items():
-                self.weights[name].copy_(weight)
+            try:
+                yield
+            finally:
+                for name, weight in live.items():
+                    self.weights[name].copy_(weight)
 
     def state(self) -> dict[str, Tensor]:
         """What resuming needs besides the weights to use: AdamW's moments, and the live weights behind an EMA."""

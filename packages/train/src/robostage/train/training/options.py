@@ -44,7 +44,7 @@ class RunOptions(Settings):
     """Whether the preset's own warm-up shrinks to fit a short new run. Giving the warm-up's flag turns this off."""
 
     def __post_init__(self) -> None:
-        if self.compile_mode == "None":  # type: ignore[comparison-overlap]
+        if self.compile_mode == "None":
             object.__setattr__(self, "compile_mode", None)
         super().__post_init__()
         for name in ("project_root", "pytorch_weight_path"):

@@ -17,6 +17,7 @@ from robostage.train.objectives import objective_class
 from robostage.train.objectives.base import Objective
 from robostage.train.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
 from robostage.train.tracks import CalibrationSet, read_calibrations
+from robostage.train.training.episode_record import recorded_held_out
 from robostage.train.training.options import RunOptions
 
 _SAMPLED_PLACES, _SAMPLED_BYTES = 64, 4096
@@ -35,6 +36,8 @@ class Inputs:
     base: BaseWeights | None
     calibrations: CalibrationSet | None
     objective: Objective[Any]
+    narrows: Checkpoint | None = None
+    """The checkpoint from which the run goes on with more episodes excluded, if it does."""
 
     def identity(self) -> dict[str, Any]:
         """What makes this the same run as one that saved a checkpoint."""
@@ -46,6 +49,14 @@ class Inputs:
         }
         return to_jsonable(self.config.learning_settings() | digests)
 
+    def identity_to_resume(self) -> dict[str, Any]:
+        """What a checkpoint must match. Where episodes are newly excluded, the others were compared one by one."""
+        identity = self.identity()
+        if self.narrows is not None:
+            identity["dataset"] = self.narrows.identity["dataset"]
+            identity["data"]["exclude_episodes"] = list(self.narrows.config.data.exclude_episodes)
+        return identity
+
     def notes(self) -> list[str]:
         """What the user should know of this run before it starts."""
         config, base, split = self.config, self.base, self.loader.split
@@ -56,6 +67,8 @@ class Inputs:
             _describe_warmup(config),
             *(f"Warning: {warning}" for warning in self.loader.warnings),
         ]
+        if self.narrows is not None:
+            notes.append("The run goes on without the excluded episodes, with its own statistics and a new order.")
         if config.model.is_tiny:
             notes.append(f"Stand-in: {config.name} is a tiny model for CPUs and tests. It is not PI0.5.")
         if len(config.data.speeds) > 1 and config.model.speed_integration == "none":
@@ -123,7 +136,6 @@ def check_batch(config: TrainConfig, processes: int) -> None:
 
 def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations, statistics: Statistics) -> Inputs:
     run_dir = run_folder(options.project_root, config.name, options.exp_name)
-    # torchrun restarts a run with the same --overwrite, and the run then resumes; its settings come out the same.
     saved = Checkpoint.open(run_dir) if not options.overwrite and saved_steps(run_dir) else None
     if saved is not None and config.data.speeds == saved.config.data.speeds:
         demos = _with_recorded_conventions(demos, config.data, saved.config.data)
@@ -133,11 +145,21 @@ def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations
     nearby += [base.file.parent / TOKENIZER_FOLDER, base.file.parent] if base else []
     found = next((folder for folder in nearby if (folder / TOKENIZER_FILE).is_file()), None)
     tokenizer = load_tokenizer(config.model, options.tokenizer or found)
-    transforms = Transforms(config.data, config.model, statistics, tokenizer)
-    loader = Loader(demos, transforms, batch_size=config.batch_size, seed=config.seed, eval_speeds=config.eval_speeds)
+    held_out, narrows = None, None
+    if saved is not None and config.data.exclude_episodes:
+        statistics, held_out = saved.statistics(), recorded_held_out(saved, demos)
+        narrows = saved if saved.config.data.exclude_episodes != config.data.exclude_episodes else None
+    loader = Loader(
+        demos,
+        Transforms(config.data, config.model, statistics, tokenizer),
+        batch_size=config.batch_size,
+        seed=config.seed,
+        eval_speeds=config.eval_speeds,
+        held_out_episodes=held_out,
+    )
     calibrations = read_calibrations(demos.source.path) if config.data.query_points else None
     objective = objective_class(config.objective_name)(config, loader)
-    return Inputs(config, demos, statistics, tokenizer, loader, base, calibrations, objective)
+    return Inputs(config, demos, statistics, tokenizer, loader, base, calibrations, objective, narrows)
 
 
 def _base_weights(config: TrainConfig, options: RunOptions, run_dir: Path, resumable: bool) -> BaseWeights | None:

@@ -13,11 +13,13 @@ from robostage.core.outputs import claim_output
 from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps, write_description
 from robostage.train.configs import TrainConfig
 from robostage.train.data import Demonstrations, ensure_statistics, statistics_path
+from robostage.train.data.assets import compute_statistics, usable_statistics
 from robostage.train.data.loader import made_ahead
 from robostage.train.fast_paths import no_recompiling
 from robostage.train.model import BaseWeights, Pi05
 from robostage.train.model.config import FROZEN_FILE
 from robostage.train.model.weights import fill_weights
+from robostage.train.training.episode_record import write_episode_record
 from robostage.train.training.learner import Learner
 from robostage.train.training.loop import Loop
 from robostage.train.training.memory import Footprint, explained_out_of_memory
@@ -43,7 +45,7 @@ def train(config: TrainConfig, options: RunOptions) -> RunResult:
         torch.random.fork_rng(devices=[]),  # each step seeds torch's global generator, which belongs to the caller
         ExitStack() as held,
     ):
-        inputs = _open_inputs(config, options, ranks)
+        inputs, new_statistics = _open_inputs(config, options, ranks)
         ranks.say("\n".join(inputs.notes()))
         footprint = check_fit(trainable_model(inputs.config), inputs.config, options, ranks)
         ranks.say(footprint.describe())
@@ -52,19 +54,21 @@ def train(config: TrainConfig, options: RunOptions) -> RunResult:
         if claim.start >= config.num_train_steps:
             ranks.say(f"This run already has {claim.start} steps. Raise --num-train-steps to train it further.")
         else:
-            stop_signal = _train_steps(inputs, options, ranks, claim)
+            stop_signal = _train_steps(inputs, options, ranks, claim, new_statistics)
         result = ranks.on_rank_0(lambda: RunResult.read(run_dir, stop_signal))
         ranks.say(result.describe())
         return result
 
 
-def _train_steps(inputs: Inputs, options: RunOptions, ranks: Ranks, claim: Claim) -> int:
+def _train_steps(inputs: Inputs, options: RunOptions, ranks: Ranks, claim: Claim, new_statistics: Path | None) -> int:
     config = inputs.config
-    resumed = ranks.on_all(lambda: _resumed_weights(claim.resumed)) if claim.resumed else None
+    resumed = ranks.on_all(functools.partial(_resumed_weights, claim.resumed)) if claim.resumed else None
     model = trainable_model(config, resumed)
     with _saver(claim, inputs, options, resumed) as saver:
         ranks.on_rank_0(lambda: _check_disk(claim, saver, config, options, Footprint.of(model, config)))
         learner = _learner(model, inputs, options, ranks, claim.resumed, resumed)
+        if new_statistics is not None:
+            ranks.on_rank_0(lambda: ensure_statistics(inputs.demos, new_statistics, force=True))
         ranks.on_rank_0(claim.begin)
         draw = functools.partial(inputs.objective.batch, rank=ranks.rank, world_size=ranks.world_size)
         workers = options.loader_workers(on_gpu=ranks.device.type == "cuda", processes=local_world_size())
@@ -76,12 +80,15 @@ def _train_steps(inputs: Inputs, options: RunOptions, ranks: Ranks, claim: Claim
             return Loop(config, ranks, learner, metrics, saver, claim).run(batches)
 
 
-def _open_inputs(config: TrainConfig, options: RunOptions, ranks: Ranks) -> Inputs:
+def _open_inputs(config: TrainConfig, options: RunOptions, ranks: Ranks) -> tuple[Inputs, Path | None]:
+    """The inputs, and where their statistics have yet to be written. A launch that is refused must replace none."""
     ranks.on_all(lambda: check_batch(config, ranks.world_size))
     demos = ranks.on_all(lambda: Demonstrations.open(config.data))
     path = statistics_path(options.project_root, config.name, demos.config)
-    statistics = ranks.on_rank_0(lambda: ensure_statistics(demos, path))
-    return ranks.on_all(lambda: check_inputs(config, options, demos, statistics))
+    stored = ranks.on_rank_0(lambda: usable_statistics(demos, path))
+    statistics = stored or ranks.on_rank_0(lambda: compute_statistics(demos))
+    inputs = ranks.on_all(lambda: check_inputs(config, options, demos, statistics))
+    return inputs, path if stored is None and inputs.statistics is statistics else None
 
 
 def _claim(run_dir: Path, inputs: Inputs, options: RunOptions, ranks: Ranks, held: ExitStack) -> Claim:
@@ -90,7 +97,11 @@ def _claim(run_dir: Path, inputs: Inputs, options: RunOptions, ranks: Ranks, hel
     def take() -> Claim:
         held.enter_context(claim_output(run_dir))
         return claim_folder(
-            run_dir, inputs.identity(), overwrite=options.overwrite, launch_ids=launch_ids, is_restart=is_restart
+            run_dir,
+            inputs.identity_to_resume(),
+            overwrite=options.overwrite,
+            launch_ids=launch_ids,
+            is_restart=is_restart,
         )
 
     return ranks.on_rank_0(take)
@@ -103,16 +114,24 @@ def _resumed_weights(checkpoint: Checkpoint) -> BaseWeights:
 
 
 def _saver(claim: Claim, inputs: Inputs, options: RunOptions, resumed: BaseWeights | None) -> Saver:
-    describe = functools.partial(
-        write_description,
-        config=inputs.config,
-        identity=claim.resumed.identity if claim.resumed else inputs.identity(),
-        run_id=claim.run_id,
-        demos=inputs.demos,
-        statistics=inputs.statistics,
-        tokenizer=inputs.tokenizer,
-        calibrations=inputs.calibrations,
-    )
+    identity = inputs.identity()
+    if claim.resumed:
+        identity["base_weights"] = claim.resumed.identity["base_weights"]  # a resumed launch need not name them
+
+    def describe(folder: Path, step: int) -> None:
+        write_episode_record(folder, inputs.loader)
+        write_description(
+            folder,
+            step,
+            config=inputs.config,
+            identity=identity,
+            run_id=claim.run_id,
+            demos=inputs.demos,
+            statistics=inputs.statistics,
+            tokenizer=inputs.tokenizer,
+            calibrations=inputs.calibrations,
+        )
+
     # A step that was copied into a new run's folder may carry the frozen weights itself, and will be pruned.
     stored = resumed.frozen_checksums if resumed and (claim.run_dir / FROZEN_FILE).is_file() else {}
     return Saver(claim.run_dir, options.keep_checkpoints, describe, stored)
