@@ -163,6 +163,36 @@ _TINY_POLICY = replace(
     time_alpha=4.0,
     sampling_steps=2,
 )
+# Chosen for pushing a block to a pose from pixels, with few demonstrations and under a core-hour.
+_TINY_PUSHT = replace(
+    _TINY,
+    name="pi05_tiny_pusht",
+    model=Pi05Config.tiny(
+        vision=VisionConfig(48, 48, width=128, depth=3, heads=1, mlp_width=384, stem_widths=(16, 32), keypoints=32),
+        action_horizon=12,
+        action_dim=2,
+        speed_integration="modulation",
+        depth=2,
+        heads=1,
+        head_dim=64,
+        prefix_width=64,
+        prefix_mlp_width=64,
+        expert_width=64,
+        expert_mlp_width=128,
+        vocab_size=64,
+        number_slots=3,
+        time_alpha=2.0,
+    ),
+    data=DataConfig(online_sliding_speeds=(0.5, 1, 1.5), augment=False),
+    lr_schedule=LearningRate(peak_lr=2e-3, warmup_steps=200, decay_lr=5e-5),
+    optimizer=AdamW(b2=0.99, weight_decay=0.05),
+    batch_size=64,
+    num_train_steps=15_000,
+    log_interval=250,
+    save_interval=1000,
+    eval_interval=1000,
+    eval_samples=256,
+)
 _CONFIGS = {
     config.name: config
     for config in (
@@ -191,6 +221,7 @@ _CONFIGS = {
             {"batch_size": 16, "lr_schedule": LearningRate(peak_lr=2e-5, warmup_steps=5000)},
         ),
         replace(_TINY, model=_TINY_POLICY),
+        _TINY_PUSHT,
         *_track_stages(
             _TINY,
             "tiny",

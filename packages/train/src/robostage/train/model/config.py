@@ -47,6 +47,8 @@ class VisionConfig(Settings):
     """Channels of stride-2 convolutions before the patch embedding. Without pretraining they learn sooner."""
     colour_first: bool = False
     """Whether the first of them starts out seeing colour strongly and brightness faintly."""
+    keypoints: int = _size(0, at_least=0)
+    """Above 0, an image's one token is made from where this many features lie, which few demonstrations can teach."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,6 +61,11 @@ class VisionConfig(Settings):
             f"A patch of {self.patch_size} pixels cannot be halved by {len(self.stem_widths)} stem convolutions.",
         )
         _require(bool(self.stem_widths) or not self.colour_first, "colour_first needs a stem.", "Give stem_widths.")
+        _require(
+            not self.keypoints or self.patch_size == self.image_size,
+            "Keypoints make one token of a whole image.",
+            "Give a patch size equal to the image size.",
+        )
         _require(self.width % self.heads == 0, f"The vision width {self.width} does not split into {self.heads} heads.")
 
     @property

@@ -13,6 +13,26 @@ from robostage.train.model.layers import NORM_EPSILON, VisionLayer
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 4e-3, 4.0
 
 
+class Keypoints(nn.Module):
+    """One vector from the centres of mass of learned feature maps, in the manner of a spatial softmax.
+
+    The mass is a map's square above its mean. Unlike a softmax's, that moves smoothly between the cells of a coarse
+    map, and finds a small object before anything has been learned.
+    """
+
+    def __init__(self, channels: int, count: int, width: int) -> None:
+        super().__init__()
+        self.maps = nn.Conv2d(channels, count, 3, padding=1, bias=False)
+        self.output = nn.Linear(2 * count, width)
+
+    def forward(self, x_BCHW: Tensor) -> Tensor:
+        maps_BPK = self.maps(x_BCHW).permute(0, 2, 3, 1).flatten(1, 2)
+        mass_BPK = functional.relu(maps_BPK - maps_BPK.mean(dim=1, keepdim=True)).square()
+        side = torch.linspace(-2, 2, x_BCHW.shape[-1], dtype=mass_BPK.dtype, device=mass_BPK.device)
+        centres_B2K = torch.cartesian_prod(side, side).T @ mass_BPK / (mass_BPK.sum(dim=1, keepdim=True) + NORM_EPSILON)
+        return self.output(centres_B2K.flatten(1))[..., None, None]
+
+
 class VisionEncoder(nn.Module):
     """SigLIP, then a projection to the prefix's width."""
 
@@ -22,7 +42,11 @@ class VisionEncoder(nn.Module):
         channels = (3, *vision.stem_widths)
         self.stem = nn.ModuleList(nn.Conv2d(a, b, 3, stride=2, padding=1) for a, b in itertools.pairwise(channels))
         patch_size = vision.patch_size // 2 ** len(self.stem)
-        self.patches = nn.Conv2d(channels[-1], vision.width, patch_size, stride=patch_size)
+        self.patches = (
+            Keypoints(channels[-1], vision.keypoints, vision.width)
+            if vision.keypoints
+            else nn.Conv2d(channels[-1], vision.width, patch_size, stride=patch_size)
+        )
         self.positions = nn.Parameter(torch.zeros(vision.tokens_per_image, vision.width))
         self.layers = nn.ModuleList(VisionLayer(vision) for _ in range(vision.depth))
         self.norm = nn.LayerNorm(vision.width, eps=NORM_EPSILON)
