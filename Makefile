@@ -139,7 +139,7 @@ parity: ## Compare full-size PI0.5 with lerobot's, in loss and actions. Needs 20
 
 pins: ## Resolve requirements/pins.txt again (ARGS=--upgrade)
 	PATH="$$PATH:$$PWD/.tools/bin" uv pip compile --quiet --universal --python-version 3.12 --no-header --no-annotate \
-	  $(foreach package,$(notdir $(wildcard packages/*)),--no-emit-package robostage-$(package)) \
+	  $(foreach package,$(notdir $(wildcard packages/*)),--no-emit-package $(if $(findstring robostage,$(package)),,robostage-)$(package)) \
 	  requirements/dev.in --override requirements/overrides.txt -o requirements/pins.txt $(ARGS)
 
 ##

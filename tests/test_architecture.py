@@ -1,6 +1,7 @@
 import ast
 import functools
 import graphlib
+import re
 import subprocess
 import sys
 from importlib import import_module
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 PACKAGES = Path(__file__).parents[1] / "packages"
+PLUGIN = "lerobot_policy_robostage"
 MAY_IMPORT = {"core": set(), "sim": {"core"}, "preprocess": {"core"}, "train": {"core", "sim"}, "pbrl": {"core"}}
 
 
@@ -17,7 +19,7 @@ def import_graph():
     """Each of our modules, with those of ours that it imports anywhere: at the top, in a function or for types."""
     files = {
         ".".join(file.relative_to(PACKAGES).with_suffix("").parts[2:]).removesuffix(".__init__"): file
-        for file in PACKAGES.glob("*/src/robostage/**/*.py")
+        for file in PACKAGES.glob("*/src/**/*.py")
     }
     graph = {module: set() for module in files}
     for module, file in files.items():
@@ -37,12 +39,27 @@ def loaded_by(code):
     return set(printed.splitlines()[-1].split())
 
 
-@pytest.mark.parametrize("package", sorted(folder.name for folder in PACKAGES.iterdir() if folder.is_dir()))
+@pytest.mark.parametrize("package", sorted(folder.parents[1].name for folder in PACKAGES.glob("*/src/robostage")))
 def test_imports_point_one_way(package):
-    imports = [names for module, names in import_graph().items() if module.split(".")[1] == package]
+    imports = [names for module, names in import_graph().items() if module.split(".")[:2] == ["robostage", package]]
     used = {name.split(".")[1] for names in imports for name in names}
     assert package in used
     assert used - {package} <= MAY_IMPORT[package]
+
+
+def test_the_plugin_wraps_train_and_only_it_imports_lerobot():
+    imports = [(module, name) for module, names in import_graph().items() for name in names]
+    assert {name.split(".")[1] for module, name in imports if PLUGIN in module and PLUGIN not in name} == {
+        "core",
+        "train",
+    }
+    assert [module for module, name in imports if PLUGIN in name and PLUGIN not in module] == []
+    sources = PACKAGES.glob("*/src/robostage/**/*.py")
+    assert [file for file in sources if re.search(r"^\s*(from|import) lerobot", file.read_text("utf-8"), re.M)] == []
+
+
+def test_the_arms_client_needs_no_torch():
+    assert "torch" not in loaded_by("from robostage.train.serving import ActionStream")
 
 
 def test_no_modules_import_each_other():

@@ -31,6 +31,17 @@ STAGES = {
         {"mujoco", "tensorflow-cpu", "tensorflow", "lerobot"},
     ),
 }
+# It never names the plugin: lerobot must find it, as its commands do.
+RUN_THE_PLUGIN = """
+import torch
+from lerobot.policies import get_policy_class
+from lerobot.utils.import_utils import register_third_party_plugins
+
+register_third_party_plugins()
+policy = get_policy_class("robostage").from_pretrained("exported")
+batch = {key: torch.zeros(1, *feature.shape) for key, feature in policy.config.input_features.items()}
+print(tuple(policy.select_action(batch | {"task": "lift"}).shape))
+"""
 
 
 def run(*command, cwd):
@@ -65,3 +76,19 @@ def test_a_stage_installs_alone_and_runs(stage, origin, wheels, tmp_path):
     run(robostage, "sample", "demos", "--format", "rlds" if stage == "preprocess" else "lerobot", cwd=tmp_path)
     run(robostage, *job.split(), cwd=tmp_path)
     assert (tmp_path / "out" / product).stat().st_size
+
+
+@pytest.mark.parametrize("origin", ["wheels", "git"])
+def test_the_plugin_installs_and_lerobot_runs_it(origin, wheels, tmp_path):
+    if origin == "wheels":
+        names = ("robostage_core", "robostage_train", "lerobot_policy_robostage")
+        requirements = [next(wheels.glob(f"{name}-*.whl")) for name in names]
+    else:
+        names = ("core", "train", "lerobot_policy_robostage")
+        requirements = [f"git+{ROOT.as_uri()}#subdirectory=packages/{name}" for name in names]
+    run("uv", "venv", "--python", sys.executable, cwd=tmp_path)
+    run("uv", "pip", "install", "--constraint", ROOT / "requirements/pins.txt", *requirements, cwd=tmp_path)
+    checkpoint = ROOT / "tests/compat/v0.1.0/finished/training/checkpoints/pi05_tiny/run"
+    programs = tmp_path / ".venv/bin"
+    run(programs / "robostage", "train", "export", checkpoint, "exported", "--format", "lerobot-plugin", cwd=tmp_path)
+    assert run(programs / "python", "-c", RUN_THE_PLUGIN, cwd=tmp_path).strip() == "(1, 7)"

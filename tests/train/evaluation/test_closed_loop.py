@@ -8,7 +8,7 @@ import torch
 from click.testing import CliRunner
 
 from robostage.core import open_dataset
-from robostage.core.errors import SettingsError
+from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.video import iter_video
 from robostage.sim import Env, RendererError, SimulatorError, make_env, recorded_start
 from robostage.sim.expert import Expert
@@ -85,6 +85,23 @@ def test_it_renders_only_when_the_policy_looks_and_stretches_the_cap_below_1x(ch
     assert len(renders) == 2 * len(policy.requests)
     summary = json.loads((evaluation.path / "summary.json").read_text())
     assert (summary["controller"], summary["tasks"]["lift"][0]["clipped_share"]) == ("stock", 0.5)
+
+
+@pytest.mark.parametrize("rtc", [True, False])
+def test_with_a_delay_the_old_chunk_runs_on_until_the_new_one_is_due(rtc, checkpoint, tmp_path, monkeypatch):
+    def numbered(request):
+        return np.pad([[len(policy.requests), step] for step in range(10)], ((0, 0), (0, 5))) / 100
+
+    policy, played, step = Scripted(monkeypatch, numbered), [], Env.step
+    monkeypatch.setattr(Env, "step", lambda env, action: played.append(action) or step(env, action))
+    settings = dataclasses.replace(BRIEF, speeds=(1,), max_steps=13, delay_steps=3, rtc=rtc)
+    evaluate(checkpoint, settings, project_root=tmp_path, workers=0)
+    expected = [(1, step) for step in range(8)] + [(2, step) for step in range(3, 8)]
+    np.testing.assert_allclose(np.array(played)[-13:, :2] * 100, expected)
+    assert [request.get("inference_delay") for request in policy.requests] == [None, *[3 if rtc else None] * 2]
+    assert not rtc or policy.requests[2]["prev_chunk_left_over"][0, :2].tolist() == [0.02, 0.05]
+    with pytest.raises(RobostageError, match="delay_steps"):
+        evaluate(checkpoint, dataclasses.replace(settings, delay_steps=0), project_root=tmp_path, workers=0)
 
 
 def test_workers_and_an_interruption_do_not_change_an_episode(checkpoint, tmp_path):

@@ -26,12 +26,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*connect.*:DeprecationWarning")
 REQUEST = random_request()
 
 
-@pytest.fixture(autouse=True)
-def no_proxy(monkeypatch):
-    for name in ("no_proxy", "NO_PROXY"):
-        monkeypatch.setenv(name, "127.0.0.1")
-
-
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory, libero_dataset):
     model = Pi05Config.tiny(speed_integration="text", sampling_steps=2)

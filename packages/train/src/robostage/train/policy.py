@@ -4,6 +4,7 @@ import contextlib
 import numbers
 import re
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,27 +13,30 @@ import torch
 
 from robostage.core.devices import choose_device
 from robostage.core.errors import RobostageError, SettingsError
+from robostage.core.progress import say
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.data import Transforms
 from robostage.train.fast_paths import token_buckets
 from robostage.train.model import FlowNoise
+from robostage.train.model.inputs import Guidance
 from robostage.train.model.weights import fill_weights
+from robostage.train.realtime import Overlap
+from robostage.train.request_forms import STATE, Request, RequestForms
+from robostage.train.request_values import finite_array, scalar
 from robostage.train.retime.settings import check_speed
 from robostage.train.sampler import Sampler, inference_model
+from robostage.train.step_cap import cap_settings, slowed
 from robostage.train.tracks import Calibration, CalibrationSet, query_points
 from robostage.train.tracks.gripper import STATE_WIDTH
 
 __all__ = ["Policy", "request_speed"]
 
-type Request = Mapping[str, Any]
-
-_ROBOT_STATE = "observation/state"
 _SPEED_LABEL = re.compile(r"(\d{1,6}(?:[p.]\d{1,12})?)x?")
 
 
 def request_speed(request: Request) -> float:
     """The speed that a request asks for, as `speed` or as a `speed_label` such as "0p75x". With neither it is 1."""
-    speed, label = _scalar(request.get("speed")), _scalar(request.get("speed_label"))
+    speed, label = scalar(request.get("speed")), scalar(request.get("speed_label"))
     if speed is not None and (isinstance(speed, bool) or not isinstance(speed, numbers.Real)):
         raise SettingsError(f"The speed {speed!r:.60} is not a number.", "Send one such as 1.5.")
     if label is None:
@@ -46,8 +50,27 @@ def request_speed(request: Request) -> float:
     return labelled
 
 
+class SpeedCheck:
+    """Refuses a speed that the policy with this metadata would ignore, and warns once of one that it never saw."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._metadata, self._warned = metadata, False
+
+    def __call__(self, speed: float) -> None:
+        check_speed(speed)
+        if self._metadata["speed_integration"] == "none" and speed != 1:
+            raise SettingsError(
+                f"This policy cannot be told a speed, so it would ignore {speed:g}x.",
+                "Leave the speed out, or use a checkpoint trained with --data.speed-integration.",
+            )
+        slowest, fastest = min(self._metadata["speeds"]), max(self._metadata["speeds"])
+        if not (slowest <= speed <= fastest or self._warned):
+            self._warned = True
+            say(f"Warning: {speed:g}x is asked for, and the policy was trained from {slowest:g}x to {fastest:g}x.")
+
+
 class Policy:
-    """Answers requests in openpi's form: `request_keys`, and optionally `speed` or `speed_label`."""
+    """Answers requests that hold `request_keys`, or the same in another client's form, as docs/serving.md lists."""
 
     def __init__(
         self,
@@ -56,9 +79,14 @@ class Policy:
         device: str = "auto",
         seed: int = 0,
         calibration: Calibration | None = None,
+        max_step: float | None = None,
     ) -> None:
-        """`calibration` replaces the checkpoint's own, from which a track policy's query points are worked out."""
+        """`calibration` replaces the checkpoint's own, from which a track policy's query points are worked out.
+
+        `max_step` caps how far an action moves in a step, in the data's units. A request can lower it.
+        """
         config = checkpoint.config
+        self._cap = None if max_step is None else cap_settings(config.data, max_step)
         self.checkpoint = checkpoint
         self.device = choose_device(device)
         self.transforms = Transforms(config.data, config.model, checkpoint.statistics(), checkpoint.tokenizer())
@@ -67,6 +95,12 @@ class Policy:
         self._calibrations = None
         if config.data.query_points:
             self._calibrations = CalibrationSet({"": calibration}, {}) if calibration else checkpoint.calibrations()
+        self._forms = RequestForms(
+            config.data.cameras or (),
+            self.transforms.image_keys,
+            config.data.state_column or STATE,
+            config.model.state_input,
+        )
         self._generator = _seeded(seed)
         # A GPU computes as it did in training. Most CPUs are slower in bf16 than in float32.
         precision = config.precision if self.device.type == "cuda" else "float32"
@@ -76,17 +110,23 @@ class Policy:
 
     @classmethod
     def load(
-        cls, path: str | Path, *, device: str = "auto", seed: int = 0, calibration: Calibration | None = None
+        cls,
+        path: str | Path,
+        *,
+        device: str = "auto",
+        seed: int = 0,
+        calibration: Calibration | None = None,
+        max_step: float | None = None,
     ) -> Self:
         """From a step's folder, or from the newest step of a run's folder."""
-        return cls(Checkpoint.open(path), device=device, seed=seed, calibration=calibration)
+        return cls(Checkpoint.open(path), device=device, seed=seed, calibration=calibration, max_step=max_step)
 
     @property
     def request_keys(self) -> tuple[str, ...]:
         keys = self.transforms.request_keys
         if self._calibrations is None:
             return keys
-        return tuple(_ROBOT_STATE if key == self.transforms.state_key else key for key in keys)
+        return tuple(STATE if key == self.transforms.state_key else key for key in keys)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -97,6 +137,10 @@ class Policy:
             "step": self.checkpoint.step,
             "stand_in": self.checkpoint.stand_in,
             "request_keys": list(self.request_keys),
+            "request_forms": self._forms.keys,
+            "cameras": list(config.data.cameras or ()),
+            "state_column": config.data.state_column or STATE,
+            "rate": None,
             "image_size": config.model.image_size,
             "action_horizon": config.model.action_horizon,
             "action_dim": self.transforms.action_dim,
@@ -104,6 +148,7 @@ class Policy:
             "controller": self.checkpoint.controller,
             "speed_integration": config.model.speed_integration,
             "speeds": list(config.data.speeds),
+            "max_step": self._cap and self._cap.action_limit,
             "predicts_tracks": config.model.track_head_dim > 0,
         }
 
@@ -143,19 +188,52 @@ class Policy:
             raise SettingsError(f"There are {len(requests)} requests and {len(seeds)} seeds.", "Give one for each.")
         if not requests:
             return []
-        requests = [self._with_query_points(request) for request in requests]
+        requests = [self._with_query_points(self._forms.restate(request)) for request in requests]
         observation = self.transforms.observe(requests, [request_speed(request) for request in requests])
         generators = [self._generator] * len(requests) if seeds is None else [_seeded(seed) for seed in seeds]
         noise = FlowNoise.concatenate([FlowNoise.draw(self.model.config, (1,), each) for each in generators])
-        chunks = self._sampler(observation, noise)
+        horizon = self.model.config.action_horizon
+        overlaps = [Overlap.of(request, horizon, self.transforms.action_dim) for request in requests]
+        chunks = self._sampler(observation, noise, self._guidance(requests, overlaps, noise))
 
         outputs = {"actions": self.transforms.raw_actions(chunks.actions.cpu().numpy())}
         if not np.isfinite(outputs["actions"]).all():
             raise RobostageError(f"{self.checkpoint.path} gave NaN or infinite actions.", "Use another checkpoint.")
+        outputs["actions"] = np.stack(list(map(self._capped, outputs["actions"], requests, overlaps)))
         if chunks.tracks is not None:
             queries = [np.ravel(request[self.transforms.state_key]) for request in requests]
             outputs["tracks"] = self.transforms.raw_tracks(chunks.tracks.cpu().numpy(), np.stack(queries))
         return [{name: values[row] for name, values in outputs.items()} for row in range(len(requests))]
+
+    def _guidance(
+        self, requests: Sequence[Request], overlaps: Sequence[Overlap | None], noise: FlowNoise
+    ) -> Guidance | None:
+        if not any(overlaps):
+            return None
+        guidance = Guidance.none(noise)
+        for row, overlap in enumerate(overlaps):
+            if overlap is not None:
+                steps = len(overlap.actions)
+                guidance.actions[row, :steps] = self.transforms.targets(overlap.actions, np.ones(steps, bool)).actions
+                guidance.weights[row, :steps] = torch.from_numpy(overlap.weights)
+                guidance.max_weight[row] = overlap.max_guidance_weight
+        return guidance
+
+    def _capped(self, chunk: np.ndarray, request: Request, overlap: Overlap | None) -> np.ndarray:
+        caps = [self._cap] if self._cap else []
+        if request.get("max_step") is not None:
+            caps.append(cap_settings(self.checkpoint.config.data, request["max_step"]))
+        if not caps:
+            return chunk
+        return slowed(chunk, self._last_action(chunk, request), overlap, min(caps, key=attrgetter("action_limit")))
+
+    def _last_action(self, chunk: np.ndarray, request: Request) -> np.ndarray:
+        if request.get("last_action") is None:
+            return chunk[0]
+        action = finite_array(request["last_action"], "last_action")
+        if action.shape != chunk[0].shape:
+            raise SettingsError(f"last_action has the shape {action.shape}.", f"Send {len(chunk[0])} numbers.")
+        return action
 
     def _with_query_points(self, request: Request) -> Request:
         key = self.transforms.state_key
@@ -172,20 +250,13 @@ class Policy:
 
 def _robot_state(request: Request) -> np.ndarray:
     with contextlib.suppress(TypeError, ValueError):
-        state = np.asarray(request.get(_ROBOT_STATE), dtype=np.float64)
+        state = np.asarray(request.get(STATE), dtype=np.float64)
         if state.shape == (STATE_WIDTH,) and np.isfinite(state).all():
             return state
     raise SettingsError(
-        f"The query points are worked out from {_ROBOT_STATE!r}, which is missing or malformed.",
+        f"The query points are worked out from {STATE!r}, which is missing or malformed.",
         f"Send {STATE_WIDTH} finite numbers: the position, the axis-angle rotation and the two fingers.",
     )
-
-
-def _scalar(value: Any) -> Any:
-    """Clients wrap single values in arrays, and some send text as bytes."""
-    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
-        value = value.item()
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 def _seeded(seed: int) -> torch.Generator:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from robostage.train import fast_paths
 from robostage.train.configs import TrainConfig
 from robostage.train.model import Chunks, FlowNoise, Observation, Pi05
+from robostage.train.model.inputs import Guidance
 from robostage.train.model.lora import LoraLinear
 from robostage.train.model.weights import empty_model
 
@@ -58,13 +59,15 @@ class Sampler:
         self.model, self._precision = model, precision
         self._graphs: dict[object, tuple[list[Tensor], Callable[[], Chunks]]] = {}
 
-    def __call__(self, observation: Observation, noise: FlowNoise) -> Chunks:
+    def __call__(self, observation: Observation, noise: FlowNoise, guidance: Guidance | None = None) -> Chunks:
         with self._on_device(), self._autocast(), fast_paths.no_recompiling(self.model):
             if self._graphs and not observation.image_masks:
-                inputs = _tensors(observation.trimmed(self.model.token_buckets), noise)
+                # One graph serves both kinds of request, since guidance with no weight changes nothing.
+                pull = Guidance.none(noise) if guidance is None else guidance
+                inputs = _tensors(observation.trimmed(self.model.token_buckets), noise, pull)
                 if captured := self._graphs.get(_shapes(inputs)):
                     return _replay(*captured, inputs)
-            return self.model.sample(observation, noise)
+            return self.model.sample(observation, noise, guidance)
 
     def tune(self, observation: Observation, buckets: Sequence[int], *, compile_mode: str | None) -> list[str]:
         """Set up the fast paths for batches like `observation`, and name those that passed their checks."""
@@ -104,14 +107,15 @@ class Sampler:
             tokens=observation.tokens.roll(1, dims=1),
         )
         other_noise = noise.map(torch.neg)
-        expected = self.model.denoise(other, other_noise)
-        captured = observation.map(torch.clone), noise.map(torch.clone)
+        other_guidance = Guidance(noise.actions.roll(1, dims=-1), noise.actions[..., 0].sigmoid(), noise.time + 1)
+        expected = self.model.denoise(other, other_noise, other_guidance)
+        captured = observation.map(torch.clone), noise.map(torch.clone), Guidance.none(noise)
         inputs = _tensors(*captured)
 
         def capture_and_replay() -> Chunks:
             graph = capture_cuda_graph(functools.partial(self.model.denoise, *captured))
             self._graphs[_shapes(inputs)] = (inputs, graph)
-            return _replay(inputs, graph, _tensors(other, other_noise))
+            return _replay(inputs, graph, _tensors(other, other_noise, other_guidance))
 
         return fast_paths.agrees("CUDA graphs", capture_and_replay, expected, self._tolerance)
 
@@ -129,8 +133,9 @@ class Sampler:
         return torch.autocast(self.model.device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
 
 
-def _tensors(observation: Observation, noise: FlowNoise) -> list[Tensor]:
+def _tensors(observation: Observation, noise: FlowNoise, guidance: Guidance) -> list[Tensor]:
     parts = [observation.tokens, observation.token_mask, observation.speed, noise.time, noise.actions, noise.tracks]
+    parts += [guidance.actions, guidance.weights, guidance.max_weight]
     return [*observation.images.values(), *(part for part in parts if part is not None)]
 
 

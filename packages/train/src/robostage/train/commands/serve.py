@@ -21,6 +21,7 @@ from robostage.core import cli
     type=click.Path(dir_okay=False, path_type=Path),
     help="For a track policy: the cameras' calibration, in place of the one in the checkpoint.",
 )
+@click.option("--max-step", type=float, help="Slow down a chunk that moves further in a step, in the data's units.")
 @click.option("--fast-paths/--no-fast-paths", default=True, help="On a GPU: compiled layers and CUDA graphs.")
 def command(
     checkpoint: Path,
@@ -30,6 +31,7 @@ def command(
     seed: int,
     max_request_mb: float,
     calibration: Path | None,
+    max_step: float | None,
     fast_paths: bool,
 ) -> None:
     """Serve CHECKPOINT, a run or one of its steps, to openpi's websocket client. Each request may give a speed."""
@@ -45,7 +47,7 @@ def command(
 
     listen(host, port).close()  # A port that is taken should not cost the minute that loading can take.
     cameras = None if calibration is None else Calibration.from_json(read_json(calibration), calibration)
-    policy = Policy(opened, device=device, seed=seed, calibration=cameras)
+    policy = Policy(opened, device=device, seed=seed, calibration=cameras, max_step=max_step)
     say("Warming up. On a GPU this takes a few minutes, and --no-fast-paths a few seconds.")
     if names := policy.warm_up(fast_paths=fast_paths):
         say(f"Fast paths: {', '.join(names)}")

@@ -114,6 +114,11 @@ def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folde
             f"--replan-steps is {settings.replan_steps}, and the policy plans {model.action_horizon} steps at a time.",
             f"Choose {model.action_horizon} or fewer.",
         )
+    if settings.replan_steps + settings.delay_steps > model.action_horizon:
+        raise SettingsError(
+            f"A chunk of {model.action_horizon} steps would run out before the next one came.",
+            f"Choose --replan-steps and --delay-steps that add up to {model.action_horizon} or fewer.",
+        )
     for task in tasks:
         if task.num_starts is not None and settings.starts > task.num_starts:
             raise SettingsError(
@@ -131,6 +136,8 @@ def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folde
             inputs=inputs,
             image_size=settings.image_size or image_size_for(checkpoint, task),
             video=results.video_path(folder, task.name, start, speed) if start < settings.videos else None,
+            delay_steps=settings.delay_steps,
+            rtc=settings.rtc,
         )
         for task in tasks
         for start in range(settings.starts)
@@ -156,6 +163,7 @@ def _description(checkpoint: Checkpoint, settings: EvalSettings, controller: str
         "protocol": {
             **{name: getattr(settings, name) for name in ("seed", "replan_steps", "max_steps", "image_size")},
             **checkpoint.fingerprints(),
+            **({"delay_steps": settings.delay_steps, "rtc": settings.rtc} if settings.delay_steps else {}),
             "simulator": simulator_versions(),
         },
     }

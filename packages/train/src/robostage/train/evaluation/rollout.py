@@ -12,7 +12,8 @@ from robostage.core.video import write_video
 from robostage.train import tracks
 from robostage.train.evaluation.pool import Infer
 from robostage.train.evaluation.scores import Outcome
-from robostage.train.evaluation.simulator import CONTROL_HZ, EnvCache, EnvSpec, sim_package
+from robostage.train.evaluation.simulator import ACTION_WIDTH, CONTROL_HZ, EnvCache, EnvSpec, sim_package
+from robostage.train.realtime import DELAY, LEFT_OVER
 
 if TYPE_CHECKING:
     from robostage.sim import Env
@@ -70,6 +71,8 @@ class Rollout:
     inputs: PolicyInputs
     image_size: int
     video: Path | None = None
+    delay_steps: int = 0
+    rtc: bool = True
 
     def run(self, envs: EnvCache, infer: Infer) -> Outcome:
         env = envs.get(self.spec)
@@ -78,9 +81,17 @@ class Rollout:
         seeds = np.random.default_rng([self.seed, zlib.crc32(self.spec.task.encode()), self.start])
         frames = [env.render("agent", _VIDEO_SIZE)] if self.video else []
         steps, clipped_steps, success = 0, 0, False
+        left_over = np.empty((0, ACTION_WIDTH))
         while not success and steps < self.max_steps:
             request = self.inputs.request(env, self.image_size) | {"speed": self.speed}
+            # The arm stands until its first chunk. After that, the old chunk runs on while a new one is computed.
+            meanwhile = left_over[: self.delay_steps]
+            if len(meanwhile) and self.rtc:
+                request |= {LEFT_OVER: left_over, DELAY: len(meanwhile)}
             chunk = infer((request, int(seeds.integers(2**31))))
+            if len(meanwhile):
+                chunk = np.concatenate([meanwhile, chunk[len(meanwhile) :]])
+            left_over = chunk[self.replan_steps :]
             for action in chunk[: min(self.replan_steps, self.max_steps - steps)]:
                 clipped_steps += bool(np.abs(action[:-1]).max() > env.action_limit)
                 success = bool(env.step(action))

@@ -84,9 +84,12 @@ class EvalSettings(Settings):
     videos: int = setting(1, "Starts to save as video, for each task and speed.", at_least=0)
     tag: str = setting("", "A name that keeps these results apart from others of the same checkpoint.")
     libero_assets: str | None = None  # LIBERO's assets folder, if it is not where LIBERO puts it
+    delay_steps: int = setting(0, "Steps that the old chunk runs on while the policy computes a new one.", at_least=0)
+    rtc: bool = setting(True, "With a delay, join chunks by real-time chunking.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.require("delay_steps", self.delay_steps <= self.replan_steps, "no more than --replan-steps")
         if self.speeds is not None:
             object.__setattr__(self, "speeds", with_1x(self.speeds))
         self.require("tasks", self.tasks != (), "at least one task")

@@ -1,4 +1,4 @@
-"""What both layouts share: which checkpoints fit them, and the weights under their published names."""
+"""Which checkpoints fit which layout, and the weights under their published names."""
 
 import math
 from pathlib import Path
@@ -10,12 +10,13 @@ from robostage.core.files import atomic_folder, write_json
 from robostage.core.progress import say
 from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint
 from robostage.train.export.lerobot_files import exported_dtype, write_lerobot_files
+from robostage.train.export.plugin_files import write_plugin_files
 from robostage.train.model import BaseWeights, Pi05Config, layouts
 from robostage.train.model.config import WEIGHTS_FILE
 from robostage.train.model.weight_files import require_disk_space, write_tensors
 from robostage.train.retime.settings import check_speed
 
-FORMATS = ("lerobot", "openpi")
+FORMATS = ("lerobot", "lerobot-plugin", "openpi")
 FORMAT_VERSION = 1
 
 
@@ -39,14 +40,20 @@ def export_checkpoint(
         raise SettingsError(f"Unknown format {format!r}.", choices_hint(format, FORMATS))
     opened, out = Checkpoint.open(checkpoint), Path(out).expanduser().resolve()
     config = opened.config
-    _require_published_model(opened)
-    if speed is not None and (format != "lerobot" or config.model.speed_integration != "text"):
-        raise SettingsError("--speed works only for lerobot, and only with text conditioning.", "Leave it out.")
+    for_plugin = format == "lerobot-plugin"
+    if not for_plugin:
+        _require_published_model(opened)
+    if speed is not None and (format == "openpi" or config.model.speed_integration == "none"):
+        raise SettingsError("--speed works only for lerobot, and only with a policy that takes one.", "Leave it out.")
+    speed = 1.0 if speed is None else check_speed(speed)
+    config.model.check_speed(speed)
     weights = opened.weights()
 
     with atomic_folder(out) as folder:
-        if format == "lerobot":
-            write_lerobot_files(opened, folder, out, 1.0 if speed is None else check_speed(speed), device)
+        if for_plugin:
+            write_plugin_files(opened, folder, speed)
+        elif format == "lerobot":
+            write_lerobot_files(opened, folder, out, speed, device)
         else:
             _write_openpi_files(opened, folder)
         origin = {
@@ -58,7 +65,8 @@ def export_checkpoint(
             "controller": opened.controller,
         }
         write_json(folder / "robostage.json", origin)
-        _write_weights(config.model, weights, folder, layouts.LEROBOT_PREFIX if format == "lerobot" else "")
+        if not for_plugin:
+            _write_weights(config.model, weights, folder, layouts.LEROBOT_PREFIX if format == "lerobot" else "")
     if format == "openpi" and config.model.speed_integration == "text":
         say(f"openpi does not add the speed. Write prompts as {opened.tokenizer().prompt('<task>', 1.5)!r}.")
     return out
@@ -74,8 +82,8 @@ def _require_published_model(checkpoint: Checkpoint) -> None:
     }
     if reason := next((reason for reason, applies in obstacles.items() if applies), None):
         raise ExportError(
-            f"Neither lerobot nor openpi can run {checkpoint.path}: {reason}.",
-            "Export takes a full-size checkpoint with text conditioning or none. `robostage train serve` takes any.",
+            f"Neither lerobot's own PI0.5 nor openpi's can run {checkpoint.path}: {reason}.",
+            "Use --format lerobot-plugin or `robostage train serve`, which take any checkpoint.",
         )
 
 

@@ -59,27 +59,27 @@ def write_lerobot_files(checkpoint: Checkpoint, folder: Path, final_path: Path, 
 
     write_hub_tokenizer(checkpoint, folder / _TOKENIZER_FOLDER, speed)
     before = [
-        _step("rename_observations_processor", rename_map={}),
-        _step("to_batch_processor"),
+        processor_step("rename_observations_processor", rename_map={}),
+        processor_step("to_batch_processor"),
         _normaliser("normalizer_processor", inputs | outputs),
-        *([_step("pi05_prepare_state_tokenizer_processor_step")] if model.state_input else []),
-        _step(
+        *([processor_step("pi05_prepare_state_tokenizer_processor_step")] if model.state_input else []),
+        processor_step(
             "tokenizer_processor",
             tokenizer_name=str(final_path / _TOKENIZER_FOLDER),
             max_length=model.max_tokens,
             padding="max_length",
             padding_side="right",
         ),
-        _step("device_processor", device=device),
+        processor_step("device_processor", device=device),
     ]
-    after = [_normaliser("unnormalizer_processor", outputs), _step("device_processor", device="cpu")]
+    after = [_normaliser("unnormalizer_processor", outputs), processor_step("device_processor", device="cpu")]
     for name, steps in (("policy_preprocessor", before), ("policy_postprocessor", after)):
         write_json(folder / f"{name}.json", {"name": name, "steps": steps})
 
 
-def _step(name: str, **settings: Any) -> dict[str, Any]:
+def processor_step(name: str, **settings: Any) -> dict[str, Any]:
     return {"registry_name": name, "config": settings}
 
 
 def _normaliser(name: str, features: dict[str, Any]) -> dict[str, Any]:
-    return _step(name, features=features, norm_map=_NORMALISATION) | {"state_file": _STATISTICS_FILE}
+    return processor_step(name, features=features, norm_map=_NORMALISATION) | {"state_file": _STATISTICS_FILE}

@@ -5,6 +5,7 @@ speeds share one prefix pass, which `modulation` allows; it is then on `speed`, 
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -125,6 +126,34 @@ class FlowNoise(_Batch):
         tracks = [part.tracks for part in parts if part.tracks is not None]
         time, actions = torch.cat([part.time for part in parts]), torch.cat([part.actions for part in parts])
         return cls(time, actions, torch.cat(tracks) if tracks else None)
+
+
+@dataclass(frozen=True)
+class Guidance(_Batch):
+    """The old chunk that real-time chunking pulls a new one towards. With weights of 0 it changes nothing."""
+
+    actions: Tensor
+    """(B, T, action_dim), normalised and padded."""
+    weights: Tensor
+    """(B, T), from 0 to 1."""
+    max_weight: Tensor
+    """(B,): the limit on the pull, which grows without bound towards both ends of the flow."""
+
+    @classmethod
+    def none(cls, noise: FlowNoise) -> Self:
+        return cls(
+            torch.zeros_like(noise.actions), torch.zeros_like(noise.actions[..., 0]), torch.ones_like(noise.time)
+        )
+
+    def steer(self, chunk: Tensor, velocity: Tensor, time: float, steps: int) -> Tensor:
+        """`velocity`, turned so that the clean chunk that it points at comes nearer to the old one.
+
+        As in lerobot, the model's Jacobian is taken to be the identity, so no backward pass is needed.
+        """
+        error = (self.actions - (chunk - time * velocity)) * self.weights[..., None]
+        wanted = (time**2 + (1 - time) ** 2) / (time * (1 - time)) if time < 1 else math.inf
+        # A pull of `steps` removes the whole error in one Euler step, and a stronger one would overshoot.
+        return velocity - self.max_weight.clamp(max=min(wanted, steps))[..., None, None] * error
 
 
 class Losses(NamedTuple):

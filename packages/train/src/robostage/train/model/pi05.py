@@ -12,7 +12,7 @@ from robostage.core.errors import SettingsError, choices_hint
 from robostage.train.model import lora
 from robostage.train.model.config import Pi05Config, Trainable
 from robostage.train.model.embeddings import SoftPrompt, SpeedModulation, TimeEmbedding, TokenEmbedding, VisionEncoder
-from robostage.train.model.inputs import Chunks, FlowNoise, Losses, Observation, Targets
+from robostage.train.model.inputs import Chunks, FlowNoise, Guidance, Losses, Observation, Targets
 from robostage.train.model.layers import AdaptiveRMSNorm, ExpertLayer, LayeredModel, PrefixLayer, rotary_angles
 
 TRAINABLE: tuple[str, ...] = get_args(Trainable.__value__)
@@ -118,10 +118,13 @@ class Pi05(LayeredModel):
         return Losses(action_loss, loss(predicted.tracks, targets.tracks, noise.tracks, track_mask))
 
     @torch.no_grad()
-    def sample(self, observation: Observation, noise: FlowNoise, *, steps: int | None = None) -> Chunks:
+    def sample(
+        self, observation: Observation, noise: FlowNoise, guidance: Guidance | None = None, *, steps: int | None = None
+    ) -> Chunks:
         """Actions, and tracks if there is a track head, by Euler steps from `noise`."""
         self._check_chunks(observation, noise)
-        return self.denoise(self.prepare(observation), noise.map(self.to_device), steps=steps)
+        guidance = None if guidance is None else guidance.map(self.to_device)
+        return self.denoise(self.prepare(observation), noise.map(self.to_device), guidance, steps=steps)
 
     def prepare(self, observation: Observation) -> Observation:
         """`observation` trimmed and on the model's device. The image masks stay where they can be read for free."""
@@ -138,20 +141,24 @@ class Pi05(LayeredModel):
         return tensor.to(self.device)
 
     @torch.no_grad()
-    def denoise(self, observation: Observation, noise: FlowNoise, *, steps: int | None = None) -> Chunks:
+    def denoise(
+        self, observation: Observation, noise: FlowNoise, guidance: Guidance | None = None, *, steps: int | None = None
+    ) -> Chunks:
         """`sample` for prepared inputs. It never copies to or from the CPU, so a CUDA graph can capture it."""
         context = self._encode_prefix(observation)
         actions, tracks = noise.actions, noise.tracks
         steps = steps or self.config.sampling_steps
 
-        def advance(chunk: Tensor, prediction: Tensor, time: float) -> Tensor:
+        def advance(chunk: Tensor, prediction: Tensor, time: float, guidance: Guidance | None = None) -> Tensor:
             velocity = (chunk - prediction) / time if self.config.prediction == "sample" else prediction
+            if guidance is not None:
+                velocity = guidance.steer(chunk, velocity, time, steps)
             return chunk - velocity / steps
 
         for step in range(steps):
             time = 1 - step / steps
             predicted = self._predict(context, actions, tracks, torch.full_like(noise.time, time))
-            actions = advance(actions, predicted.actions, time)
+            actions = advance(actions, predicted.actions, time, guidance)
             if tracks is not None and predicted.tracks is not None:
                 tracks = advance(tracks, predicted.tracks, time)
         return Chunks(actions, tracks)

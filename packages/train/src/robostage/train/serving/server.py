@@ -18,7 +18,7 @@ from websockets.sync.server import ServerConnection, serve
 
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.progress import say
-from robostage.train.policy import Policy, request_speed
+from robostage.train.policy import Policy, SpeedCheck, request_speed
 from robostage.train.serving import wire
 
 # A request over the limit is still read, so that it can be answered in words. One this many times over is not.
@@ -44,7 +44,7 @@ class PolicyServer:
         self._policy = policy
         self._max_bytes = int(max_request_mb * 1e6)
         self._connections: set[ServerConnection] = set()
-        self._warned_of_speed = False
+        self._check_speed = SpeedCheck(policy.metadata)
         # Requests take turns on one thread, so memory does not grow with the clients and health checks never wait.
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="policy")
         self._worker.submit(policy.warm_up).result()
@@ -111,24 +111,12 @@ class PolicyServer:
             )
         request = wire.unpack_request(message)
         speed = request_speed(request)
+        self._policy.model.config.check_speed(speed)
         self._check_speed(speed)
         started = time.perf_counter()
         reply = self._policy.infer(request)
         timing = {"infer_ms": 1000 * (time.perf_counter() - started)}
         return wire.pack({**reply, "speed": speed, "server_timing": timing})
-
-    def _check_speed(self, speed: float) -> None:
-        config = self._policy.checkpoint.config
-        if config.model.speed_integration == "none" and speed != 1:
-            raise SettingsError(
-                f"This policy cannot be told a speed, so it would ignore {speed:g}x.",
-                "Leave the speed out, or serve a checkpoint trained with --data.speed-integration.",
-            )
-        config.model.check_speed(speed)
-        slowest, fastest = min(config.data.speeds), max(config.data.speeds)
-        if not (slowest <= speed <= fastest or self._warned_of_speed):
-            self._warned_of_speed = True
-            say(f"Warning: a client asks for {speed:g}x, and the policy was trained from {slowest:g}x to {fastest:g}x.")
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -17,14 +17,16 @@ def pack(message: dict[str, Any]) -> bytes:
     return msgpack.packb(message, default=_pack_array)
 
 
+def unpack(message: bytes) -> Any:
+    return msgpack.unpackb(message, object_hook=_unpack_numpy, max_array_len=_LONGEST_LIST, max_map_len=_LONGEST_LIST)
+
+
 def unpack_request(message: bytes | str) -> dict[str, Any]:
     remedy = "Send one binary frame holding a msgpack map, as openpi-client does."
     if isinstance(message, str):
         raise SettingsError("The request is a text frame.", remedy)
     try:
-        request = msgpack.unpackb(
-            message, object_hook=_unpack_numpy, max_array_len=_LONGEST_LIST, max_map_len=_LONGEST_LIST
-        )
+        request = unpack(message)
     except (ValueError, TypeError, KeyError, OverflowError, msgpack.UnpackException) as error:
         raise SettingsError(
             f"The request cannot be decoded ({type(error).__name__}: {error!s:.200}).", remedy
@@ -34,7 +36,11 @@ def unpack_request(message: bytes | str) -> dict[str, Any]:
     return request
 
 
-def _pack_array(array: np.ndarray) -> dict[bytes, Any]:
+def _pack_array(array: Any) -> Any:
+    if isinstance(array, np.generic):
+        return array.item()
+    if not isinstance(array, np.ndarray):
+        raise SettingsError(f"A message cannot hold a {type(array).__name__}.", "Send numpy arrays, numbers and text.")
     return {_ARRAY_TAG: True, b"dtype": array.dtype.str, b"shape": array.shape, b"data": array.tobytes()}
 
 

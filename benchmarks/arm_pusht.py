@@ -1,0 +1,111 @@
+"""Trains `pi05_tiny_pusht` on Diffusion Policy's Push-T demonstrations, and scores it with unmodified `lerobot-eval`.
+
+The policy sees the image and the pusher's position, never the block's pose. What OUT already holds is kept.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import gym_pusht  # noqa: F401 (registers the environment)
+import gymnasium
+import numpy as np
+import zarr
+from lerobot.envs.utils import preprocess_observation
+
+from benchmarks.common import hardware, print_table
+from lerobot_policy_robostage.modeling_robostage import RobostagePolicy
+from robostage.core.files import atomic_folder
+from robostage.train import RunOptions, get_config, train
+from robostage.train.export import export_checkpoint
+
+_SIDE = 512
+_CAMERA = "observation.images.img"
+# The pusher's speed is measured over as much of the task at every speed: this many steps at 1x.
+_TIMED_STEPS = 150
+
+
+def _write_demonstrations(source: Path, out: Path) -> None:
+    """Each demonstration and its mirror image, as the table, the goal and the block are symmetric about a diagonal."""
+    recorded = zarr.open_group(source, mode="r")
+    images, ends = recorded["data/img"][:].astype(np.uint8), recorded["meta/episode_ends"][:]
+    with atomic_folder(out) as folder:
+        group = zarr.open_group(folder, mode="w")
+        mirrored = images[:, ::-1, ::-1].swapaxes(1, 2)
+        group.create_array("data/img", data=np.concatenate([images, mirrored]), chunks=(128, *images.shape[1:]))
+        for name in ("data/state", "data/action"):
+            points = recorded[name][:, :2]
+            group.create_array(name, data=np.concatenate([points, _SIDE - points[:, ::-1]]))
+        group.create_array("meta/episode_ends", data=np.concatenate([ends, ends + ends[-1]]))
+
+
+def _best_rewards(exported: Path, seeds: range, action_steps: int) -> np.ndarray:
+    out = exported.parent / f"eval-{seeds.start}-{len(seeds)}-{action_steps}"
+    flags = {
+        "policy.path": exported,
+        "policy.n_action_steps": action_steps,
+        "env.type": "pusht",
+        "env.visualization_width": 96,
+        "env.visualization_height": 96,
+        "rename_map": json.dumps({"observation.image": _CAMERA}),
+        "seed": seeds.start,
+        "eval.n_episodes": len(seeds),
+        "eval.batch_size": len(seeds),
+        "eval.use_async_envs": "false",
+        "output_dir": out,
+    }
+    command = [Path(sys.executable).with_name("lerobot-eval"), *(f"--{name}={flag}" for name, flag in flags.items())]
+    if not (out / "eval_info.json").exists():
+        subprocess.run(command, check=True)
+    return np.array(json.loads((out / "eval_info.json").read_text())["per_task"][0]["metrics"]["max_rewards"])
+
+
+def _pusher_speed(policy: RobostagePolicy, speed: float, seeds: range) -> float:
+    """The mean distance that the pusher covers in a step. `lerobot-eval` reports no positions, so this runs again."""
+    envs = gymnasium.make_vec("gym_pusht/PushT-v0", len(seeds), "sync", obs_type="pixels_agent_pos")
+    policy.config.speed = speed
+    policy.reset()
+    observation, _ = envs.reset(seed=list(seeds))
+    running, distances = np.ones(len(seeds), bool), []
+    for _ in range(round(_TIMED_STEPS / speed)):
+        batch, before = preprocess_observation(observation), observation["agent_pos"]
+        actions = policy.select_action(batch | {_CAMERA: batch["observation.image"]})
+        observation, _, succeeded, _, _ = envs.step(actions.numpy())
+        distances += np.linalg.norm(observation["agent_pos"] - before, axis=1)[running].tolist()
+        running &= ~succeeded
+    return float(np.mean(distances))
+
+
+def run(dataset: Path, out: Path, first_seed: int, episodes: int, action_steps: int) -> None:
+    if not (exported := out / "exported").exists():
+        if not (demonstrations := out / "mirrored.zarr").exists():
+            _write_demonstrations(dataset, demonstrations)
+        config = get_config("pi05_tiny_pusht")
+        config = replace(config, data=replace(config.data, repo_id=str(demonstrations)))
+        result = train(config, RunOptions("pusht", out, wandb_enabled=False))
+        export_checkpoint(result.checkpoint.path, exported, format="lerobot-plugin")
+    seeds = range(first_seed, first_seed + episodes)
+    rewards = _best_rewards(exported, seeds, action_steps)
+    print_table(
+        f"lerobot-eval at 1x, seeds {seeds[0]} to {seeds[-1]}, {action_steps} steps of each chunk; {hardware()}",
+        ["Mean best reward", "Its standard error", "Episodes that pass 0.8"],
+        [[rewards.mean(), rewards.std(ddof=1) / len(rewards) ** 0.5, int((rewards > 0.8).sum())]],
+    )
+    policy = RobostagePolicy.from_pretrained(exported)
+    policy.config.n_action_steps = action_steps
+    speeds = {speed: _pusher_speed(policy, speed, seeds) for speed in (0.5, 1.0, 1.5)}
+    rows = [[speed, distance, distance / speeds[1]] for speed, distance in speeds.items()]
+    print_table("The pusher's speed", ["Told", "Distance in a step", "Against 1x"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dataset", type=Path, help="Push-T's replay buffer.")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--episodes", type=int, default=50)
+    parser.add_argument("--action-steps", type=int, default=6)
+    run(**vars(parser.parse_args()))

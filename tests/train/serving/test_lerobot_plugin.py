@@ -1,0 +1,141 @@
+"""The plugin as lerobot's own commands load and call it."""
+
+import dataclasses
+import json
+import shutil
+import sys
+
+import numpy as np
+import pandas
+import pytest
+import torch
+from lerobot.configs import PreTrainedConfig
+from lerobot.policies import get_policy_class, make_pre_post_processors
+from lerobot.policies.utils import prepare_observation_for_inference
+from lerobot.scripts import lerobot_rollout
+from lerobot.utils.import_utils import register_third_party_plugins
+
+from robostage.core.errors import SettingsError
+from robostage.train import Checkpoint, Policy, RunOptions, train
+from robostage.train.export import export_checkpoint
+from robostage.train.model import Pi05Config
+from robostage.train.serving import PolicyServer
+from tests.train.model.support import narrow, random_request, scrambled_checkpoint
+from tests.train.synthetic import AGENT_VIEW, WRIST_VIEW, libero_episodes
+
+REQUEST = random_request(size=90)
+register_third_party_plugins()
+
+
+@pytest.fixture(scope="module")
+def exported(libero_dataset, tmp_path_factory):
+    root, model = tmp_path_factory.mktemp("plugin"), Pi05Config.tiny(speed_integration="text", sampling_steps=2)
+    return export_checkpoint(
+        scrambled_checkpoint(root, libero_dataset, model), root / "exported", format="lerobot-plugin"
+    )
+
+
+def load(folder, *flags):
+    """The policy, and a batch as lerobot-rollout would hand it over."""
+    config = PreTrainedConfig.from_pretrained(folder, cli_overrides=list(flags))
+    policy = get_policy_class(config.type).from_pretrained(folder, config=config)
+    before, _ = make_pre_post_processors(config, pretrained_path=folder)
+    frame = {
+        config.cameras[AGENT_VIEW]: REQUEST["observation/image"],
+        config.cameras[WRIST_VIEW]: REQUEST["observation/wrist_image"],
+        "observation.state": REQUEST["observation/state"],
+    }
+    return policy, before(prepare_observation_for_inference(frame, torch.device("cpu"), REQUEST["prompt"]))
+
+
+@pytest.mark.parametrize("integration", ["none", "text", "soft_prompt", "modulation"])
+def test_a_moved_lora_export_gives_our_actions_in_every_mode(integration, libero_dataset, tmp_path):
+    model = narrow(speed_integration=integration, soft_prompt_speeds=(0.5, 2), sampling_steps=2, state_input=True)
+    base = Checkpoint.open(scrambled_checkpoint(tmp_path, libero_dataset, model))
+    options = RunOptions("lora", tmp_path, base.path, wandb_enabled=False, device="cpu")
+    checkpoint = train(dataclasses.replace(base.config, trainable="lora"), options).checkpoint.path
+    speed = 1 if integration == "none" else 1.5
+    expected = Policy.load(checkpoint).infer(REQUEST | {"speed": speed})["actions"]
+    export_checkpoint(checkpoint, tmp_path / "exported", format="lerobot-plugin")
+    moved = (tmp_path / "exported").rename(tmp_path / "moved")
+    shutil.rmtree(tmp_path / "checkpoints")
+
+    policy, batch = load(moved, f"--speed={speed}")
+    np.testing.assert_array_equal([policy.select_action(batch)[0] for _ in range(5)], expected[:5])
+    assert not list(policy.parameters())
+    if integration == "none":
+        with pytest.raises(SettingsError, match="cannot be told a speed"):
+            load(moved, "--speed=2")
+
+
+def test_through_a_server_it_needs_no_weights_and_gives_the_same_actions(exported, tmp_path):
+    light = shutil.copytree(exported, tmp_path / "light", ignore=shutil.ignore_patterns("*.safetensors"))
+    local, batch = load(exported)
+    with PolicyServer(Policy.load(exported), port=0) as server:
+        remote, _ = load(light, f"--server={server.url}")
+        old = None
+        for speed in (0.5, 2):
+            local.config.speed = remote.config.speed = speed
+            chunks = [policy.predict_action_chunk(batch, 3, old) for policy in (local, remote)]
+            torch.testing.assert_close(*chunks, atol=0, rtol=0)
+            held, old = old, chunks[0][0, 4:]
+    torch.testing.assert_close(chunks[0][0, :3], held[:3], atol=1e-4, rtol=0)
+
+
+def test_the_zeros_that_lerobot_pads_a_left_over_with_pull_nothing(exported):
+    (one, batch), (other, _) = load(exported), load(exported)
+    old = torch.full((2, 7), 0.5)
+    padded = torch.cat([old, torch.zeros(8, 7)])
+    torch.testing.assert_close(one.predict_action_chunk(batch, 4, padded), other.predict_action_chunk(batch, 4, old))
+
+
+def test_mistakes_are_named(exported):
+    policy, batch = load(exported)
+    with pytest.raises(SettingsError, match="wrist.*--rename_map"):
+        policy.select_action({key: value for key, value in batch.items() if "wrist" not in key})
+    with pytest.raises(SettingsError, match="--task"):
+        policy.select_action(batch | {"task": [""]})
+    with pytest.raises(SettingsError, match="1 to 10"):
+        load(exported, "--n_action_steps=11")
+    with pytest.raises(SettingsError, match="cannot train"):
+        policy.forward(batch)
+
+
+def test_lerobot_rollout_drives_a_mock_arm_and_records_it(tmp_path, monkeypatch, make_dataset):
+    episodes = libero_episodes()[:2]
+    for episode in episodes:
+        episode.columns["observation.state"] = episode.columns["observation.state"][:, :7]
+    source = make_dataset(episodes)
+    model = Pi05Config.tiny(sampling_steps=1)
+    checkpoint = scrambled_checkpoint(tmp_path, source, model, action_space="delta")
+    folder = export_checkpoint(checkpoint, tmp_path / "exported", format="lerobot-plugin")
+    flags = {
+        "robot.discover_packages_path": "benchmarks.mock_arm",
+        "robot.type": "mock_arm",
+        "robot.log": tmp_path / "ticks.json",
+        "robot.calibration_dir": tmp_path,
+        "robot.joints": json.dumps(list("abcdefg")),
+        "robot.start": json.dumps([0.0] * 7),
+        "robot.views": json.dumps([view.rpartition(".")[2] for view in (AGENT_VIEW, WRIST_VIEW)]),
+        "policy.path": folder,
+        "task": "lift the cube",
+        "strategy.type": "episodic",
+        "strategy.reset_to_initial_position": "false",
+        "dataset.repo_id": "local/rollout_test",
+        "dataset.root": tmp_path / "recorded",
+        "dataset.num_episodes": 1,
+        "dataset.episode_time_s": 0.3,
+        "dataset.video": "false",
+        "dataset.push_to_hub": "false",
+        "play_sounds": "false",
+        "return_to_initial_position": "false",
+    }
+    monkeypatch.setattr(sys, "argv", ["lerobot-rollout", *(f"--{name}={flag}" for name, flag in flags.items())])
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(lerobot_rollout, "init_logging", lambda: None)
+    lerobot_rollout.main()
+
+    sent = [tick["targets"] for tick in json.loads((tmp_path / "ticks.json").read_text()) if tick["targets"]]
+    recorded = pandas.read_parquet(tmp_path / "recorded/data")["action"].tolist()
+    assert sent
+    np.testing.assert_allclose(recorded, sent)
