@@ -42,7 +42,9 @@ def capture_cuda_graph(function: Callable[[], Chunks]) -> Callable[[], Chunks]:
         function()  # cuBLAS sets itself up on first use, which a graph cannot record
     torch.cuda.current_stream().wait_stream(side_stream)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    # torch's default stream for captures is on the first GPU that made one, and a failed capture leaves it current.
+    restoring = torch.cuda.stream(torch.cuda.current_stream())
+    with restoring, torch.cuda.graph(graph, stream=side_stream, capture_error_mode="thread_local"):
         chunks = function()
 
     def replay() -> Chunks:
