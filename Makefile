@@ -33,7 +33,7 @@ setup: ## Install everything into .venv (PYTHON, TORCH_BACKEND). Other targets d
 demo: ## Run all three stages on the bundled sample, then evaluate and report
 	@$(RUN) train python tools/demo_summary.py --project-root $(sample_out)
 demo: preprocess train pbrl demo-eval report
-$(foreach name,RLDS_DIR SVD_PATH DATA_ROOT PI05_BASE CONFIG DATASET_1 DATASET_2 EXPERT ARGS,$(eval demo: override $(name) :=))
+$(foreach name,RLDS_DIR SVD_PATH DATA_ROOT PI05_BASE CONFIG STUDY DATASET_1 DATASET_2 EXPERT ARGS,$(eval demo: override $(name) :=))
 demo: default_rlds :=
 demo: project := $(sample_out)
 
@@ -57,26 +57,31 @@ preprocess: ## Demonstrations to a Ctrl-World dataset (RLDS_DIR, SVD_PATH, NUM_G
 	@$(RUN) preprocess $(launcher) preprocess run $(preprocess_paths) $(vae) $(ARGS)
 
 data = $(if $(value DATA_ROOT),$(call arg,DATA_ROOT),$(SAMPLE)/demos)
-train_root = $(if $(value DATA_ROOT),$(out),$(sample_out))
+train_root = $(if $(value DATA_ROOT)$(own_file),$(out),$(sample_out))
 config = $(if $(CONFIG),$(call arg,CONFIG),$(if $(value DATA_ROOT)$(value PI05_BASE),pi05_libero_various_speed_all,pi05_tiny))
+config_flag = $(or $(call flag,--study,STUDY),--train-config $(config))
+# A config or study file may name its own dataset, and a study lists its own experiments.
+own_file = $(value STUDY)$(filter %.toml,$(value CONFIG))
+dataset_flag = $(if $(own_file),$(call flag,$(1),DATA_ROOT),$(1) $(data))
+only = $(if $(and $(value STUDY),$(filter file,$(origin EXP))),,--only $(call arg,EXP))
 project = $(if $(value DATA_ROOT)$(shell test -d $(out)/checkpoints && echo real),$(out),$(sample_out))
 
-train: ## Train a policy for each experiment (EXP, DATA_ROOT, PI05_BASE, CONFIG, NUM_GPUS)
-	$(if $(value DATA_ROOT),,$(call using_sample,DATA_ROOT))
-	@$(RUN) train robostage train ablate --only $(call arg,EXP) --train-config $(config) --data-root $(data) \
+train: ## Train a policy for each experiment (EXP, DATA_ROOT, PI05_BASE, CONFIG, STUDY, NUM_GPUS)
+	$(if $(value DATA_ROOT)$(own_file),,$(call using_sample,DATA_ROOT))
+	@$(RUN) train robostage train ablate $(only) $(config_flag) $(call dataset_flag,--data-root) \
 	  --project-root $(train_root) --keep-wandb-env $(call flag,--pi05-base,PI05_BASE) $(call flag,--num-gpus,NUM_GPUS) $(ARGS)
 
-eval: ## Roll trained policies out in the simulator at each speed (EXP, CONFIG)
-	@$(RUN) train robostage train eval --only $(call arg,EXP) --project-root $(project) \
-	  $(call flag,--train-config,CONFIG) $(if $(findstring $(sample_out),$(project)),--starts 5) $(ARGS)
+eval: ## Roll trained policies out in the simulator at each speed (EXP, CONFIG, STUDY)
+	@$(RUN) train robostage train eval $(only) --project-root $(project) \
+	  $(or $(call flag,--train-config,STUDY),$(call flag,--train-config,CONFIG)) $(if $(findstring $(sample_out),$(project)),--starts 5) $(ARGS)
 
 report: ## One HTML page across all runs and evaluations
 	@$(RUN) train robostage train report --project-root $(project) $(ARGS)
 
 inspect: ## Check a config's loader before paying for a run (CONFIG, DATA_ROOT)
-	$(if $(value DATA_ROOT),,$(call using_sample,DATA_ROOT))
-	@$(RUN) train robostage train inspect --config-name $(config) --repo-id $(data) --project-root $(train_root) \
-	  --inspect-sample --picture $(train_root)/inspect/$(config).png $(ARGS)
+	$(if $(value DATA_ROOT)$(own_file),,$(call using_sample,DATA_ROOT))
+	@$(RUN) train robostage train inspect --config-name $(config) $(call dataset_flag,--repo-id) --project-root $(train_root) \
+	  --inspect-sample --picture $(train_root)/inspect/$(if $(own_file),$(call name_of,CONFIG),$(config)).png $(ARGS)
 
 own_pools = $(value DATASET_1)$(value DATASET_2)
 pairs = $(if $(own_pools),$(out)/pbrl/$(call name_of,DATASET_1),$(sample_out)/pbrl)

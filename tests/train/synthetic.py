@@ -1,5 +1,7 @@
 """Small made-up episodes in LIBERO's conventions, whose every frame says where it came from."""
 
+import json
+
 import numpy as np
 
 from robostage.core.writers import EpisodeData
@@ -53,3 +55,34 @@ def libero_episodes(count=6, length=30, size=(32, 32), tracks=False, seed=0):
             columns |= track_columns(len(steps), rng)
         episodes.append(EpisodeData(task=TASKS[number % 2], columns=columns, frames=frames))
     return episodes
+
+
+ARM_NAMES = (
+    "shoulder_pan.pos",
+    "shoulder_lift.pos",
+    "elbow_flex.pos",
+    "wrist_flex.pos",
+    "wrist_roll.pos",
+    "gripper.pos",
+)
+
+
+def arm_episodes(count=6, length=60, seed=0):
+    """Joint targets in degrees and a continuous gripper from 0 to 100, which the state follows a step later."""
+    rng = np.random.default_rng(seed)
+    episodes = libero_episodes(count, length, seed=seed)
+    for episode in episodes:
+        steps = np.arange(len(episode.columns["action"]))
+        joints = 40 * np.sin(steps[:, None] * rng.uniform(0.03, 0.08, 5) + rng.uniform(0, 6, 5))
+        actions = np.column_stack([joints, np.interp(steps, [25, 31], [0, 100])]).astype(np.float32)
+        episode.columns.update({"action": actions, "observation.state": np.concatenate([actions[:1], actions[:-1]])})
+    return episodes
+
+
+def name_columns(path, action, state=None):
+    """Give the numbers of a LeRobot dataset's action and state these names, and return its path."""
+    info = json.loads((path / "meta/info.json").read_text())
+    info["features"]["action"]["names"] = list(action)
+    info["features"]["observation.state"]["names"] = list(state or action)
+    (path / "meta/info.json").write_text(json.dumps(info))
+    return path

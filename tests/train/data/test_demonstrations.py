@@ -66,9 +66,10 @@ def test_real_targets_need_no_flag(real_data, name):
 
 def test_an_unfamiliar_gripper_must_be_named(make_dataset):
     path = make_dataset(with_actions(lambda actions, _: np.hstack([(actions[:, 6:] + 1) / 2, actions[:, :3]])))
-    for space in ("delta", "absolute"):
-        with pytest.raises(SettingsError, match="two values occur at: 0.*--data.gripper-columns"):
-            demos_of(path, online_sliding_speeds=(2,), action_space=space)
+    with pytest.raises(SettingsError, match="two values occur at: 0.*--data.gripper-columns"):
+        demos_of(path, online_sliding_speeds=(2,), action_space="delta")
+    # A target that only ever has two values is never between them, whatever it drives.
+    assert demos_of(path, online_sliding_speeds=(2,), action_space="absolute").config.gripper_columns == (0,)
     settings = {"online_sliding_speeds": (2,), "action_space": "delta"}
     assert demos_of(path, gripper_columns=(-4,), **settings).config.gripper_columns == (0,)
     with pytest.raises(SettingsError, match="from 0 to 3"):

@@ -215,21 +215,20 @@ def test_an_over_long_prompt_is_refused_up_front(make_loader, make_dataset):
         make_loader(make_dataset(episodes))
 
 
-def test_a_column_whose_range_collapses_gets_a_warning(make_loader, make_dataset, libero_dataset):
+def test_an_outlier_that_would_swamp_the_loss_gets_a_warning(make_loader, make_dataset, libero_dataset):
     episodes = libero_episodes()
-    for episode in episodes:
-        episode.columns["action"][:, 4] = 0
-    episodes[0].columns["action"][3, 4] = 0.1
+    episodes[0].columns["action"][3, 4] = 30
     (warning,) = make_loader(make_dataset(episodes)).warnings
     assert "column 4" in warning
     assert not make_loader(libero_dataset, online_sliding_speeds=WIDE).warnings
 
 
-def test_an_absolute_angle_that_wraps_gets_a_warning(make_loader, make_dataset):
+def test_an_absolute_angle_that_wraps_is_not_blended_through_zero(make_loader, make_dataset):
     episodes = libero_episodes(count=2)
-    episodes[1].columns["action"][:, 3] = np.angle(np.exp(1j * np.linspace(2, 4, 31)))
-    (warning,) = make_loader(make_dataset(episodes), action_space="absolute", online_sliding_speeds=WIDE).warnings
-    assert "column 3 jumps by 6.2" in warning
+    for episode in episodes:
+        episode.columns["action"][:, 3] = np.angle(np.exp(1j * np.linspace(2, 4, len(episode.columns["action"]))))
+    loader = make_loader(make_dataset(episodes), action_space="absolute", online_sliding_speeds=WIDE, batch_size=30)
+    assert min(np.abs(sample.chunks[0].actions[:, 3]).min() for sample in loader.batch(0).samples) > 1.99
 
 
 def test_push_t_interpolates_its_absolute_targets(make_loader, real_data):

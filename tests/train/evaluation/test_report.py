@@ -135,3 +135,39 @@ def test_an_empty_project_gets_one_message(tmp_path):
     result = CliRunner().invoke(command, ["--project-root", str(tmp_path)])
     assert (result.exit_code, "Train first" in result.output) == (1, True)
     assert not list(tmp_path.iterdir())
+
+
+def test_seeds_are_pooled_with_their_spread_and_charts_can_be_vectors(tmp_path):
+    add_evaluation(tmp_path, "mine_seed1")
+    folder = add_evaluation(tmp_path, "mine_seed2")
+    episodes = [(start, speed, steps) for start in range(4) for speed, steps in ((1.0, 60), (2.0, 30))]
+    write_lines(
+        folder / "episodes.jsonl",
+        [{"task": "lift", "start": start, "speed": speed, "success": True, "steps": n} for start, speed, n in episodes],
+    )
+    add_evaluation(tmp_path, "other_seed1")
+    add_evaluation(tmp_path, "other_seed2", step=200)
+    write_report(tmp_path, ReportSettings(charts=("pdf", "svg")))
+
+    page, content = read(tmp_path)
+    [row] = [one for one in content["seeds"] if one["speed"] == 2]
+    expected = {"experiment": "mine", "seeds": 2, "successes": 6, "episodes": 7, "paired_starts": 6, "success_max": 1}
+    assert row | expected | {"realised_min": 1.6, "realised_max": 2, "realised_speed": (80 + 240) / (50 + 120)} == row
+    assert "mine, 2 seeds" in page and "1.60 to 2.00" in page and "The seeds of other are not pooled" in page
+    assert (tmp_path / "report/figures/realised_robostage.pdf").read_bytes().startswith(b"%PDF")
+    assert "<svg" in (tmp_path / "report/figures/success_robostage.svg").read_text()
+
+
+def test_a_name_reaches_no_spreadsheet_as_a_formula(tmp_path):
+    for run in ("=1+1", "@x_seed1", "@x_seed2"):
+        add_metrics(tmp_path, run)
+        add_evaluation(tmp_path, run, tag="-2")
+    write_report(tmp_path)
+    cells = {
+        cell
+        for path in tmp_path.glob("report/*.csv")
+        for row in csv.reader(path.read_text().splitlines())
+        for cell in row
+    }
+    assert {"'=1+1", "'@x", "'-2"} <= cells and not any(cell.startswith(tuple("=+-@")) for cell in cells)
+    assert read(tmp_path)[1]["losses"][0]["run"] == "=1+1"

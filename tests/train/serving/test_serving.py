@@ -166,4 +166,4 @@ def test_the_command_serves_a_copied_checkpoint_and_stops_on_sigterm(checkpoint,
         finally:
             process.kill()
     assert process.returncode == 0
-    assert "stand-in" in log and "trained from 0.5x to 2x" in log and "Traceback" not in log
+    assert "stand-in" in log and "outside the speeds" in log and "Traceback" not in log

@@ -14,6 +14,8 @@ from robostage.core.main import main
 from robostage.train import Checkpoint, train
 from robostage.train.ablation import sweep
 from robostage.train.checkpoint import read_metrics, run_folder, saved_steps
+from robostage.train.evaluation.runs import find_trained_runs
+from robostage.train.evaluation.settings import RunSelection
 from tests.train.training.support import PATIENCE, REPOSITORY, ROBOSTAGE, contents, parse_arguments, started, wait_until
 
 MANIFEST = "logs/online_sliding_ablations/online_sliding_ablation_manifest.json"
@@ -26,6 +28,13 @@ def trainer_settings(command):
 
 def run_dir(root, experiment):
     return run_folder(root, "pi05_tiny", f"pi05_online_sliding_{experiment}_text")
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @pytest.fixture
@@ -155,6 +164,8 @@ def test_stages_and_the_manifest(ablate, tmp_path, libero_dataset):
     experiment = {
         "name": "range_wide",
         "speeds": list(WIDE),
+        "speed_range": None,
+        "seed": 42,
         "asset_id": "online_sliding_range_wide_pi05",
         "exp_name": "pi05_online_sliding_range_wide_text",
         "status": "finished",
@@ -185,10 +196,59 @@ def test_train_modes(ablate, tmp_path):
     assert sweep_in("fail-if-exists", 1).exit_code == 1 and not ablate.launched
     assert "unfinished, at step 1 of 2" in sweep_in("skip-existing", 2).stderr and not ablate.launched
     assert sweep_in("resume", 2).exit_code == 0 and saved_steps(folder) == [1, 2]
-    assert (
-        "seed: was 42, now 1" in ablate("--only", "range_mid,range_base", "--seed", "1").stderr and not ablate.launched
-    )
+    refusal = ablate("--only", "range_mid,range_base", "--batch-size", "4").stderr
+    assert "batch_size: was 2, now 4" in refusal and "--exp-name" not in refusal and not ablate.launched
     assert sweep_in("overwrite", 1).exit_code == 0 and saved_steps(folder) == [1]
+
+
+def test_a_second_seed_trains_beside_the_first_and_holds_out_the_same_episodes(ablate, tmp_path):
+    for seed in ("1", "2", "1", "2"):
+        assert ablate("--only", "range_base", "--seed", seed).exit_code == 0
+    runs = sorted(tmp_path.glob("checkpoints/pi05_tiny/*"))
+    assert [run.name.partition("base_")[2] for run in runs] == ["text", "text_seed2"]
+    assert [Checkpoint.open(run).config.seed for run in runs] == [1, 2]
+    assert len({str(json.loads((run / "1/episodes.json").read_text())["held_out"]) for run in runs}) == 1
+
+
+def test_a_refused_sweep_replaces_no_statistics(ablate, tmp_path):
+    assert ablate("--only", "range_base").exit_code == 0
+    before = contents(tmp_path / "assets")
+    for flags in ((), ("--force-norm",)):
+        assert ablate("--only", "range_mid,range_base", "--data.episodes", "0-3", *flags).exit_code == 1
+        assert contents(tmp_path / "assets") == before
+
+
+def test_a_study_trains_its_own_experiments_for_each_seed(ablate, tmp_path):
+    study = tmp_path / "mine.toml"
+    study.write_text(
+        'extends = "pi05_tiny"\nseeds = [3, 4]\nspeeds = [1, 2]\n[experiments.pair]\n'
+        '[experiments.smooth]\nspeed_range = [0.5, 2]\ndata.episodes = "0-3"\nlr-schedule.peak-lr = 1e-4\n'
+    )
+    assert ablate("--study", str(study)).exit_code == 0
+    assert ablate.launched == ["pair_seed3", "smooth_seed3", "pair_seed4", "smooth_seed4"]
+    pair, smooth = (Checkpoint.open(run_folder(tmp_path, "mine", name)).config for name in ablate.launched[1:3][::-1])
+    assert (pair.seed, pair.data.speeds, pair.data.episodes, pair.lr_schedule.peak_lr) == (4, (1, 2), None, 2e-3)
+    assert (smooth.data.speed_range, smooth.data.episodes, smooth.lr_schedule.peak_lr) == ((0.5, 2), (0, 1, 2, 3), 1e-4)
+    chosen = find_trained_runs(tmp_path, RunSelection(only=("smooth",), train_config=str(study)))
+    assert [run.name for run in chosen] == ["smooth_seed3", "smooth_seed4"]
+
+
+def test_a_sweep_that_is_killed_leaves_its_training_to_save_and_stop(tmp_path):
+    (tmp_path / "worker.py").write_text(
+        "import signal, sys, time\n"
+        "signal.signal(signal.SIGTERM, lambda *_: sys.exit(print('saved', flush=True)))\n"
+        "print('ready', flush=True)\n"
+        f"time.sleep({PATIENCE})\n"
+    )
+    launcher = [sys.executable, "-m", "robostage.train.training.torchrun", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(tmp_path / "worker.py")]
+    script = f"from robostage.train.ablation import sweep; sweep._run({launcher}, {{}}, sweep.StopRequest())"
+    with started([sys.executable, "-c", script], tmp_path / "log") as process:
+        wait_until(lambda: "ready" in (tmp_path / "log").read_text(), process)
+        descendants = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        wait_until(lambda: all(map(has_ended, descendants)))
+    assert "saved" in (tmp_path / "log").read_text()
 
 
 def test_a_failed_experiment_fails_the_sweep_which_says_what_finished(ablate, tmp_path):

@@ -67,6 +67,15 @@ class EpisodeList(ValueList):
         return tuple(numbers)
 
 
+class LastOnly(click.ParamType):
+    """A value whose flag users repeat in the hope of giving several. The last one wins, with `advice` in a warning."""
+
+    name = "path"
+
+    def __init__(self, advice: str) -> None:
+        self.advice = advice
+
+
 class Command(click.Command):
     """A command whose flags take dashes or underscores, and whose user errors are one message."""
 
@@ -87,6 +96,7 @@ class Command(click.Command):
             for flag in (*param.opts, *param.secondary_opts)
         }
         words, rest = [], list(args)
+        earlier: dict[click.Option, list[str]] = {}
         while rest and rest[0] != "--":
             word = rest.pop(0)
             name, equals, value = word.partition("=")
@@ -101,6 +111,10 @@ class Command(click.Command):
                 while rest and option.type._continues_with(rest[0]):
                     values.append(rest.pop(0))
                 values = [",".join(values)]
+            if isinstance(option.type, LastOnly) and values:
+                if earlier.setdefault(option, values) != values:
+                    click.echo(f"Warning: {flag} is repeated, and only the last counts. {option.type.advice}", err=True)
+                earlier[option] = values
             words += [f"{flag}={values[0]}"] if equals else [flag, *values]
         return super().parse_args(ctx, words + rest)
 

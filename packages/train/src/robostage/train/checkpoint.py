@@ -107,8 +107,8 @@ class Checkpoint:
         return self.path / TOKENIZER_FOLDER
 
     @property
-    def controller(self) -> str:
-        """The range of actions that the policy was trained for: "stock" or "widened"."""
+    def controller(self) -> str | None:
+        """The range of actions that the policy was trained for: "stock" or "widened". Only seven deltas have one."""
         return self.config.controller
 
     @property

@@ -1,19 +1,23 @@
 """What a run learns and how, and the named presets. Importing this does not import torch."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.settings import Settings, setting
+from robostage.train.config_files import ConfigFile, is_config_file
 from robostage.train.data.config import DataConfig
 from robostage.train.model.config import Pi05Config, Trainable, VisionConfig
 from robostage.train.objectives import objective_names
 from robostage.train.retime.settings import STOCK_ACTION_LIMIT, check_speed
+from robostage.train.toml_files import blaming
 
 __all__ = ["CONFIG_NAMES", "AdamW", "LearningRate", "Lora", "TrainConfig", "get_config"]
 
 _TRACK_NUMBERS = 78  # x and y of 39 points
+_PANDA_ACTIONS = 7
 
 
 @dataclass(frozen=True)
@@ -89,9 +93,14 @@ class TrainConfig(Settings):
     objective: str | None = setting(
         None, f"What to minimise: {', '.join(objective_names())}.", shown_default="tracks if there is a track head"
     )
+    extends: str | None = None
+    """The preset behind a config from a file, which has the file's name."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        chunk_steps = self.model.action_horizon if self.data.relative_actions else None
+        if self.data.chunk_steps != chunk_steps:
+            object.__setattr__(self, "data", replace(self.data, chunk_steps=chunk_steps))
         object.__setattr__(self, "eval_speed_set", tuple(dict.fromkeys(self.eval_speed_set)))
         has_tracks = self.model.track_head_dim > 0
         self.require("trainable", has_tracks or self.trainable != "track_head", "another part, with no track head")
@@ -100,6 +109,42 @@ class TrainConfig(Settings):
         self.require("objective", self.objective_name in objective_names(), f"one of {', '.join(objective_names())}")
         for speed in (*self.data.speeds, *self.eval_speeds):
             self.model.check_speed(check_speed(speed))
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`. Data settings with no version were stored by release 0.1."""
+        if isinstance(values, Mapping) and isinstance(values.get("data"), Mapping):
+            values = {**values, "data": {"version": 1, **values["data"]}}
+        return super().from_dict(values)
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with a user's `changes`, from flags or a file, and with what those imply for other settings."""
+        changes, data, model = dict(changes), dict(changes.get("data", {})), dict(changes.get("model", {}))
+        if data.get("speed_range"):
+            data.setdefault("online_sliding_speeds", ())
+        elif "online_sliding_speeds" in data:
+            data["speed_range"] = None
+        if "action_limit" in data:
+            data["limits_only_deltas"] = False
+        elif data.get("action_space") == "absolute" and self.data.action_limit == STOCK_ACTION_LIMIT:
+            data["action_limit"] = None  # that is the range of LIBERO's controller of deltas
+        changes["data"] = self.data.updated(data)
+        if model.get("speed_integration", self.model.speed_integration) == "soft_prompt":
+            model.setdefault("soft_prompt_speeds", self.model.soft_prompt_speeds or changes["data"].speeds)
+        elif model.keys() & {"soft_prompt_p", "soft_prompt_speeds"}:
+            raise SettingsError(
+                "The --model.soft-prompt flags would do nothing, since this run has no soft prompt.",
+                "Add --data.speed-integration soft_prompt, or drop them.",
+            )
+        if "lora" in changes and changes.get("trainable", self.trainable) != "lora":
+            raise SettingsError("The --lora flags would do nothing in this run.", "Add --trainable lora, or drop them.")
+        if changes.get("ema_decay") == 0:
+            changes["ema_decay"] = None
+        return self.updated(changes | {"model": model})
+
+    @property
+    def preset_name(self) -> str:
+        return self.extends or self.name
 
     @property
     def objective_name(self) -> str:
@@ -110,9 +155,14 @@ class TrainConfig(Settings):
         return self.eval_speed_set or self.data.speeds
 
     @property
-    def controller(self) -> Literal["stock", "widened"]:
-        """The controller that can follow this policy: the stock one if retiming keeps actions in its range."""
-        limit = self.data.action_limit
+    def controller(self) -> Literal["stock", "widened"] | None:
+        """The simulator's controller that can follow this policy: the stock one if retiming keeps actions in its range.
+
+        Neither takes anything but seven deltas.
+        """
+        limit, robot = self.data.action_limit, self.data.robot
+        if self.data.action_space == "absolute" or (robot and len(robot.action_dims) != _PANDA_ACTIONS):
+            return None
         return "stock" if limit is not None and limit <= STOCK_ACTION_LIMIT else "widened"
 
     def learning_settings(self) -> dict[str, Any]:
@@ -139,7 +189,7 @@ def _track_stages(base: TrainConfig, family: str, *stages: dict[str, Any]) -> li
     ]
 
 
-_LIBERO = TrainConfig("pi05_libero", Pi05Config(), DataConfig(action_limit=STOCK_ACTION_LIMIT))
+_LIBERO = TrainConfig("pi05_libero", Pi05Config(), DataConfig(action_limit=STOCK_ACTION_LIMIT, limits_only_deltas=True))
 _TINY = TrainConfig(
     "pi05_tiny",
     Pi05Config.tiny(speed_integration="text"),
@@ -236,7 +286,23 @@ CONFIG_NAMES = tuple(_CONFIGS)
 
 
 def get_config(name: str) -> TrainConfig:
-    """The preset called `name`. Change it with `dataclasses.replace`."""
+    """The preset called `name`, or the config in the TOML file of that name. Change it with `dataclasses.replace`."""
+    if is_config_file(name):
+        file = ConfigFile.read(name, TrainConfig)
+        preset = extended_preset(file)
+        with blaming(file.path):
+            return preset.changed(file.changes)
+    return _preset(name)
+
+
+def extended_preset(file: ConfigFile) -> TrainConfig:
+    """The preset that `file` extends, under the file's name and still without its changes."""
+    with blaming(file.path):
+        return replace(_preset(file.extends), name=file.path.stem, extends=file.extends)
+
+
+def _preset(name: str) -> TrainConfig:
     if name not in _CONFIGS:
-        raise SettingsError(f"There is no config named {name!r}.", choices_hint(name, CONFIG_NAMES))
+        remedy = f"{choices_hint(name, CONFIG_NAMES)} A config file's name ends in .toml."
+        raise SettingsError(f"There is no config named {name!r}.", remedy)
     return _CONFIGS[name]

@@ -12,6 +12,7 @@ from robostage.core.errors import SettingsError
 from robostage.core.flags import settings_flags
 from robostage.core.progress import say
 from robostage.core.settings import declared_settings
+from robostage.train.config_files import ConfigFile, is_config_file
 from robostage.train.configs import TrainConfig, get_config
 from robostage.train.training.options import RunOptions
 
@@ -65,31 +66,22 @@ resolved_option = click.option(
 
 def resolve_config(preset: TrainConfig, changes: Mapping[str, Any]) -> TrainConfig:
     """`preset` with the flags in `changes`, and with what those imply for other settings."""
-    changes, data, model = dict(changes), dict(changes.get("data", {})), dict(changes.get("model", {}))
+    data = dict(changes.get("data", {}))
     retime = data.pop(_RETIME, None)
-    if retime is False and data.setdefault("online_sliding_speeds", ()):
+    if retime is False and (data.setdefault("online_sliding_speeds", ()) or data.get("speed_range")):
         raise SettingsError("Speeds were given, but online sliding chunks are turned off.", "Drop one of the two.")
-    if data.get("action_space") == "absolute":
-        data.setdefault("action_limit", None)  # a preset's limit is the range of LIBERO's controller of deltas
-    changes["data"] = preset.data.updated(data)
-    if retime and not changes["data"].online_sliding_speeds:
+    config = preset.changed({**changes, "data": data})
+    if retime and not config.data.retimes:
         say("No --data.online-sliding-speeds were given, so nothing is retimed.")
-    if model.get("speed_integration", preset.model.speed_integration) == "soft_prompt":
-        model.setdefault("soft_prompt_speeds", preset.model.soft_prompt_speeds or changes["data"].speeds)
-    elif model.keys() & {"soft_prompt_p", "soft_prompt_speeds"}:
-        raise SettingsError(
-            "The --model.soft-prompt flags would do nothing, since this run has no soft prompt.",
-            "Add --data.speed-integration soft_prompt, or drop them.",
-        )
-    if "lora" in changes and changes.get("trainable", preset.trainable) != "lora":
-        raise SettingsError("The --lora flags would do nothing in this run.", "Add --trainable lora, or drop them.")
-    if changes.get("ema_decay") == 0:
-        changes["ema_decay"] = None
-    return preset.updated(changes | {"model": model})
+    return config
 
 
 def resolve_run(
-    config: str, changes: Changes, options: Changes, resolved: Mapping[str, Any] | None = None, resume: bool = False
+    config: str | TrainConfig,
+    changes: Changes,
+    options: Changes,
+    resolved: Mapping[str, Any] | None = None,
+    resume: bool = False,
 ) -> tuple[TrainConfig, RunOptions]:
     resolved = resolved or {}
     options = {**resolved.get("options", {}), **options}
@@ -97,7 +89,11 @@ def resolve_run(
         raise SettingsError("--resume and --overwrite contradict each other.", "Give one of them.")
     if "warmup_steps" in changes.get("lr_schedule", {}):
         options["fit_warmup"] = False
-    preset = get_config(config).updated(resolved.get("config", {}))
+    if isinstance(config, str) and is_config_file(config):
+        file = ConfigFile.read(config, TrainConfig)
+        if file.experiments or file.seeds:
+            say(f"This leaves out the experiments and seeds of {config}. `robostage train ablate --study` runs them.")
+    preset = (get_config(config) if isinstance(config, str) else config).updated(resolved.get("config", {}))
     return resolve_config(preset, changes), RunOptions.from_dict(options)
 
 
@@ -130,14 +126,14 @@ def merged(*layers: Mapping[str, Any]) -> Changes:
     result: Changes = {}
     for layer in layers:
         for name, value in layer.items():
-            result[name] = merged(result.get(name, {}), value) if isinstance(value, Mapping) else value
+            result[name] = merged(result.get(name) or {}, value) if isinstance(value, Mapping) else value
     return result
 
 
 def changes_from(base: Mapping[str, Any], values: Mapping[str, Any]) -> Changes:
     """The nested entries in which `values` differs from `base`."""
     return {
-        name: changes_from(base[name], value) if isinstance(value, Mapping) else value
+        name: changes_from(base[name], value) if isinstance(value, Mapping) and base[name] else value
         for name, value in values.items()
         if value != base[name]
     }

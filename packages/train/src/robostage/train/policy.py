@@ -16,6 +16,7 @@ from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.progress import say
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.data import Transforms
+from robostage.train.data.config import far_speed_warning
 from robostage.train.fast_paths import token_buckets
 from robostage.train.model import FlowNoise
 from robostage.train.model.inputs import Guidance
@@ -63,10 +64,10 @@ class SpeedCheck:
                 f"This policy cannot be told a speed, so it would ignore {speed:g}x.",
                 "Leave the speed out, or use a checkpoint trained with --data.speed-integration.",
             )
-        slowest, fastest = min(self._metadata["speeds"]), max(self._metadata["speeds"])
-        if not (slowest <= speed <= fastest or self._warned):
+        is_range = self._metadata.get("speed_range") is not None
+        if not self._warned and (warning := far_speed_warning(speed, self._metadata["speeds"], is_range)):
             self._warned = True
-            say(f"Warning: {speed:g}x is asked for, and the policy was trained from {slowest:g}x to {fastest:g}x.")
+            say(f"Warning: {warning}")
 
 
 class Policy:
@@ -99,7 +100,7 @@ class Policy:
             config.data.cameras or (),
             self.transforms.image_keys,
             config.data.state_column or STATE,
-            config.model.state_input,
+            config.model.state_input or self.transforms.relative,
         )
         self._generator = _seeded(seed)
         # A GPU computes as it did in training. Most CPUs are slower in bf16 than in float32.
@@ -149,6 +150,7 @@ class Policy:
             "speed_integration": config.model.speed_integration,
             "speeds": list(config.data.speeds),
             "max_step": self._cap and self._cap.action_limit,
+            "speed_range": config.data.speed_range and list(config.data.speed_range),
             "predicts_tracks": config.model.track_head_dim > 0,
         }
 
@@ -196,7 +198,8 @@ class Policy:
         overlaps = [Overlap.of(request, horizon, self.transforms.action_dim) for request in requests]
         chunks = self._sampler(observation, noise, self._guidance(requests, overlaps, noise))
 
-        outputs = {"actions": self.transforms.raw_actions(chunks.actions.cpu().numpy())}
+        states = self.transforms.request_states(requests)
+        outputs = {"actions": self.transforms.raw_actions(chunks.actions.cpu().numpy(), states)}
         if not np.isfinite(outputs["actions"]).all():
             raise RobostageError(f"{self.checkpoint.path} gave NaN or infinite actions.", "Use another checkpoint.")
         outputs["actions"] = np.stack(list(map(self._capped, outputs["actions"], requests, overlaps)))
@@ -214,7 +217,8 @@ class Policy:
         for row, overlap in enumerate(overlaps):
             if overlap is not None:
                 steps = len(overlap.actions)
-                guidance.actions[row, :steps] = self.transforms.targets(overlap.actions, np.ones(steps, bool)).actions
+                states = self.transforms.request_states(requests[row : row + 1])
+                guidance.actions[row, :steps] = torch.from_numpy(self.transforms.model_actions(overlap.actions, states))
                 guidance.weights[row, :steps] = torch.from_numpy(overlap.weights)
                 guidance.max_weight[row] = overlap.max_guidance_weight
         return guidance

@@ -6,22 +6,24 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from robostage.core.devices import usable_cores
 from robostage.core.errors import SettingsError
+from robostage.core.progress import say
 from robostage.core.settings import declared_settings
 from robostage.train.ablation.settings import AblationSettings
 from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
-from robostage.train.configs import TrainConfig, get_config
-from robostage.train.experiments import Experiment
+from robostage.train.config_files import ConfigFile, is_config_file
+from robostage.train.configs import TrainConfig, extended_preset, get_config
+from robostage.train.experiments import Experiment, seeded_name, select_experiments, split_seed
 from robostage.train.flags import changes_from, merged, parse_run_flags, resolve_run
+from robostage.train.toml_files import blaming
 from robostage.train.training.options import RunOptions
-
-if TYPE_CHECKING:
-    from robostage.train.data import Demonstrations
 
 _WANDB_KEYS = ("WANDB_API_KEY", "WANDB_API_KEY_FILE")
 _WANDB_SERVICE_WAIT = "300"
@@ -35,23 +37,24 @@ class Job:
     options: RunOptions
 
     @property
+    def name(self) -> str:
+        """The experiment's, with the seed if the run has it in its name."""
+        seed = split_seed(self.options.exp_name)[1]
+        return self.experiment.name if seed is None else seeded_name(self.experiment.name, seed)
+
+    @property
     def run_dir(self) -> Path:
         return run_folder(self.options.project_root, self.config.name, self.options.exp_name)
 
     def handed_over(self, *parts: str) -> str:
         """The flag that gives another process the "config" or the "options", as their changes from the defaults."""
-        defaults = {"config": get_config(self.config.name).to_dict(), "options": RunOptions("-").to_dict()}
+        defaults = {"config": get_config(self.config.preset_name).to_dict(), "options": RunOptions("-").to_dict()}
         defaults["options"]["project_root"] = None  # the other process may have another working folder
         changes = {part: changes_from(defaults[part], getattr(self, part).to_dict()) for part in parts}
         return f"--resolved={json.dumps(changes)}"
 
     def log_dir(self, settings: AblationSettings) -> Path:
         return settings.log_dir / "torchrun" / self.options.exp_name
-
-    def demonstrations(self, opened: "Demonstrations") -> "Demonstrations":
-        """This job's view of the dataset, which is read once for all jobs."""
-        own = {name: getattr(self.config.data, name) for name in ("asset_id", "online_sliding_speeds", "norm_speeds")}
-        return opened.with_config(replace(opened.config, **own))
 
 
 @dataclass(frozen=True)
@@ -60,37 +63,95 @@ class Machine:
     processes: int
 
 
-def make_job(settings: AblationSettings, experiment: Experiment) -> Job:
-    def shorthands(cls: type) -> dict[str, Any]:
-        return {name: value for name in declared_settings(cls) if (value := getattr(settings, name, None)) is not None}
+def make_jobs(settings: AblationSettings) -> list[Job]:
+    """A job for each selected experiment and seed. All experiments have their first seed before any has its second."""
+    file = ConfigFile.read(settings.train_config, TrainConfig) if is_config_file(settings.train_config) else None
+    with blaming(file.path) if file and file.experiments else nullcontext():
+        experiments = select_experiments(
+            settings.only, settings.exclude, settings.include_shared_norm_controls, file.experiments if file else None
+        )
+    given = merged(_shorthands(settings, TrainConfig), settings.config, _extra_flags(settings)["changes"]).get("seed")
+    if given is not None and settings.seeds:
+        raise SettingsError("--seed and --seeds contradict each other.", "Give one of them.")
+    seeds = settings.seeds or (file.seeds if file else ())
+    if not seeds:
+        return [_apart_from_other_seeds(make_job(settings, experiment, file)) for experiment in experiments]
+    chosen = dict.fromkeys(seeds) if given is None else [given]
+    return [make_job(settings, experiment, file, seed) for seed in chosen for experiment in experiments]
 
+
+def make_job(
+    settings: AblationSettings, experiment: Experiment, file: ConfigFile | None = None, seed: int | None = None
+) -> Job:
+    preset = extended_preset(file) if file else get_config(settings.train_config)
     own = {
         "repo_id": settings.data_root,
         "asset_id": experiment.asset_id,
-        "online_sliding_speeds": experiment.speeds,
+        "online_sliding_speeds": experiment.speeds or None,
         "norm_speeds": experiment.norm_speeds,
     }
-    data = {name: value for name, value in own.items() if value is not None}
     launch = {
         "exp_name": experiment.exp_name,
         "pytorch_weight_path": settings.pi05_base,
         "overwrite": settings.train_mode == "overwrite",
         "wandb_enabled": settings.wandb,
     }
-    extra = parse_run_flags([word for argument in settings.extra_train_args for word in _words(argument)])
-    changes = merged(shorthands(TrainConfig), {"data": data}, settings.config, extra["changes"])
-    options = merged(shorthands(RunOptions), launch, settings.options, extra["options"])
-    speeds = changes["data"]["online_sliding_speeds"]
-    changes = merged({"eval_speed_set": speeds, "model": _conditioning(settings, speeds, changes, options)}, changes)
-    return Job(experiment, *resolve_run(settings.train_config, changes, options, resume=extra["resume"]))
+    extra = _extra_flags(settings)
+    layers = (
+        file.changes if file else {},
+        _shorthands(settings, TrainConfig),
+        {"data": {name: value for name, value in own.items() if value is not None}},
+        experiment.changes,
+        settings.config,
+        extra["changes"],
+    )
+    changes = merged(*map(_with_one_kind_of_speeds, layers))
+    options = merged(_shorthands(settings, RunOptions), launch, settings.options, extra["options"])
+    if seed is not None:
+        changes["seed"], options["exp_name"] = seed, seeded_name(options["exp_name"], seed)
+    with blaming(f"{file.path}, experiment {experiment.name!r}") if file else nullcontext():
+        names = changes["data"].keys() & {"online_sliding_speeds", "speed_range"}
+        speeds = preset.data.updated({name: changes["data"][name] for name in names}).speeds
+        changes = merged({"eval_speed_set": speeds, "model": _conditioning(preset, speeds, changes, options)}, changes)
+        return Job(experiment, *resolve_run(preset, changes, options, resume=extra["resume"]))
+
+
+def _shorthands(settings: AblationSettings, cls: type) -> dict[str, Any]:
+    return {name: value for name in declared_settings(cls) if (value := getattr(settings, name, None)) is not None}
+
+
+def _extra_flags(settings: AblationSettings) -> dict[str, Any]:
+    return parse_run_flags([word for argument in settings.extra_train_args for word in _words(argument)])
+
+
+def _with_one_kind_of_speeds(layer: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A set of speeds takes the place of an earlier layer's range, and a range that of its set."""
+    if layer.get("data", {}).keys() & {"online_sliding_speeds", "speed_range"}:
+        return merged({"data": {"online_sliding_speeds": (), "speed_range": None}}, layer)
+    return layer
+
+
+def _apart_from_other_seeds(job: Job) -> Job:
+    """The first seed of an experiment has the plain run name, which scripts rely on. Later ones add theirs to it."""
+    apart = replace(job, options=replace(job.options, exp_name=seeded_name(job.options.exp_name, job.config.seed)))
+    if job.options.exp_name != job.experiment.exp_name:
+        return job
+    if saved_steps(apart.run_dir):
+        return apart
+    if job.options.overwrite or not saved_steps(job.run_dir):
+        return job
+    if (first := Checkpoint.open(job.run_dir).config.seed) == job.config.seed:
+        return job
+    say(f"{job.run_dir} has the seed {first}, so the seed {job.config.seed} trains in {apart.run_dir.name}.")
+    return apart
 
 
 def _conditioning(
-    settings: AblationSettings, speeds: tuple[float, ...], changes: dict[str, Any], options: dict[str, Any]
+    preset: TrainConfig, speeds: tuple[float, ...], changes: dict[str, Any], options: dict[str, Any]
 ) -> dict[str, Any]:
     """The preset's own way of telling the model the speed, or text if it has none."""
-    integration = get_config(settings.train_config).model.speed_integration
-    run_dir = run_folder(options["project_root"], settings.train_config, options["exp_name"])
+    integration = preset.model.speed_integration
+    run_dir = run_folder(options["project_root"], preset.name, options["exp_name"])
     if integration == "soft_prompt" and saved_steps(run_dir) and not options["overwrite"]:
         # Sweeps of the first release used text under every preset, and their runs resume as they began.
         integration = Checkpoint.open(run_dir).config.model.speed_integration
@@ -139,7 +200,7 @@ def _visible_gpus(settings: AblationSettings) -> int:
 def statistics_command(settings: AblationSettings, job: Job) -> list[str]:
     return [
         *(sys.executable, "-m", "robostage.core", "train", "norm-stats"),
-        *(f"--config-name={job.config.name}", f"--project-root={job.options.project_root}"),
+        *(f"--config-name={job.config.preset_name}", f"--project-root={job.options.project_root}"),
         job.handed_over("config"),
         *(["--force"] if settings.force_norm else []),
     ]
@@ -150,11 +211,11 @@ def train_command(settings: AblationSettings, job: Job, machine: Machine) -> lis
         *(sys.executable, "-m", "robostage.train.training.torchrun"),
         # Port 0 is any free port, so that sweeps can share a machine.
         *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-        f"--rdzv-id={job.experiment.name}",
+        f"--rdzv-id={job.name}",
         f"--nproc-per-node={machine.processes}",
         f"--log-dir={job.log_dir(settings)}",
         "--tee=3",
-        *("-m", "--", "robostage.core", "train", "run", job.config.name, job.handed_over("config", "options")),
+        *("-m", "--", "robostage.core", "train", "run", job.config.preset_name, job.handed_over("config", "options")),
     ]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from robostage.core.settings import Settings, setting
+from robostage.train.data.config import ONE_DATASET
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,14 @@ class AblationSettings(Settings):
     its `DataConfig`. A field here that has the name of one of those settings is a shorthand for it.
     """
 
-    data_root: Path | None = setting(None, "The dataset.", shown_default="the bundled sample")
+    data_root: Path | None = setting(None, "The dataset.", flag_type=ONE_DATASET, shown_default="the bundled sample")
     pi05_base: Path | None = setting(None, "Base weights in openpi's or lerobot's layout, needed only to train.")
     project_root: Path = setting(Path(), "Holds assets/, checkpoints/ and logs/.")
-    train_config: str = setting("pi05_libero_various_speed_all", "The preset; pi05_tiny is a stand-in for CPUs.")
+    train_config: str = setting(
+        "pi05_libero_various_speed_all",
+        "A preset, of which pi05_tiny is a stand-in for CPUs; or a config or study file.",
+        flags=["--train-config", "--study"],
+    )
     only: tuple[str, ...] | None = setting(
         None, "Experiments to run, such as range_base,range_wide.", shown_default="all"
     )
@@ -52,6 +57,9 @@ class AblationSettings(Settings):
     data: Mapping[str, Any] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
+    seeds: tuple[int, ...] | None = setting(
+        None, "Train each experiment once for each, as <run>_seed<N>.", at_least=0, shown_default="the study's"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

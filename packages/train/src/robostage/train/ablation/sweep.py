@@ -4,21 +4,17 @@ import os
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from robostage.core.errors import RobostageError
 from robostage.core.files import write_json
 from robostage.core.progress import say
 from robostage.train.ablation import jobs as commands
 from robostage.train.ablation.jobs import Job, Machine
+from robostage.train.ablation.prepare import prepare
 from robostage.train.ablation.settings import AblationSettings
-from robostage.train.experiments import select_experiments
 from robostage.train.training.result import RunResult
-from robostage.train.training.run_folder import checkpoint_to_resume, step_folders
-from robostage.train.training.signals import StopRequest, deferred_stop
-
-if TYPE_CHECKING:
-    from robostage.train.data import Demonstrations, Statistics
+from robostage.train.training.run_folder import step_folders
+from robostage.train.training.signals import PARENT_VARIABLE, StopRequest, deferred_stop
 
 __all__ = ["AblationSettings", "SweepError", "run_ablation"]
 
@@ -37,30 +33,29 @@ class SweepError(RobostageError):
 
 def run_ablation(settings: AblationSettings) -> dict[str, str]:
     """Carry out the sweep, and return each experiment's status. One that fails does not stop those after it."""
-    experiments = select_experiments(settings.only, settings.exclude, settings.include_shared_norm_controls)
-    jobs = [commands.make_job(settings, experiment) for experiment in experiments]
+    jobs = commands.make_jobs(settings)
     if len({job.run_dir for job in jobs}) < len(jobs):
         raise RobostageError(f"Several experiments would train in {jobs[0].run_dir}.", "With --exp-name, run just one.")
     machine = commands.find_machine(settings, jobs[0])
-    status = {job.experiment.name: _NOT_STARTED for job in jobs}
+    status = {job.name: _NOT_STARTED for job in jobs}
     to_train = [] if settings.stage == "norm" else [job for job in jobs if not _is_skipped(settings, job)]
     if settings.stage != "norm":
-        status |= {job.experiment.name: _SKIPPED for job in jobs if job not in to_train}
+        status |= {job.name: _SKIPPED for job in jobs if job not in to_train}
     if settings.dry_run:
         _print_commands(settings, jobs, to_train, machine)
         return status
 
-    _prepare(settings, jobs, to_train, machine)
+    prepare(settings, jobs, to_train, machine)
     _write_manifest(settings, jobs, machine, status)
     with deferred_stop() as stop:
         for number, job in enumerate(to_train, 1):
             if stop.number:
                 break
-            say(f"\n[{number}/{len(to_train)}] {job.experiment.name}, logging to {job.log_dir(settings)}")
+            say(f"\n[{number}/{len(to_train)}] {job.name}, logging to {job.log_dir(settings)}")
             code = _run(
                 commands.train_command(settings, job, machine), commands.environment_changes(settings, machine), stop
             )
-            status[job.experiment.name] = _FINISHED if code == 0 else _STOPPED if stop.number else _FAILED
+            status[job.name] = _FINISHED if code == 0 else _STOPPED if stop.number else _FAILED
             _write_manifest(settings, jobs, machine, status)
     _account(settings, to_train, status, stop.number)
     return status
@@ -76,7 +71,7 @@ def _is_skipped(settings: AblationSettings, job: Job) -> bool:
         )
     step, last = int(folders[-1].name), job.config.num_train_steps
     warning = f" Warning: it is unfinished, at step {step} of {last}. --train-mode resume continues it."
-    say(f"Skipping {job.experiment.name}, since {job.run_dir} exists.{warning if step < last else ''}")
+    say(f"Skipping {job.name}, since {job.run_dir} exists.{warning if step < last else ''}")
     return True
 
 
@@ -92,46 +87,9 @@ def _print_commands(settings: AblationSettings, jobs: Sequence[Job], to_train: S
         )
 
 
-def _prepare(settings: AblationSettings, jobs: Sequence[Job], to_train: Sequence[Job], machine: Machine) -> None:
-    """Write the statistics and make the trainer's checks for all jobs, so that the last cannot fail days later."""
-    from robostage.train.data import Demonstrations
-
-    demos = Demonstrations.open(jobs[0].config.data)
-    if not to_train:
-        _statistics(settings, jobs, demos)
-        return
-    from robostage.train.training import preflight
-
-    if not machine.gpus:
-        preflight.training_device(jobs[0].config, jobs[0].options)
-    preflight.check_batch(jobs[0].config, machine.processes)
-    statistics = _statistics(settings, jobs, demos)
-    for job in to_train:
-        inputs = preflight.check_inputs(
-            job.config, job.options, job.demonstrations(demos), statistics[job.config.data.asset_id]
-        )
-        if not job.options.overwrite:
-            checkpoint_to_resume(job.run_dir, inputs.identity_to_resume())
-
-
-def _statistics(
-    settings: AblationSettings, jobs: Sequence[Job], demos: "Demonstrations"
-) -> dict[str | None, "Statistics"]:
-    from robostage.train.data import ensure_statistics, require_statistics, statistics_path
-
-    statistics = {}
-    for asset, job in {job.config.data.asset_id: job for job in jobs}.items():
-        own = job.demonstrations(demos)
-        path = statistics_path(job.options.project_root, job.config.name, own.config)
-        if settings.stage == "train":
-            statistics[asset] = require_statistics(own, path)
-        else:
-            statistics[asset] = ensure_statistics(own, path, force=settings.force_norm)
-    return statistics
-
-
 def _run(command: list[str], changes: Mapping[str, str | None], stop: StopRequest) -> int:
     environment = {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
+    environment[PARENT_VARIABLE] = str(os.getpid())
     with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as child:
         while child.poll() is None and not stop.number:
             time.sleep(_POLL_SECONDS)
@@ -164,9 +122,11 @@ def _write_manifest(
             {
                 "name": job.experiment.name,
                 "speeds": job.config.data.speeds,
+                "speed_range": job.config.data.speed_range,
+                "seed": job.config.seed,
                 "asset_id": job.config.data.asset_id,
                 "exp_name": job.options.exp_name,
-                "status": status[job.experiment.name],
+                "status": status[job.name],
             }
             for job in jobs
         ],
@@ -177,9 +137,9 @@ def _write_manifest(
 def _account(settings: AblationSettings, trained: Sequence[Job], status: Mapping[str, str], stop_signal: int) -> None:
     say(f"\nManifest: {settings.log_dir / MANIFEST_FILE}")
     for job in trained:
-        if status[job.experiment.name] == _FINISHED:
-            say(f"{job.experiment.name}:\n  " + RunResult.read(job.run_dir).describe().replace("\n", "\n  "))
-    if all(status[job.experiment.name] == _FINISHED for job in trained):
+        if status[job.name] == _FINISHED:
+            say(f"{job.name}:\n  " + RunResult.read(job.run_dir).describe().replace("\n", "\n  "))
+    if all(status[job.name] == _FINISHED for job in trained):
         return
     groups = {
         state: ", ".join(name for name in status if status[name] == state)

@@ -9,7 +9,13 @@ from robostage.train.ablation.settings import AblationSettings
 from robostage.train.flags import config_flags
 from robostage.train.training.options import RunOptions
 
-_SET_BY_THE_SWEEP = ("data.repo_id", "data.asset_id", "data.online_sliding_speeds", "data.norm_speeds")
+_SET_BY_THE_SWEEP = (
+    "data.repo_id",
+    "data.asset_id",
+    "data.online_sliding_speeds",
+    "data.speed_range",
+    "data.norm_speeds",
+)
 _NAMED_OTHERWISE = ("project_root", "pytorch_weight_path", "overwrite", "wandb_enabled")
 
 
@@ -19,7 +25,10 @@ _NAMED_OTHERWISE = ("project_root", "pytorch_weight_path", "overwrite", "wandb_e
 @settings_flags(RunOptions, "options", omit=_NAMED_OTHERWISE, short=["compile_mode"])
 @config_flags(omit=_SET_BY_THE_SWEEP)
 def command(given: dict[str, Any], changes: dict[str, Any], **rest: Any) -> None:
-    """Train one policy for each set of speeds: statistics first, then each experiment under torchrun."""
+    """Train one policy for each set of speeds: statistics first, then each experiment under torchrun.
+
+    The experiments are the six built-in ones, or those of a study file.
+    """
     from robostage.train.ablation.sweep import SweepError, run_ablation
 
     try:

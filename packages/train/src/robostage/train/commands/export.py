@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -21,8 +22,14 @@ from robostage.core import cli
     default="auto",
     help="For lerobot: where it will run the policy.",
 )
-def command(checkpoint: Path, out: Path, format: str, speed: float | None, device: str) -> None:
+@click.option("--push-to-hub", metavar="USER/NAME", help="Also push OUT to this repository, with a model card.")
+@click.option("--private/--public", default=True, help="What a new repository is.")
+def command(checkpoint: Path, out: Path, push_to_hub: str | None, private: bool, **export: Any) -> None:
     """Write CHECKPOINT, a run or one of its steps, to the new folder OUT for lerobot or for openpi."""
     from robostage.train.export import export_checkpoint
+    from robostage.train.hub import export_to_hub
 
-    click.echo(export_checkpoint(checkpoint, out, format=format, speed=speed, device=device))
+    if push_to_hub is None:
+        click.echo(export_checkpoint(checkpoint, out, **export))
+    else:
+        click.echo(export_to_hub(checkpoint, out, push_to_hub, private=private, **export))

@@ -32,6 +32,6 @@ def command(
     config = resolve_config(get_config(config_name).updated(resolved.get("config", {})), changes)
     demos = Demonstrations.open(config.data)
     say(f"Data: {demos.describe()}")
-    path = statistics_path(project_root, config_name, demos.config)
+    path = statistics_path(project_root, config.name, demos.config)
     ensure_statistics(demos, path, force)
     click.echo(path)

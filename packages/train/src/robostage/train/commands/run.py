@@ -10,10 +10,10 @@ from robostage.train.flags import resolve_run, run_flags
 @click.argument("config")
 @run_flags
 def command(**given: Any) -> None:
-    """Train the preset CONFIG, such as pi05, pi05_libero or pi05_tiny. Flags with no default take the preset's value.
+    """Train CONFIG: a preset, such as pi05, pi05_libero or pi05_tiny, or a TOML file that extends one.
 
-    Run it as it is for one process, or under torchrun for several. SIGTERM and Ctrl-C save before they stop it, and
-    the same command then continues.
+    Flags with no default take its value. Run it as it is for one process, or under torchrun for several. SIGTERM and
+    Ctrl-C save before they stop it, and the same command then continues.
     """
     if "exp_name" not in given["options"] | given["resolved"].get("options", {}):
         raise click.UsageError("Missing option '--exp-name'.")

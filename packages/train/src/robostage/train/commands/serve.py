@@ -57,8 +57,12 @@ def command(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopped.set())
         say(f"Policy: {opened.path}, on {policy.device}{', the tiny stand-in and not PI0.5' * opened.stand_in}")
-        say(f"Trained at the speeds {', '.join(f'{speed:g}' for speed in opened.config.data.speeds)}")
-        say(f"Controller: {opened.controller}. Requests need: {', '.join(policy.request_keys)}")
+        say(f"Trained at the speeds {opened.config.data.describe_speeds()}")
+        if opened.controller is not None:
+            say(f"Controller: {opened.controller}")
+        elif (robot := opened.config.data.robot) and robot.parts:
+            say(f"Actions: {robot.describe()}")
+        say(f"Requests need: {', '.join(policy.request_keys)}")
         if not server.is_local:
             say("Warning: other machines can connect, and the server checks no password.")
         click.echo(f"Serving on {server.url}")

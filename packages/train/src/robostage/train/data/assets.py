@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ from robostage.train.retime import Retimer
 _PROVENANCE_FILE = "provenance.json"
 _PROVENANCE_VERSION = 1
 _DEFAULT_ASSET = "default"
+_RELATIVE_CHUNKS = 10_000  # behind the statistics of relative actions, over all speeds
+_DEFAULT_CHUNK_STEPS = 50
 
 
 def statistics_path(project_root: str | Path, config_name: str, config: DataConfig) -> Path:
@@ -77,9 +80,37 @@ def require_statistics(demos: Demonstrations, path: str | Path) -> Statistics:
 
 
 def _action_statistics(demos: Demonstrations) -> ColumnStatistics:
+    config = demos.config
+    if config.relative_actions:
+        actions = _relative_actions(demos)
+    elif config.statistics_speeds:
+        actions = _retimed_actions(demos)
+    else:
+        actions = np.concatenate([episode.actions for episode in demos.episodes])
+    statistics = ColumnStatistics.of(actions)
+    return statistics if config.version == 1 else statistics.covering(actions)
+
+
+def _relative_actions(demos: Demonstrations) -> np.ndarray:
+    """The steps of evenly spread chunks, retimed and then measured from each chunk's state."""
+    config, pieces = demos.config, []
+    assert config.robot is not None
+    settings, speeds = config.retime_settings(), sorted(config.statistics_speeds or (1.0,))
+    stride, passed = -(-demos.frame_count * len(speeds) // _RELATIVE_CHUNKS), 0
+    for episode in demos.episodes:
+        frames = range(-passed % stride, len(episode.actions), stride)
+        passed += len(episode.actions)
+        if not frames:
+            continue
+        retimer = Retimer(episode.actions, settings)
+        for frame, speed in itertools.product(frames, speeds):
+            chunk = retimer.chunk(frame, speed, config.chunk_steps or _DEFAULT_CHUNK_STEPS, episode.number)
+            pieces.append(chunk.actions[chunk.valid] - config.robot.origins(episode.states[chunk.start]))
+    return np.concatenate(pieces)
+
+
+def _retimed_actions(demos: Demonstrations) -> np.ndarray:
     speeds = demos.config.statistics_speeds
-    if not speeds:
-        return ColumnStatistics.of(np.concatenate([episode.actions for episode in demos.episodes]))
     settings, pieces = demos.config.retime_settings(), []
     for episode in demos.episodes:
         retimer = Retimer(episode.actions, settings)
@@ -88,7 +119,7 @@ def _action_statistics(demos: Demonstrations) -> ColumnStatistics:
             # A sample draws its frame and its speed evenly, so each frame counts once at each speed.
             steps = np.searchsorted(retimed.times, np.arange(len(episode.actions)) + 0.5, side="right") - 1
             pieces.append(retimed.actions[steps])
-    return ColumnStatistics.of(np.concatenate(pieces))
+    return np.concatenate(pieces)
 
 
 def _track_statistics(demos: Demonstrations) -> ColumnStatistics:
@@ -106,11 +137,34 @@ def _origin(demos: Demonstrations) -> dict[str, Any]:
         "episodes": len(demos.episodes),
         "frames": demos.frame_count,
         "states_and_actions": demos.columns_fingerprint(),
-        "retiming": {"speeds": speeds, **dataclasses.asdict(config.retime_settings())} if speeds else None,
+        "retiming": {"speeds": speeds, **_retiming(config)} if speeds else None,
     }
+    if config.relative_actions and config.robot is not None:
+        followers = {column: config.robot.followers[column] for column in config.robot.relative_columns}
+        origin["relative"] = {"chunk_steps": config.chunk_steps, "columns": list(followers.items())}
+    if config.version > 1 and (sparse := _sparse_columns(demos)):
+        origin["sparse_columns"] = sparse
     if config.include_track_targets:
         origin["tracks"] = demos.source.fingerprint()
     return origin
+
+
+def _retiming(config: DataConfig) -> dict[str, Any]:
+    # Deltas with two-valued grippers are retimed as they were in release 0.1, so its statistics of them still hold.
+    is_plain = config.robot is not None and all(p.kind in ("delta", "binary_gripper") for p in config.robot.parts)
+    settings = dataclasses.asdict((dataclasses.replace(config, version=1) if is_plain else config).retime_settings())
+    del settings["raw_switches"]  # which is set exactly when there are no parts
+    return settings if settings["parts"] else {name: value for name, value in settings.items() if name != "parts"}
+
+
+def _sparse_columns(demos: Demonstrations) -> list[int]:
+    """The action's columns that are nearly always still. Release 0.1 normalised them by their equal quantiles."""
+    if "sparse" not in demos.memo:
+        actions = demos.evidence()[1]
+        plain = ColumnStatistics.of(actions)
+        covering = plain.covering(actions)
+        demos.memo["sparse"] = np.flatnonzero((covering.q01 != plain.q01) | (covering.q99 != plain.q99)).tolist()
+    return demos.memo["sparse"]
 
 
 def _read_provenance(path: Path, tolerant: bool = False) -> dict[str, Any]:

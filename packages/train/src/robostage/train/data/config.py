@@ -1,17 +1,49 @@
 """What to train on, and how its samples are made."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
-from robostage.core.cli import EpisodeList, ValueList
+from robostage.core.cli import EpisodeList, LastOnly, ValueList
 from robostage.core.errors import SettingsError
 from robostage.core.settings import Settings, setting
-from robostage.train.retime.settings import FASTEST, RECOMMENDED_CATCH_UP, RECOMMENDED_DWELL, SLOWEST, RetimeSettings
+from robostage.train.data.robot import Robot
+from robostage.train.retime.settings import (
+    FASTEST,
+    RECOMMENDED_CATCH_UP,
+    RECOMMENDED_DWELL,
+    SLOWEST,
+    STOCK_ACTION_LIMIT,
+    RetimeSettings,
+)
 
 MAX_CAMERAS = 3
+DATASET_STRIDE = 1_000_000  # episode n of the k-th extra dataset has the number k * DATASET_STRIDE + n
+ONE_DATASET = LastOnly("To train on several datasets, give the others with --data.extra-repo-ids.")
 
-# These say where things are kept and how fast they load. They change no sample.
-_INCIDENTAL = ("repo_id", "asset_id", "cache_mb")
+_SPLIT_SEED = 42
+_MOST_DATASETS = 10
+_SPEED_DECIMALS = 2  # of a speed drawn from a range, so that the prompt spells it exactly and briefly
+# Between trained speeds, 0.6 came out within 5% beside 0.5 and 0.75, and 1.4 was 20% off between 1 and 2.
+_FAR_RATIO = 1.21
+# These say where things are kept and how fast they load, or only help to settle other settings. They change no sample.
+_INCIDENTAL = ("repo_id", "extra_repo_ids", "asset_id", "cache_mb", "robot_file", "limits_only_deltas")
+
+
+def far_speed_warning(speed: float, trained: Sequence[float], is_range: bool) -> str | None:
+    """Why a policy may miss `speed`, if that is far from every one of the `trained` speeds, or outside their range."""
+    is_within = min(trained) <= speed <= max(trained)
+    if is_within and (is_range or min(abs(math.log(speed / each)) for each in trained) <= math.log(_FAR_RATIO)):
+        return None
+    return (
+        f"{speed:g}x is {'far from all' if is_within else 'outside'} the speeds that the policy was trained at "
+        f"({_spelled(trained, is_range)}), so it may move at another. --data.speed-range trains all between two."
+    )
+
+
+def _spelled(speeds: Sequence[float], is_range: bool) -> str:
+    return f"{min(speeds):g} to {max(speeds):g}" if is_range else " ".join(f"{speed:g}" for speed in speeds)
 
 
 class _ColumnsOrNone(ValueList):
@@ -24,7 +56,9 @@ class DataConfig(Settings):
     """The data side of a run. `Demonstrations.open` fills in from the dataset what is left at None."""
 
     flag_prefix = "data."
-    repo_id: str | None = setting(None, "The dataset's path.", shown_default="the bundled sample")
+    repo_id: str | None = setting(
+        None, "The dataset's path.", flag_type=ONE_DATASET, shown_default="the bundled sample"
+    )
     asset_id: str | None = setting(
         None, "The folder under assets/<config>/ that holds the statistics.", flags=["--data.assets.asset-id"]
     )
@@ -35,7 +69,7 @@ class DataConfig(Settings):
     default_prompt: str | None = setting(None, "The prompt of episodes that have no task text.")
     action_space: Literal["delta", "absolute"] | None = setting(None, "Needed where the data does not make it clear.")
     gripper_columns: tuple[int, ...] | None = setting(
-        None, "Places in an action, from 0, to copy and never blend; or none.", flag_type=_ColumnsOrNone(int)
+        None, "Places in an action, from 0, of its grippers; or none.", flag_type=_ColumnsOrNone(int)
     )
     online_sliding_speeds: tuple[float, ...] = setting(
         (), "The speeds that samples draw from. With none, nothing is retimed.", at_least=SLOWEST, at_most=FASTEST
@@ -70,6 +104,27 @@ class DataConfig(Settings):
     exclude_episodes: tuple[int, ...] = setting(
         (), "Leave these out, such as damaged ones. A run can be resumed with more of them.", flag_type=EpisodeList()
     )
+    speed_range: tuple[float, ...] | None = setting(
+        None, "Draw speeds from anywhere between these two, in place of a set.", at_least=SLOWEST, at_most=FASTEST
+    )
+    relative_actions: bool = setting(False, "Learn each target less the state at its chunk's start.")
+    state_dims: tuple[str, ...] | None = setting(None, "Keep these of the state: names, patterns or ranges like 0-6.")
+    action_dims: tuple[str, ...] | None = setting(None, "Keep these of the action, likewise.")
+    robot_file: str | None = setting(None, "A TOML file that describes the action's parts.")
+    tasks: tuple[str, ...] | None = setting(None, "Use only episodes whose task has one of these texts in it.")
+    extra_repo_ids: tuple[str, ...] = setting((), "More datasets of the same robot.")
+    weights: tuple[float, ...] = setting(
+        (), "Each dataset's share of the samples, such as 2 1.", above=0, shown_default="by their frames"
+    )
+    split_seed: int | None = setting(None, "Decides the held-out episodes.", at_least=0, shown_default=str(_SPLIT_SEED))
+    robot: Robot | None = None
+    """What `Demonstrations.open` concluded."""
+    chunk_steps: int | None = setting(None, at_least=1)
+    """The horizon that statistics of relative actions cover. A `TrainConfig` sets it to its model's."""
+    limits_only_deltas: bool = False
+    """Whether an `action_limit` of 1 is the range of LIBERO's controller, which does not hold for targets."""
+    version: int = setting(2, at_least=1, at_most=2)
+    """Runs of release 0.1 are at 1: the training seed splits their episodes, and they have no `robot`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,6 +134,15 @@ class DataConfig(Settings):
         self.require("cameras", len(self.cameras or ()) <= MAX_CAMERAS, f"up to {MAX_CAMERAS} names")
         is_name = self.asset_id is None or {"", ".", ".."}.isdisjoint(self.asset_id.split("/"))
         self.require("asset_id", is_name, "a name, not a path")
+        if self.speed_range is not None:
+            self._check_range(self.speed_range)
+        datasets = 1 + len(self.extra_repo_ids)
+        self.require("extra_repo_ids", datasets <= _MOST_DATASETS, f"up to {_MOST_DATASETS - 1} paths")
+        self.require("weights", len(self.weights) in (0, datasets), f"one number for each dataset, so {datasets}")
+        for name in ("state_dims", "action_dims", "tasks"):
+            self.require(name, getattr(self, name) != (), "at least one")
+        for name in ("relative_actions", "state_dims", "action_dims", "extra_repo_ids") if self.query_points else ():
+            self.require(name, not getattr(self, name), "left out in the track configs")
         if self.include_track_targets and not self.query_points:
             raise SettingsError("Track targets need the query points as the state.", "Set query_points too.")
         if self.shared_prefix and self.retime_scheme == "blocks":
@@ -87,31 +151,84 @@ class DataConfig(Settings):
                 "Use --data.retime-scheme anchored, or drop --data.shared-prefix.",
             )
 
+    def _check_range(self, ends: tuple[float, ...]) -> None:
+        self.require("speed_range", len(ends) == 2 and ends[0] < ends[1], "the slowest and the fastest, such as 0.5 2")
+        self.require("speed_range", not self.online_sliding_speeds, "left out beside --data.online-sliding-speeds")
+        needs_set = self.shared_prefix or self.retime_scheme == "blocks"
+        self.require(
+            "speed_range", not needs_set, "left out with a shared prefix or blocks, which need a set of speeds"
+        )
+
+    @property
+    def retimes(self) -> bool:
+        return bool(self.online_sliding_speeds or self.speed_range)
+
     @property
     def speeds(self) -> tuple[float, ...]:
-        """The speeds that samples have: just 1 when nothing is retimed."""
-        return self.online_sliding_speeds or (1.0,)
+        """The speeds that samples have: just 1 when nothing is retimed. Of a range, its ends and any 1 between them."""
+        if self.speed_range is None:
+            return self.online_sliding_speeds or (1.0,)
+        slowest, fastest = self.speed_range
+        return tuple(sorted({slowest, min(max(1.0, slowest), fastest), fastest}))
+
+    def speed_at(self, share: float) -> float:
+        """The speed of a sample that drew `share`, from 0 up to 1. A range is even in the logarithm of the speed."""
+        if self.speed_range is None:
+            return self.speeds[int(share * len(self.speeds))]
+        slowest, fastest = self.speed_range
+        return min(max(round(slowest * (fastest / slowest) ** share, _SPEED_DECIMALS), slowest), fastest)
+
+    def describe_speeds(self) -> str:
+        return _spelled(self.speeds, self.speed_range is not None)
+
+    def speed_warning(self, speed: float) -> str | None:
+        """Why a policy trained on this data may miss `speed`, if that is far from every speed it has seen."""
+        return far_speed_warning(speed, self.speeds, self.speed_range is not None)
 
     @property
     def statistics_speeds(self) -> tuple[float, ...]:
         """The speeds that the action statistics come from. Empty means the data as it is."""
-        return (self.norm_speeds or self.online_sliding_speeds) if self.norm_source == "retimed" else ()
+        if self.norm_source == "1x" and not self.relative_actions:
+            return ()
+        return self.norm_speeds or (self.speeds if self.retimes else ())
+
+    def held_out_seed(self, training_seed: int) -> int:
+        default = training_seed if self.version == 1 else _SPLIT_SEED
+        return default if self.split_seed is None else self.split_seed
 
     def retime_settings(self) -> RetimeSettings:
         """How to retime, once `Demonstrations.open` has settled the action space and the gripper columns."""
         if self.action_space is None or self.gripper_columns is None:
             # Only 1x is allowed then, and these settings copy the actions and pad with the last.
-            return RetimeSettings(action_space="absolute", gripper_columns=())
-        if not (self.online_sliding_speeds or self.statistics_speeds):
-            return RetimeSettings(action_space=self.action_space, gripper_columns=self.gripper_columns)
-        return RetimeSettings(
-            self.retime_scheme,
-            self.action_space,
-            self.gripper_columns,
-            self.action_limit,
-            self.gripper_dwell,
-            self.catch_up,
-        )
+            return RetimeSettings(action_space="absolute", gripper_columns=(), raw_switches=True)
+        meaning = RetimeSettings(action_space=self.action_space, gripper_columns=self.gripper_columns)
+        if self.version == 1:
+            meaning = replace(meaning, raw_switches=True)
+        elif self.robot is not None and self.robot.parts:
+            meaning = replace(meaning, parts=self.robot.parts)
+        if not (self.retimes or self.statistics_speeds):
+            return meaning
+        limits = {name: getattr(self, name) for name in ("action_limit", "gripper_dwell", "catch_up")}
+        return replace(meaning, scheme=self.retime_scheme, **limits)
+
+    def resuming(self, recorded: "DataConfig") -> Self:
+        """These settings, with those that they leave to the data as a run `recorded` them."""
+        kept: dict[str, Any] = {"version": recorded.version}
+        # A robot's file is read again, and other dims are other actions. Either is then compared with the record.
+        if self.robot_file is None and (self.state_dims, self.action_dims) == (
+            recorded.state_dims,
+            recorded.action_dims,
+        ):
+            names = ("action_space", "gripper_columns", "robot")
+            kept |= {name: getattr(recorded, name) for name in names if getattr(self, name) is None}
+        if recorded.action_space == "absolute" and self.has_inherited_limit:
+            kept["action_limit"] = recorded.action_limit
+        return replace(self, **kept)
+
+    @property
+    def has_inherited_limit(self) -> bool:
+        """Whether the limit is that of LIBERO's deltas, and was not chosen with targets in mind."""
+        return self.action_limit == STOCK_ACTION_LIMIT and (self.limits_only_deltas or self.action_space is None)
 
     def sample_settings(self) -> dict[str, Any]:
         """The settings that decide what the samples are, for comparing two runs."""

@@ -19,12 +19,13 @@ from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress, say
 from robostage.core.roles import choose_cameras, choose_column
 from robostage.core.sample import is_sample, sample_path
-from robostage.train.data import points
-from robostage.train.data.config import DataConfig
+from robostage.train.data import mixture, points
+from robostage.train.data.config import DATASET_STRIDE, DataConfig
 from robostage.train.data.conventions import settle_conventions
+from robostage.train.data.dims import spell_places
 
 # Changing any of these changes what has to be read.
-_READ_WITH = (
+READ_WITH = (
     "repo_id",
     "episodes",
     "exclude_episodes",
@@ -34,6 +35,10 @@ _READ_WITH = (
     "default_prompt",
     "query_points",
     "include_track_targets",
+    "state_dims",
+    "action_dims",
+    "tasks",
+    "extra_repo_ids",
 )
 _MOST_READERS = 8
 _QUIET_EPISODES = 200
@@ -63,12 +68,28 @@ class Demonstrations:
     @classmethod
     def open(cls, config: DataConfig) -> Self:
         """Read and check every state and action. Decodes no image."""
+        read: list[Self] = []
+        for own in mixture.each_dataset(config):
+            read.append(cls._read(own, read[0].config if read else None)._with_dims())
+        demos = cls._joined(config, read) if config.extra_repo_ids else read[0]
+        mixture.require_tasks(config.tasks, (episode.prompt for episode in demos.episodes))
+        return demos.with_config(demos.config)
+
+    @classmethod
+    def from_episodes(cls, config: DataConfig, source: EpisodeSource, episodes: Sequence[Demonstration]) -> Self:
+        return cls(config, source, tuple(episodes), np.concatenate([episode.states for episode in episodes]))
+
+    @classmethod
+    def _read(cls, config: DataConfig, first: DataConfig | None) -> Self:
         source = open_dataset(_dataset_path(config.repo_id), episodes=config.episodes)
         if config.exclude_episodes:
             if unknown := sorted(set(config.exclude_episodes).difference(config.episodes or source.indices)):
                 say(f"Warning: --data.exclude-episodes names {unknown[0]}, which is not among those in use.")
             excluded = set(config.exclude_episodes)
             source.indices = [number for number in source.indices if number not in excluded]
+        if config.tasks is not None:
+            source.indices = mixture.episodes_of_tasks(source, config.tasks)
+        config = mixture.named_like(config, first, source)
         if not source.random_access:
             raise DatasetError(
                 f"{source.path} is {source.format}, which cannot give one frame without reading its whole episode.",
@@ -85,14 +106,41 @@ class Demonstrations:
             points.require_columns(source, config)
         source.require_files(config.cameras)
         episodes, robot_states = _read_episodes(source, config)
-        return cls(config, source, episodes, robot_states).with_config(config)
+        return cls(config, source, episodes, robot_states)
+
+    def _with_dims(self) -> Self:
+        if self.config.state_dims is None and self.config.action_dims is None:
+            return self
+        state, action = mixture.chosen_places(self.config, self.source)
+        chosen = [
+            dataclasses.replace(e, states=e.states[:, state], actions=e.actions[:, action]) for e in self.episodes
+        ]
+        return self.from_episodes(self.config, self.source, chosen)
+
+    @classmethod
+    def _joined(cls, config: DataConfig, read: Sequence[Self]) -> Self:
+        mixture.require_alike([(each.config, each.source, *each.evidence()) for each in read])
+        source = mixture.JoinedSource([each.source for each in read], [each.config.cameras or () for each in read])
+        episodes = [
+            dataclasses.replace(episode, number=place * DATASET_STRIDE + episode.number)
+            for place, each in enumerate(read)
+            for episode in each.episodes
+        ]
+        names = {
+            name: getattr(read[0].config, name) for name in ("repo_id", "state_column", "action_column", "cameras")
+        }
+        paths = tuple(str(each.config.repo_id) for each in read[1:])
+        return cls.from_episodes(dataclasses.replace(config, extra_repo_ids=paths, **names), source, episodes)
+
+    def evidence(self) -> tuple[np.ndarray, np.ndarray]:
+        """The robot's states and the actions of whole episodes, for working out what they mean."""
+        return self._robot_states, np.concatenate([episode.actions for episode in self.episodes])
 
     def with_config(self, config: DataConfig) -> Self:
         """The same episodes under other speeds, retiming or statistics settings, with nothing read again."""
-        if changed := [name for name in _READ_WITH if getattr(config, name) != getattr(self.config, name)]:
+        if changed := [name for name in READ_WITH if getattr(config, name) != getattr(self.config, name)]:
             raise SettingsError(f"{', '.join(changed)} cannot change without a new read.", "Use Demonstrations.open.")
-        actions = np.concatenate([episode.actions for episode in self.episodes])
-        return dataclasses.replace(self, config=settle_conventions(config, self._robot_states, actions))
+        return dataclasses.replace(self, config=settle_conventions(config, *self.evidence(), self.source))
 
     @property
     def action_dim(self) -> int:
@@ -133,17 +181,18 @@ class Demonstrations:
         config = self.config
         name = "the bundled sample" if is_sample(self.source.path) else str(self.source.path)
         parts = [
-            f"{name}: {len(self.episodes)} episodes, {self.frame_count} frames",
+            f"{' + '.join([name, *config.extra_repo_ids])}: {len(self.episodes)} episodes, {self.frame_count} frames",
             f"cameras {', '.join(config.cameras or ())}",
             f"state {'the query points' if config.query_points else config.state_column} ({self.state_dim})",
             f"actions {config.action_column} ({self.action_dim})",
         ]
         if config.action_space is not None and config.gripper_columns is not None:
-            grippers = ", ".join(map(str, config.gripper_columns))
+            grippers = spell_places(config.gripper_columns)
             parts[-1] += f", {config.action_space}, " + (f"gripper at {grippers}" if grippers else "no gripper")
-        if config.online_sliding_speeds:
-            speeds = " ".join(f"{speed:g}" for speed in config.speeds)
-            parts.append(f"speeds {speeds}, {config.retime_settings().describe()}")
+        if config.robot is not None and config.robot.parts:
+            parts.append(f"parts {config.robot.describe()}" + ", relative to the state" * config.relative_actions)
+        if config.retimes:
+            parts.append(f"speeds {config.describe_speeds()}, {config.retime_settings().describe()}")
         else:
             parts.append("not retimed")
         if unnamed := sum(not episode.prompt for episode in self.episodes):

@@ -10,13 +10,15 @@ import numpy as np
 from robostage.core.errors import SettingsError
 from robostage.core.prefetch import prefetch
 from robostage.train.data import preflight
+from robostage.train.data.config import DATASET_STRIDE
 from robostage.train.data.demonstrations import Demonstration, Demonstrations
 from robostage.train.data.samples import Sample, SampleMaker
+from robostage.train.data.speeds import DataSpeeds
 from robostage.train.data.split import Split, split_episodes
 from robostage.train.data.transforms import Transforms
 from robostage.train.model.inputs import Observation, Targets
 
-_ORDER_STREAM, _TRAINING_STREAM, _HELD_OUT_STREAM = 1, 2, 3
+_ORDER_STREAM, _TRAINING_STREAM, _HELD_OUT_STREAM, _MIXTURE_STREAM = 1, 2, 3, 4
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,24 @@ class _Frames:
         return self._episodes[position], index - int(self._starts[position])
 
 
+def _by_dataset(demos: Demonstrations, numbers: Sequence[int]) -> list[_Frames]:
+    """Each dataset's training frames, if the datasets have weights."""
+    datasets = []
+    for place in range(len(demos.config.weights)):
+        datasets.append(_Frames(demos, [number for number in numbers if number // DATASET_STRIDE == place]))
+        if not len(datasets[-1]):
+            raise SettingsError(
+                f"Dataset {place + 1} has a weight, and all its episodes are held out.", "Lower --data.held-out-share."
+            )
+    return datasets
+
+
 class Loader:
     """Training and held-out batches. Making one checks all that could otherwise stop a run later.
 
     `batch_size` is global. Each pass visits every training frame once, in a new order, or in the dataset's order
-    without `shuffle`. `eval_speeds` are checked now, for `held_out` to use later. `held_out_episodes` replaces the
-    draw of those.
+    without `shuffle`; datasets with weights are drawn from with replacement. `eval_speeds` are checked now, for
+    `held_out` to use later. `held_out_episodes` replaces the draw of those.
     """
 
     def __init__(
@@ -79,22 +93,30 @@ class Loader:
         self._shuffle = shuffle
         self.maker = SampleMaker(demos, transforms.model.image_size, transforms.model.action_horizon)
         preflight.check_model_fits(demos, transforms)
-        self.prompt_lengths = preflight.check_prompts(demos, transforms, (*demos.config.speeds, *eval_speeds))
+        self.prompt_lengths = preflight.check_prompts(
+            demos, transforms, (*preflight.longest_speeds(demos.config), *eval_speeds)
+        )
         for speed in eval_speeds:
             self.maker.retime_settings(speed)
         prompts = {episode.number: episode.prompt for episode in demos.episodes}
-        self.split = split_episodes(prompts, demos.config.held_out_share, seed)
+        self.split = split_episodes(prompts, demos.config.held_out_share, demos.config.held_out_seed(seed))
         if held_out_episodes is not None:
             held_out = prompts.keys() & held_out_episodes
             self.split = Split(tuple(sorted(prompts.keys() - held_out)), tuple(sorted(held_out)))
         self._training, self._held_out = _Frames(demos, self.split.train), _Frames(demos, self.split.held_out)
+        self._weighted = _by_dataset(demos, self.split.train)
         self._order = functools.lru_cache(maxsize=2)(self._draw_order)
+
+    @functools.cached_property
+    def data_speeds(self) -> DataSpeeds:
+        """How fast the retimed data really goes at each commanded speed."""
+        return DataSpeeds.measure(self.demos)
 
     @functools.cached_property
     def warnings(self) -> list[str]:
         """What will not stop a run but may spoil it. Print these once."""
-        found = preflight.scale_warnings(self.demos, self.transforms) + preflight.wrapping_warnings(self.demos)
-        found += preflight.state_warnings(self.demos, self.transforms)
+        found = preflight.scale_warnings(self.demos, self.transforms)
+        found += preflight.meaning_warnings(self.demos, self.transforms) + self.data_speeds.warnings()
         if self.demos.config.held_out_share > 0 and not self.split.held_out:
             found.append("There is only one episode, so nothing is held out.")
         return found
@@ -139,14 +161,20 @@ class Loader:
     def _draw_order(self, epoch: int) -> np.ndarray:
         return np.random.default_rng([self.seed, _ORDER_STREAM, epoch]).permutation(len(self._training))
 
-    def _training_sample(self, position: int) -> Sample:
+    def _training_frame(self, position: int) -> tuple[Demonstration, int]:
+        if self._weighted:
+            rng = np.random.default_rng([self.seed, _MIXTURE_STREAM, position])
+            weights = np.array(self.demos.config.weights)
+            frames = self._weighted[rng.choice(len(weights), p=weights / weights.sum())]
+            return frames[int(rng.integers(len(frames)))]
         epoch, place = divmod(position, len(self._training))
-        episode, frame = self._training[int(self._order(epoch)[place]) if self._shuffle else place]
-        rng = np.random.default_rng([self.seed, _TRAINING_STREAM, position])
-        speeds = self.demos.config.speeds
-        if not self.demos.config.shared_prefix:
-            # A float takes the same draw for any number of speeds, so experiments differ in their speeds alone.
-            speeds = (speeds[int(rng.random() * len(speeds))],)
+        return self._training[int(self._order(epoch)[place]) if self._shuffle else place]
+
+    def _training_sample(self, position: int) -> Sample:
+        episode, frame = self._training_frame(position)
+        rng, config = np.random.default_rng([self.seed, _TRAINING_STREAM, position]), self.demos.config
+        # A float takes the same draw for any number of speeds, so experiments differ in their speeds alone.
+        speeds = config.speeds if config.shared_prefix else (config.speed_at(rng.random()),)
         return self.maker.make(episode, frame, speeds, rng, training=True)
 
     def _collate(self, make: Callable[[int], Sample], places: range, speed_axis: bool) -> Batch:
@@ -172,4 +200,6 @@ class Loader:
             [sample.episode.prompt for sample in samples],
             np.array([sample.speeds for sample in samples])[:, pick],
         )
-        return Batch(observation, self.transforms.targets(*(part[:, pick] for part in parts)), tuple(samples))
+        return Batch(
+            observation, self.transforms.targets(*(part[:, pick] for part in parts), states=states), tuple(samples)
+        )

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from robostage.core.errors import DatasetError, SettingsError
+from robostage.train.data.config import DataConfig
+from robostage.train.data.conventions import contradictions
 from robostage.train.data.demonstrations import Demonstrations
 from robostage.train.data.points import POINT_DIM
 from robostage.train.data.transforms import Transforms
@@ -36,6 +38,11 @@ def check_model_fits(demos: Demonstrations, transforms: Transforms) -> None:
         )
 
 
+def longest_speeds(config: DataConfig) -> tuple[float, ...]:
+    """Speeds among which is the one that takes the most tokens to spell."""
+    return (*config.speeds, *map(config.speed_at, (0.9, 0.97, 0.99))) if config.speed_range else config.speeds
+
+
 def check_prompts(demos: Demonstrations, transforms: Transforms, speeds: Iterable[float]) -> list[int]:
     """The most tokens that each episode's prompt can take at any of `speeds`, or an error if that is too many."""
     examples = {episode.prompt: episode.number for episode in reversed(demos.episodes)}
@@ -49,8 +56,13 @@ def check_prompts(demos: Demonstrations, transforms: Transforms, speeds: Iterabl
     return [lengths[episode.prompt] for episode in demos.episodes]
 
 
-def state_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:
-    if demos.config.action_space != "absolute" or transforms.model.state_input:
+def meaning_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:
+    """Where the data, or the model, does not fit what the actions are taken to mean."""
+    return contradictions(demos.config, *demos.evidence(), demos.source) + _state_warnings(demos, transforms)
+
+
+def _state_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:
+    if demos.config.action_space != "absolute" or transforms.model.state_input or transforms.relative:
         return []
     return [
         "The actions are absolute targets, and the model does not read the robot's state, so it must guess where the "
@@ -61,7 +73,8 @@ def state_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:
 def scale_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:
     """A line for each action column whose targets would dwarf the rest of the loss."""
     config, statistics = demos.config, transforms.statistics.actions
-    actions = np.concatenate([episode.actions for episode in demos.episodes])
+    states, actions = demos.evidence()
+    actions = actions - transforms.origins(states, actions)
     extremes = np.stack([actions.min(axis=0), actions.max(axis=0)])
     if config.action_space == "delta":
         scales = np.array([min(config.speeds), max(config.speeds)])[:, None, None].repeat(demos.action_dim, axis=2)
@@ -73,19 +86,4 @@ def scale_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:
         f"{statistics.q01[column]:.3g} and its q99 {statistics.q99[column]:.3g}. Such targets can swamp the loss: "
         "widen that range in norm_stats.json, or leave out the episodes that exceed it."
         for column in np.flatnonzero(largest > _ALARMING_TARGET)
-    ]
-
-
-def wrapping_warnings(demos: Demonstrations) -> list[str]:
-    """A line for each absolute column that looks like an angle and jumps by a turn, which interpolation would cross."""
-    config = demos.config
-    if config.action_space != "absolute" or config.speeds == (1,):
-        return []
-    largest = np.max([np.abs(episode.actions).max(axis=0) for episode in demos.episodes], axis=0)
-    jumps = np.max([np.abs(np.diff(e.actions, axis=0)).max(axis=0, initial=0) for e in demos.episodes], axis=0)
-    return [
-        f"Action column {column} jumps by {jumps[column]:.3g} in one step, as an angle does where it wraps. Retiming "
-        "interpolates through such a jump: unwrap the column, or list it in --data.gripper-columns to have it copied."
-        for column in np.flatnonzero((jumps > 1.5 * np.pi) & (largest <= 2.01 * np.pi))
-        if column not in (config.gripper_columns or ())
     ]

@@ -61,7 +61,7 @@ class SampleMaker:
 
     def _retime_settings(self, speed: float) -> RetimeSettings:
         demos = self._demos
-        if speed not in demos.config.speeds:
+        if speed not in demos.config.speeds and demos.config.speeds == (1,):
             # A speed that only held-out samples have may be the first to need the data's conventions.
             demos = demos.with_config(dataclasses.replace(demos.config, online_sliding_speeds=(speed,)))
         return demos.config.retime_settings()

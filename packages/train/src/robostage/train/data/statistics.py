@@ -13,6 +13,7 @@ from robostage.core.fingerprints import fingerprint
 
 _FIELDS = ("mean", "std", "q01", "q99")
 _EPSILON = 1e-6
+_SPARSE_SPAN = 1e-3  # of a column's whole range; quantiles that are closer than this describe only its rest value
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,12 @@ class ColumnStatistics:
         """The same, with each range that is narrower than `least_span` grown about its middle."""
         margin = np.maximum(least_span - (self.q99 - self.q01), 0) / 2
         return type(self)(self.mean, self.std, self.q01 - margin, self.q99 + margin)
+
+    def covering(self, values: np.ndarray) -> Self:
+        """The same, but a column of `values` that is nearly always still gets its extremes in place of quantiles."""
+        low, high = values.min(axis=0), values.max(axis=0)
+        sparse = self.q99 - self.q01 < _SPARSE_SPAN * (high - low)
+        return type(self)(self.mean, self.std, np.where(sparse, low, self.q01), np.where(sparse, high, self.q99))
 
     def trimmed(self, width: int) -> Self:
         """Without the columns past `width`, if they are the zero padding that some of openpi's files carry."""

@@ -42,7 +42,7 @@ class Transforms:
         if statistics.actions.width > model.action_dim:
             raise SettingsError(
                 f"The actions have {statistics.actions.width} numbers, and the model takes at most {model.action_dim}.",
-                "Choose a narrower column with --data.action-column.",
+                f"Choose the parts that move with --data.action-dims, by name or range{_some_parts(data)}.",
             )
         if data.include_track_targets and statistics.track_targets is None:
             raise SettingsError(
@@ -54,11 +54,17 @@ class Transforms:
         self.state_dim, self.action_dim = statistics.state.width, statistics.actions.width
         self._state = statistics.state.widened(_LEAST_QUERY_SPAN) if data.query_points else statistics.state
         self._tracks = statistics.track_targets and statistics.track_targets.widened(_LEAST_DISPLACEMENT_SPAN)
+        robot = data.robot
+        self.state_names = robot.state_names or None if robot else None
+        self.action_names = robot.action_names or None if robot else None
+        self.fps = robot.fps if robot else None
+        self.relative = data.relative_actions
+        self._needs_state = model.state_input or self.relative
 
     @property
     def request_keys(self) -> tuple[str, ...]:
         """What a request must hold. It may leave out the prompt if the config has a default one."""
-        return (*self.image_keys, *([self.state_key] if self.model.state_input else []), "prompt")
+        return (*self.image_keys, *([self.state_key] if self._needs_state else []), "prompt")
 
     def observe(self, requests: Sequence[Mapping[str, Any]], speeds: Sequence[float]) -> Observation:
         """A batch from raw requests, each with `request_keys`. A malformed one raises `SettingsError`."""
@@ -69,8 +75,12 @@ class Transforms:
         for row, request in enumerate(requests):
             for view, key in enumerate(self.image_keys):
                 images[view, row] = pad_to_square(resize_to_fit(_frame(self._get(request, key), key), size), size)
-        states = np.stack([self._request_state(request) for request in requests]) if self.model.state_input else None
+        states = self.request_states(requests) if self.model.state_input else None
         return self.observation(images, states, [self.request_prompt(request) for request in requests], speeds)
+
+    def request_states(self, requests: Sequence[Mapping[str, Any]]) -> np.ndarray | None:
+        """The requests' raw states as (B, state_dim), unless neither the model nor its actions need them."""
+        return np.stack([self._request_state(request) for request in requests]) if self._needs_state else None
 
     def longest_encoding(self, prompt: str, speeds: Iterable[float]) -> int:
         """The tokens of `prompt` beside the state that takes the most digits to spell, at the worst of `speeds`."""
@@ -112,10 +122,10 @@ class Transforms:
         valid: np.ndarray,
         moves: np.ndarray | None = None,
         visible: np.ndarray | None = None,
+        states: np.ndarray | None = None,
     ) -> Targets:
         """A batch from raw (..., T, action_dim) chunks, and how far the points move from the query, (..., T, 39, 2)."""
-        padded = np.zeros((*actions.shape[:-1], self.model.action_dim), np.float32)
-        padded[..., : self.action_dim] = self.statistics.actions.normalize(actions)
+        padded = self.model_actions(actions, states)
         if moves is None or visible is None or self._tracks is None:
             return Targets(torch.from_numpy(padded), torch.from_numpy(valid))
         tracks = self._tracks.normalize(moves.reshape(*moves.shape[:-2], -1))
@@ -123,9 +133,26 @@ class Transforms:
         tracks = np.where(mask, tracks, np.nan_to_num(tracks).clip(-_LARGEST_MASKED_TRACK, _LARGEST_MASKED_TRACK))
         return Targets(*map(torch.from_numpy, (padded, valid, tracks, mask)))
 
-    def raw_actions(self, actions: ArrayLike) -> np.ndarray:
-        """The model's (..., padded width) actions in the data's units, as (..., action_dim)."""
-        return self.statistics.actions.denormalize(np.asarray(actions)[..., : self.action_dim])
+    def model_actions(self, actions: ArrayLike, states: ArrayLike | None = None) -> np.ndarray:
+        """Raw (..., action_dim) actions as the model has them: from `states` if relative, normalised and padded."""
+        actions = np.asarray(actions)
+        padded = np.zeros((*actions.shape[:-1], self.model.action_dim), np.float32)
+        padded[..., : self.action_dim] = self.statistics.actions.normalize(actions - self.origins(states, actions))
+        return padded
+
+    def raw_actions(self, actions: ArrayLike, states: ArrayLike | None = None) -> np.ndarray:
+        """The inverse of `model_actions`. Relative actions need the raw state that each chunk starts from."""
+        raw = self.statistics.actions.denormalize(np.asarray(actions)[..., : self.action_dim])
+        return raw + self.origins(states, raw)
+
+    def origins(self, states: ArrayLike | None, actions: np.ndarray) -> np.ndarray:
+        """What the model's actions are measured from, shaped to broadcast over chunks of `actions`."""
+        if not self.relative or self.data.robot is None:
+            return np.zeros(self.action_dim, np.float32)
+        if states is None:
+            raise SettingsError("These actions are relative to the state, and none was given.", "Pass `states`.")
+        origins = self.data.robot.origins(np.asarray(states))
+        return origins.reshape(*origins.shape[:-1], *[1] * (actions.ndim - origins.ndim), self.action_dim)
 
     def raw_tracks(self, tracks: ArrayLike, queries: ArrayLike) -> np.ndarray:
         """The model's (B, T, 78) tracks as (B, T, 39, 2) image points, given the (B, 78) raw query points."""
@@ -142,6 +169,13 @@ class Transforms:
 
     def _request_state(self, request: Mapping[str, Any]) -> np.ndarray:
         state = _array(self._get(request, self.state_key), self.state_key)
+        robot = self.data.robot
+        if (
+            robot is not None
+            and self.data.state_dims
+            and state.shape == (robot.dataset_state_width,) != (self.state_dim,)
+        ):
+            state = state[list(robot.state_dims)]
         as_points = self.data.query_points and state.shape == (self.state_dim // 2, 2)
         if state.shape != (self.state_dim,) and not as_points:
             raise SettingsError(f"{self.state_key} has the shape {state.shape}.", f"Send {self.state_dim} numbers.")
@@ -162,6 +196,10 @@ class Transforms:
         if not isinstance(prompt, str):
             raise SettingsError(f"The prompt is of type {type(prompt).__name__}.", "Send text.")
         return prompt if prompt.strip() else default or ""
+
+
+def _some_parts(data: DataConfig) -> str:
+    return f". The parts are: {data.robot.describe()}" if data.robot and data.robot.parts else ""
 
 
 def _array(value: Any, key: str) -> np.ndarray:

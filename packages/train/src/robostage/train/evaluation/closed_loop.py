@@ -22,6 +22,7 @@ from robostage.train.evaluation.jsonl import FORMAT_VERSION, append_jsonl, read_
 from robostage.train.evaluation.pool import Crash, InferBatch, run_jobs
 from robostage.train.evaluation.results import Evaluation
 from robostage.train.evaluation.rollout import Rollout, SimulatorCheck
+from robostage.train.evaluation.runs import root_and_run
 from robostage.train.evaluation.scores import Outcome
 from robostage.train.evaluation.settings import EvalSettings, with_1x, worker_count
 from robostage.train.evaluation.simulator import EnvSpec, sim_package, simulator_versions
@@ -41,7 +42,7 @@ def evaluate(
     Results go under `project_root`: by default the one that holds the checkpoint, else the current folder.
     """
     settings, saved, workers = settings or EvalSettings(), Checkpoint.open(checkpoint), worker_count(workers)
-    controller = settings.controller or saved.controller
+    controller = settings.controller or saved.controller or "widened"  # a policy with none is refused below
     folder = _folder(saved, project_root, controller, settings.tag)
     rollouts = _plan(saved, settings, controller, folder)
     [(_, renderer)] = run_jobs([SimulatorCheck(rollouts[0].spec)], workers)
@@ -85,17 +86,8 @@ def evaluate(
     return evaluation
 
 
-def _root_and_run(checkpoint: Checkpoint) -> tuple[Path | None, str]:
-    """The project root that holds a checkpoint, if one does, and the name of its run."""
-    path = checkpoint.path
-    if not path.name.isdecimal():
-        return None, path.name  # a step that was copied out of its run
-    in_project = len(path.parents) > 3 and path.parents[2].name == "checkpoints"
-    return path.parents[3] if in_project else None, path.parent.name
-
-
 def _folder(checkpoint: Checkpoint, project_root: str | Path | None, controller: str, tag: str) -> Path:
-    own_root, run = _root_and_run(checkpoint)
+    own_root, run = root_and_run(checkpoint)
     root = Path(project_root or own_root or ".").expanduser().absolute()
     name = "-".join(part for part in (str(checkpoint.step), controller, tag) if part)
     return root / results.EVALUATIONS_FOLDER / checkpoint.config.name / run / name
@@ -107,6 +99,8 @@ def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folde
     speeds = settings.speeds or with_1x(checkpoint.eval_speeds)
     for speed in speeds:
         model.check_speed(speed)
+        if model.speed_integration != "none" and (warning := checkpoint.config.data.speed_warning(speed)):
+            say(f"Warning: {warning}")
     if model.speed_integration == "none" and len(speeds) > 1:
         say("This policy is not told the speed, so only the step cap differs between speeds.")
     if settings.replan_steps > model.action_horizon:
@@ -147,11 +141,11 @@ def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folde
 
 def _description(checkpoint: Checkpoint, settings: EvalSettings, controller: str) -> dict[str, Any]:
     config = checkpoint.config
-    retimed = bool(config.data.online_sliding_speeds)
+    retimed = config.data.retimes
     return {
         "format_version": FORMAT_VERSION,
         "config": config.name,
-        "run": _root_and_run(checkpoint)[1],
+        "run": root_and_run(checkpoint)[1],
         "run_id": checkpoint.run_id,
         "step": checkpoint.step,
         "controller": controller,

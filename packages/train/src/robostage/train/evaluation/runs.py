@@ -5,23 +5,30 @@ from pathlib import Path
 
 from robostage.core.errors import SettingsError, abridge, choices_hint
 from robostage.train.checkpoint import Checkpoint, CheckpointError, saved_steps
+from robostage.train.config_files import config_name
 from robostage.train.evaluation.settings import RunSelection
-from robostage.train.experiments import EXPERIMENTS, SHARED_NORM_CONTROLS
+from robostage.train.experiments import EXPERIMENTS, SHARED_NORM_CONTROLS, seeded_name, split_seed
 
 _EXPERIMENT_OF_RUN = {one.exp_name: one.name for one in (*EXPERIMENTS, *SHARED_NORM_CONTROLS)}
 
 
 def short_name(run: str) -> str:
-    """The experiment's name if the run is one of the ablation's, else the run's own."""
-    return _EXPERIMENT_OF_RUN.get(run, run)
+    """The experiment's name if the run is one of the ablation's, else the run's own. A seed in it stays."""
+    name, seed = split_seed(run)
+    return _EXPERIMENT_OF_RUN.get(run, run) if seed is None else seeded_name(_EXPERIMENT_OF_RUN.get(name, name), seed)
+
+
+def _names(folder: Path) -> tuple[str, str]:
+    """A run goes by its experiment's name, which takes in all seeds, and by its own."""
+    return split_seed(short_name(folder.name))[0], short_name(folder.name)
 
 
 def select_runs(folders: Iterable[Path], where: Path, selection: RunSelection) -> list[Path]:
     """Those of the `<config>/<run name>` folders, found under `where`, that `selection` picks out."""
-    folders, train_config = sorted(folders), selection.train_config
+    folders, train_config = sorted(folders), selection.train_config and config_name(selection.train_config)
     present = [f"{short_name(folder.name)} ({folder.parent.name})" for folder in folders]
     remedy = f"It has:{abridge(present)}" if present else "Train first, with `make train` or `robostage train ablate`."
-    known = dict.fromkeys([*_EXPERIMENT_OF_RUN.values(), *(short_name(folder.name) for folder in folders)])
+    known = dict.fromkeys([*_EXPERIMENT_OF_RUN.values(), *(name for folder in folders for name in _names(folder))])
     wanted, unwanted = ([short_name(name) for name in names or ()] for names in (selection.only, selection.exclude))
     for name in (*wanted, *unwanted):
         if name not in known:
@@ -30,17 +37,17 @@ def select_runs(folders: Iterable[Path], where: Path, selection: RunSelection) -
     folders = [folder for folder in folders if train_config in (None, folder.parent.name)]
     of_config = f" with the config {train_config}" if train_config else ""
     for name in wanted:
-        if name not in unwanted and all(short_name(folder.name) != name for folder in folders):
+        if name not in unwanted and all(name not in _names(folder) for folder in folders):
             raise SettingsError(f"{where} has no run of {name}{of_config}.", remedy)
     chosen = [
         folder
         for name in dict.fromkeys(wanted or known)
         for folder in folders
-        if short_name(folder.name) == name and name not in unwanted
+        if name in _names(folder) and set(unwanted).isdisjoint(_names(folder))
     ]
     if not chosen:
         raise SettingsError(f"{where} has no run{of_config}{' but those excluded' if unwanted else ''}.", remedy)
-    return chosen
+    return list(dict.fromkeys(chosen))
 
 
 def find_trained_runs(project_root: Path, selection: RunSelection) -> list[Path]:
@@ -59,3 +66,12 @@ def checkpoint_at(path: Path, step: int | None) -> Path:
         held = ", ".join(map(str, steps or [checkpoint.step]))
         raise CheckpointError(f"{path} has no step {step}.", f"It has: {held}.")
     return path / str(step)
+
+
+def root_and_run(checkpoint: Checkpoint) -> tuple[Path | None, str]:
+    """The project root that holds a checkpoint, if one does, and the name of its run."""
+    path = checkpoint.path
+    if not path.name.isdecimal():
+        return None, path.name  # a step that was copied out of its run
+    in_project = len(path.parents) > 3 and path.parents[2].name == "checkpoints"
+    return path.parents[3] if in_project else None, path.parent.name

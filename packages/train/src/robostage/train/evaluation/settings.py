@@ -102,7 +102,7 @@ class RunSelection(Settings):
 
     only: tuple[str, ...] | None = setting(None, "Experiments, or runs by name.", shown_default="all")
     exclude: tuple[str, ...] | None = setting(None, "Experiments or runs to leave out.")
-    train_config: str | None = setting(None, "Only the runs of this config.")
+    train_config: str | None = setting(None, "Only the runs of this preset, config file or study file.")
 
 
 @dataclass(frozen=True)
@@ -112,3 +112,4 @@ class ReportSettings(RunSelection):
     all_steps: bool = setting(False, "Show every evaluated step of a run, not only the newest.")
     clip_speeds: tuple[float, ...] | None = setting(None, "The speeds to play side by side.", shown_default="all")
     gif: bool = setting(False, "Also write each clip as a GIF, for pages that play no video.")
+    charts: tuple[Literal["pdf", "svg"], ...] = setting((), "Also write each chart as pdf, svg or both, for a paper.")

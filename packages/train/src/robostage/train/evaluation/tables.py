@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from robostage.train.evaluation.scores import Score
 
-SCORE_HEADER = ("Speed", "Success", "95% interval", "Realised speed", "Steps", "Clipped", "Crashes")
+SCORE_HEADER = ("Speed", "Success", "95% interval", "Realised speed", "Paired starts", "Steps", "Clipped", "Crashes")
 _ABSENT = "-"
 
 
@@ -23,6 +23,7 @@ def score_cells(score: Score) -> tuple[str, ...]:
         success,
         interval,
         realised,
+        str(score.paired_starts),
         _ABSENT if score.mean_steps_to_success is None else f"{score.mean_steps_to_success:.0f}",
         _ABSENT if score.clipped_share is None else f"{score.clipped_share:.1%}",
         str(score.crashes),

@@ -77,6 +77,7 @@ def _require_published_model(checkpoint: Checkpoint) -> None:
     obstacles = {
         "it is the tiny stand-in, and their PI0.5 has fixed sizes": model.is_tiny,
         f"its speed enters by {model.speed_integration}": model.speed_integration not in ("none", "text"),
+        "its actions are relative to the state, which they would not add back": checkpoint.config.data.relative_actions,
         "it reads point tracks": checkpoint.config.data.query_points or model.track_head_dim > 0,
         "its layers differ from the published ones": model.prediction != "velocity" or bool(model.vision.stem_widths),
     }

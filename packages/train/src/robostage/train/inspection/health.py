@@ -21,7 +21,7 @@ class Health:
         self._largest: dict[str, float] = {}
         self._masked: Counter[str] = Counter()
         self._entries: Counter[str] = Counter()
-        self._speeds = Counter(dict.fromkeys(loader.demos.config.speeds, 0))
+        self._speeds = Counter(dict.fromkeys(() if loader.demos.config.speed_range else loader.demos.config.speeds, 0))
         self._longest_prompt = 0
 
     def add(self, batch: Batch) -> None:
@@ -47,7 +47,7 @@ class Health:
 
     def lines(self) -> list[str]:
         lines = [
-            "speeds " + " ".join(f"{speed:g}x={count}" for speed, count in sorted(self._speeds.items())),
+            f"speeds {self._speed_counts()}",
             f"prompt_tokens longest={self._longest_prompt} limit={self._loader.transforms.model.max_tokens}",
             "masked " + " ".join(f"{name}={self._masked[name] / n:.1%}" for name, n in self._entries.items()),
             "non_finite " + " ".join(f"{name}={count}" for name, count in self.non_finite.items()),
@@ -60,12 +60,17 @@ class Health:
             lines += self._dataset_lines()
         return lines
 
+    def _speed_counts(self) -> str:
+        if self._loader.demos.config.speed_range:
+            return f"{min(self._speeds):g}x..{max(self._speeds):g}x={self._speeds.total()}"
+        return " ".join(f"{speed:g}x={count}" for speed, count in sorted(self._speeds.items()))
+
     def _dataset_lines(self) -> list[str]:
         """Outliers among all the recorded states and actions, which a few batches would seldom meet."""
         transforms, episodes = self._loader.transforms, self._loader.demos.episodes
         normalized = {
             "state": [transforms.normalize_states(episode.states) for episode in episodes],
-            "actions": [transforms.statistics.actions.normalize(episode.actions) for episode in episodes],
+            "actions": [transforms.model_actions(episode.actions, episode.states) for episode in episodes],
         }
         lines = []
         for name, values in normalized.items():

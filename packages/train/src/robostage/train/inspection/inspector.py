@@ -10,7 +10,7 @@ from robostage.core.progress import say
 from robostage.train.configs import TrainConfig
 from robostage.train.data import Batch, Demonstrations, Loader, Statistics, Transforms, statistics_path
 from robostage.train.data.assets import compute_statistics, usable_statistics
-from robostage.train.data.preflight import state_warnings
+from robostage.train.data.preflight import meaning_warnings
 from robostage.train.data.samples import Sample
 from robostage.train.data.statistics import ColumnStatistics
 from robostage.train.inspection.health import Health
@@ -60,7 +60,10 @@ def inspect_loader(config: TrainConfig, settings: InspectSettings | None = None)
         health.add(batch)
 
     print(f"norm_stats={statistics_origin}", *health.lines(), sep="\n", flush=True)
-    for warning in state_warnings(demos, loader.transforms) if settings.skip_norm_stats else loader.warnings:
+    if demos.config.retimes:
+        print(f"realised_speeds {loader.data_speeds.describe()}", flush=True)
+    unscaled = meaning_warnings(demos, loader.transforms) + loader.data_speeds.warnings()
+    for warning in unscaled if settings.skip_norm_stats else loader.warnings:
         say(f"Warning: {warning}")
     if settings.picture is not None:
         _save_picture(settings.picture, loader, first)

@@ -56,7 +56,7 @@ def save_picture(path: Path, loader: Loader, batch: Batch) -> None:
             if transforms.data.query_points and view < len(POINTS_BY_VIEW):
                 paths = np.concatenate([sample.state.reshape(1, NUM_POINTS, 2), tracks])
                 _draw_points(panel, _in_pixels(paths, loader, view), view)
-        actions = transforms.raw_actions(targets.actions[0].numpy())
+        actions = transforms.raw_actions(targets.actions[0].numpy(), sample.state)
         _draw_chunk(plot, actions, int(targets.action_mask.sum()), transforms.data.gripper_columns or ())
     with atomic_file(path) as partial:
         figure.savefig(partial, dpi=110)

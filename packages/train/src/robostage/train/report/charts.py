@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from matplotlib import colormaps
@@ -25,10 +26,11 @@ class Series:
     run: int
     variant: int
     scores: Sequence[Score]
+    is_pooled: bool = False  # its intervals then run from the lowest seed to the highest
 
 
 def success_chart(series: Sequence[Series]) -> Figure:
-    figure, axes = _speed_axes(series, "Success by commanded speed", "Success, with 95% interval")
+    figure, axes = _speed_axes(series, "Success by commanded speed", f"Success, with {_bars(series)}")
     axes.set_ylim(-0.04, 1.04)
     axes.yaxis.set_major_formatter("{x:.0%}")
     _legend(figure, _draw(axes, series, lambda score: (score.success_rate, score.success_interval)))
@@ -36,7 +38,7 @@ def success_chart(series: Sequence[Series]) -> Figure:
 
 
 def realised_chart(series: Sequence[Series]) -> Figure:
-    figure, axes = _speed_axes(series, "Realised against commanded speed", "Realised speed, with 95% interval")
+    figure, axes = _speed_axes(series, "Realised against commanded speed", f"Realised speed, with {_bars(series)}")
     speeds = _speeds(series)
     ends = [speeds[0] * 0.9, speeds[-1] * 1.05]
     band = axes.fill_between(ends, [0.9 * end for end in ends], [1.1 * end for end in ends], color="0.92", lw=0)
@@ -72,6 +74,11 @@ def loss_chart(runs: Sequence[Run], metric: str, title: str) -> Figure | None:
     return figure
 
 
+def _bars(series: Sequence[Series]) -> str:
+    kinds = ("range of seeds" if one.is_pooled else "95% interval" for one in series)
+    return " or ".join(dict.fromkeys(kinds))
+
+
 def _axes(title: str, x: str, y: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(5.4, 4.3), layout="constrained")
     axes = figure.subplots()
@@ -88,7 +95,8 @@ def _speeds(series: Sequence[Series]) -> list[float]:
 def _speed_axes(series: Sequence[Series], title: str, y: str) -> tuple[Figure, Axes]:
     figure, axes = _axes(title, "Commanded speed", y)
     speeds = _speeds(series)
-    if len(speeds) <= 7:
+    span = speeds[-1] - speeds[0]
+    if len(speeds) <= 7 and all(later - earlier >= span / 12 for earlier, later in pairwise(speeds)):
         axes.set_xticks(speeds)
     axes.set_xlim(speeds[0] * 0.9 - 0.05, speeds[-1] * 1.05)
     axes.xaxis.set_major_formatter("{x:g}x")

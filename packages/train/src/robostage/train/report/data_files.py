@@ -13,6 +13,7 @@ from robostage.train.evaluation.results import suite_of
 from robostage.train.evaluation.runs import short_name
 from robostage.train.evaluation.scores import Score
 from robostage.train.report.project import ProjectResults, Run
+from robostage.train.report.seeds import Pool
 
 type Row = dict[str, Any]
 
@@ -25,14 +26,30 @@ _SCORE_COLUMNS = (
 _RESULT_COLUMNS = (*_RUN_COLUMNS, *_EVALUATION_COLUMNS, "complete", "suite", "task", *_SCORE_COLUMNS)
 _REPLAY_COLUMNS = ("dataset", "task", "controller", "retiming", *_SCORE_COLUMNS)
 _LOSS_COLUMNS = (*_RUN_COLUMNS, "step", "metric", "value")
+_SPREAD_COLUMNS = tuple(f"{name}_{end}" for name in ("success", "realised") for end in ("min", "max", "std"))
+_POOLED_SCORE_COLUMNS = tuple(name for name in _SCORE_COLUMNS if not name.endswith(("_low", "_high")))
+_SEED_COLUMNS = (
+    "experiment",
+    "config",
+    *_EVALUATION_COLUMNS,
+    "suite",
+    "seeds",
+    *_POOLED_SCORE_COLUMNS,
+    *_SPREAD_COLUMNS,
+)
+_OPEN_LOOP_COLUMNS = (*_RUN_COLUMNS, "step", "dataset", "chunks", "speed", "part", "error", "baseline_error", "gain")
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def write_data_files(out: Path, project: ProjectResults) -> None:
+def write_data_files(out: Path, project: ProjectResults, pools: Sequence[Pool]) -> None:
     results, losses, replays = list(_results(project)), list(_losses(project)), list(_replays(project))
     _write_csv(out / "report.csv", _RESULT_COLUMNS, results)
     _write_csv(out / "losses.csv", _LOSS_COLUMNS, losses)
     _write_csv(out / "replays.csv", _REPLAY_COLUMNS, replays)
-    tables = {"results": results, "losses": losses, "replays": replays}
+    seeds, open_loop = list(_seeds(pools)), list(_open_loop(project))
+    _write_csv(out / "seeds.csv", _SEED_COLUMNS, seeds)
+    _write_csv(out / "open_loop.csv", _OPEN_LOOP_COLUMNS, open_loop)
+    tables = {"results": results, "losses": losses, "replays": replays, "seeds": seeds, "open_loop": open_loop}
     write_json(out / "report.json", {"format_version": FORMAT_VERSION, "notes": project.notes, **tables})
 
 
@@ -44,6 +61,26 @@ def _results(project: ProjectResults) -> Iterator[Row]:
                 suite, task = (name, "all") if name in evaluation.suites else (suite_of(name), name)
                 for score in evaluation.scores(name):
                     yield about | {"complete": evaluation.is_complete, "suite": suite, "task": task} | _flat(score)
+
+
+def _seeds(pools: Sequence[Pool]) -> Iterator[Row]:
+    for pool in pools:
+        run, evaluation = pool.members[0]
+        about = {"experiment": pool.experiment, "config": run.config}
+        about |= {name: getattr(evaluation, name) for name in _EVALUATION_COLUMNS}
+        for one in pool.scores():
+            figures = {name: value for name, value in _flat(one.score).items() if name in _POOLED_SCORE_COLUMNS}
+            spreads = [dataclasses.astuple(each) if each else (None,) * 3 for each in (one.success, one.realised)]
+            spread = dict(zip(_SPREAD_COLUMNS, (*spreads[0], *spreads[1]), strict=True))
+            yield about | {"suite": pool.suite, "seeds": one.seeds} | figures | spread
+
+
+def _open_loop(project: ProjectResults) -> Iterator[Row]:
+    for run in project.runs:
+        for result in run.open_loop:
+            about = _about(run) | {"step": result.step, "dataset": result.dataset, "chunks": result.chunks}
+            for row in result.errors:
+                yield about | dataclasses.asdict(row) | {"gain": row.gain}
 
 
 def _losses(project: ProjectResults) -> Iterator[Row]:
@@ -77,4 +114,9 @@ def _write_csv(path: Path, columns: Sequence[str], rows: Sequence[Mapping[str, A
     with atomic_file(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.DictWriter(file, columns)
         writer.writeheader()
-        writer.writerows(rows)
+        writer.writerows({name: _as_text(value) for name, value in row.items()} for row in rows)
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run a name such as `=1+1`. An apostrophe before it keeps it text."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value

@@ -1,9 +1,10 @@
 """Writing the report's folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from robostage.core.errors import DatasetError
@@ -13,10 +14,12 @@ from robostage.core.progress import say
 from robostage.train.evaluation.results import Evaluation
 from robostage.train.evaluation.settings import ReportSettings
 from robostage.train.evaluation.tables import SCORE_HEADER, brief_cell, score_cells
+from robostage.train.open_loop import results as open_loop
 from robostage.train.report import charts
 from robostage.train.report.clips import outcomes_with_video, write_clip
 from robostage.train.report.data_files import write_data_files
 from robostage.train.report.project import ProjectResults, Run, read_project
+from robostage.train.report.seeds import POOL_HEADER, Pool, find_pools
 
 _LOSSES = {"loss": "Training loss", "held_out_loss": "Held-out loss", "track_loss": "Track loss"}
 _CLIPS_PER_SUITE = 2  # for each evaluation; one for every LIBERO task would make the page too large to send
@@ -29,13 +32,14 @@ def write_report(
     settings, root = settings or ReportSettings(), Path(project_root).expanduser().absolute()
     out = Path(out).expanduser() if out else root / "report"
     project = read_project(root, settings)
-    suites = [_suite_section(project, suite, settings, out) for suite in project.suites]
+    pools = {suite: find_pools(project, suite) for suite in project.suites}
+    suites = [_suite_section(project, suite, pools[suite], settings, out) for suite in project.suites]
     losses = [
-        _saved(figure, out / "figures" / f"{metric}.png", title)
+        _saved(figure, out / "figures" / f"{metric}.png", title, settings)
         for metric, title in _LOSSES.items()
         if (figure := charts.loss_chart(project.runs, metric, title)) is not None
     ]
-    write_data_files(out, project)
+    write_data_files(out, project, [pool for own in pools.values() for pool in own])
     page = out / "report.html"
     render_page(
         page,
@@ -47,19 +51,28 @@ def write_report(
         losses=losses,
         header=SCORE_HEADER,
         cells=score_cells,
+        pool_header=POOL_HEADER,
+        open_loop=_open_loop_sections(project),
+        open_loop_header=open_loop.HEADER,
     )
     for note in project.notes:
         say(note)
     return page
 
 
-def _suite_section(project: ProjectResults, suite: str, settings: ReportSettings, out: Path) -> dict[str, Any]:
+def _suite_section(
+    project: ProjectResults, suite: str, pools: Sequence[Pool], settings: ReportSettings, out: Path
+) -> dict[str, Any]:
     pairs = project.evaluations_of(suite)
-    series = [
-        charts.Series(run.label_of(one), project.runs.index(run), variant, one.scores(suite))
-        for run in project.runs
-        for variant, one in enumerate(one for one in run.evaluations if suite in one.suites)
-    ]
+    pool_of = {one.path: pool for pool in pools for _, one in pool.members}
+    series = []
+    for number, run in enumerate(project.runs):
+        for variant, one in enumerate(one for one in run.evaluations if suite in one.suites):
+            if (pool := pool_of.get(one.path)) is None:
+                series.append(charts.Series(run.label_of(one), number, variant, one.scores(suite)))
+            elif one is pool.members[0][1]:
+                scores = [each.with_spread_as_interval() for each in pool.scores()]
+                series.append(charts.Series(pool.label, number, variant, scores, is_pooled=True))
     subjects = list(dict.fromkeys(one.subject(suite) for _, one in pairs))
     if len({frozenset(one.tasks_of(suite)) for _, one in pairs}) > 1:
         project.notes.append(f"The evaluations on {'; '.join(subjects)} share a chart, but not their tasks.")
@@ -70,13 +83,22 @@ def _suite_section(project: ProjectResults, suite: str, settings: ReportSettings
         "speeds": sorted({score.speed for one in series for score in one.scores}),
         "overview": [(one.label, {score.speed: brief_cell(score) for score in one.scores}) for one in series],
         "charts": [
-            _saved(charts.success_chart(series), figures / f"success_{suite}.png", "Success by commanded speed"),
-            _saved(charts.realised_chart(series), figures / f"realised_{suite}.png", "Realised and commanded speed"),
+            _saved(
+                charts.success_chart(series), figures / f"success_{suite}.png", "Success by commanded speed", settings
+            ),
+            _saved(
+                charts.realised_chart(series),
+                figures / f"realised_{suite}.png",
+                "Realised and commanded speed",
+                settings,
+            ),
         ],
+        "pools": pools,
         "evaluations": [
             {
                 "label": run.label_of(one),
                 "evaluation": one,
+                "trained_speeds": run.checkpoint and run.checkpoint.config.data.describe_speeds(),
                 "tasks": one.tasks_of(suite),
                 "clips": list(_clips(project, run, one, suite, settings, out)),
             }
@@ -100,7 +122,20 @@ def _clips(
         yield {"uri": file_uri(path), "task": task, "start": outcomes[0].start}
 
 
-def _saved(figure: Figure, path: Path, description: str) -> dict[str, str]:
-    with atomic_file(path) as partial:
-        figure.savefig(partial, dpi=150)
+def _open_loop_sections(project: ProjectResults) -> list[dict[str, Any]]:
+    return [
+        {
+            "label": run.label,
+            "result": result,
+            "plots": {speed: file_uri(path) for speed in result.speeds if (path := result.plot_path(speed)).is_file()},
+        }
+        for run in project.runs
+        for result in run.open_loop
+    ]
+
+
+def _saved(figure: Figure, path: Path, description: str, settings: ReportSettings) -> dict[str, str]:
+    for each in (path, *(path.with_suffix(f".{suffix}") for suffix in settings.charts)):
+        with atomic_file(each) as partial, rc_context({"pdf.fonttype": 42}):  # many venues refuse Type 3 fonts
+            figure.savefig(partial, dpi=150)
     return {"uri": file_uri(path), "description": description}

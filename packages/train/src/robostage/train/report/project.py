@@ -11,6 +11,7 @@ from robostage.train.evaluation.replay import REPLAY_FILE, REPLAYS_FOLDER, Repla
 from robostage.train.evaluation.results import DESCRIPTION_FILE, EVALUATIONS_FOLDER, Evaluation
 from robostage.train.evaluation.runs import select_runs, short_name
 from robostage.train.evaluation.settings import ReportSettings
+from robostage.train.open_loop.results import OPEN_LOOP_FOLDER, RESULT_FILE, OpenLoopResult
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Run:
     checkpoint: Checkpoint | None
     metrics: Sequence[Mapping[str, float]]
     evaluations: Sequence[Evaluation]
+    open_loop: Sequence[OpenLoopResult] = ()
 
     @property
     def stand_in(self) -> bool:
@@ -65,6 +67,7 @@ def read_project(root: Path, settings: ReportSettings) -> ProjectResults:
 
     trained = [path.parent for path in root.glob(f"checkpoints/*/*/{METRICS_FILE}")]
     evaluated = [path.parents[1] for path in root.glob(f"{EVALUATIONS_FOLDER}/*/*/*/{DESCRIPTION_FILE}")]
+    evaluated += [path.parents[1] for path in root.glob(f"{OPEN_LOOP_FOLDER}/*/*/*/{RESULT_FILE}")]
     folders = {run_folder(root, path.parent.name, path.name) for path in (*trained, *evaluated)}
     if replays and not (folders or settings.only or settings.train_config):
         return ProjectResults([], replays, notes)
@@ -77,7 +80,8 @@ def read_project(root: Path, settings: ReportSettings) -> ProjectResults:
         label = f"{short_name(name)} ({config})" if is_ambiguous else short_name(name)
         checkpoint = _newest_checkpoint(folder, notes)
         evaluations = _evaluations(root / EVALUATIONS_FOLDER / config / name, checkpoint, settings.all_steps, notes)
-        run = Run(label, config, name, checkpoint, read_metrics(folder), evaluations)
+        open_loop = _open_loop(root / OPEN_LOOP_FOLDER / config / name, checkpoint, settings.all_steps, notes)
+        run = Run(label, config, name, checkpoint, read_metrics(folder), evaluations, open_loop)
         notes += [f"{run.label_of(one)}: {caveat}" for one in evaluations for caveat in _caveats(one, checkpoint)]
         runs.append(run)
     return ProjectResults(runs, replays, notes)
@@ -105,6 +109,22 @@ def _evaluations(folder: Path, checkpoint: Checkpoint | None, all_steps: bool, n
             found.append(evaluation)
     found.sort(key=lambda one: (one.controller, one.tag, one.step))
     return found if all_steps else list({(one.controller, one.tag): one for one in found}.values())
+
+
+def _open_loop(folder: Path, checkpoint: Checkpoint | None, all_steps: bool, notes: list[str]) -> list[OpenLoopResult]:
+    found = []
+    for path in folder.glob(f"*/{RESULT_FILE}"):
+        try:
+            result = OpenLoopResult.open(path.parent)
+        except RobostageError as error:
+            notes.append(f"An open-loop result is left out. {error}")
+            continue
+        if checkpoint is not None and result.run_id != checkpoint.run_id:
+            notes.append(f"{path.parent} is left out: its run has since been overwritten by another of the same name.")
+        else:
+            found.append(result)
+    found.sort(key=lambda one: (one.dataset, one.step))
+    return found if all_steps else list({one.dataset: one for one in found}.values())
 
 
 def _caveats(evaluation: Evaluation, checkpoint: Checkpoint | None) -> list[str]:

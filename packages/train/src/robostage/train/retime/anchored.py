@@ -2,7 +2,7 @@
 
 Each source step is given a duration in retimed steps: 1/speed, or longer if it would exceed the action limit or is in
 the dwell after a gripper switch. The running sum of these durations is the clock. No retimed step may span a cut (a
-gripper switch, or the end of a dwell), and between two cuts the steps are evenly spaced on the clock.
+gripper switch, or either end of a dwell), and between two cuts the steps are evenly spaced on the clock.
 """
 
 import math
@@ -19,21 +19,23 @@ _ROUNDING = 1e-9
 class AnchoredSchedule:
     """Where the steps of one episode fall at one speed.
 
-    `effort` is each source step's largest motion as a share of the action limit, and `switches` are the steps whose
-    gripper command differs from the one before.
+    `effort` is each source step's largest motion as a share of the action limit, `switches` are the steps whose
+    copied command differs from the one before, and `grips` are those at which a dwell starts.
     """
 
-    def __init__(self, effort: np.ndarray, switches: np.ndarray, speed: float, settings: RetimeSettings) -> None:
+    def __init__(
+        self, effort: np.ndarray, switches: np.ndarray, grips: np.ndarray, speed: float, settings: RetimeSettings
+    ) -> None:
         length = len(effort)
         dwelling = np.zeros(length, dtype=bool)
         if speed > 1:
-            for switch in switches:
-                dwelling[switch : switch + settings.gripper_dwell] = True
+            for grip in grips:
+                dwelling[grip : grip + settings.gripper_dwell] = True
         shortest = np.maximum(effort, dwelling)
         durations = np.maximum(shortest, 1 / _free_speed(speed, length, int(dwelling.sum()), settings.catch_up))
 
-        # A cut at the end of each dwell keeps the dwell's steps exactly as they were recorded.
-        dwell_ends = np.flatnonzero(dwelling[:-1] & ~dwelling[1:]) + 1
+        # A cut at both ends of a dwell keeps its steps exactly as they were recorded.
+        dwell_ends = np.flatnonzero(dwelling[:-1] != dwelling[1:]) + 1
         self._cuts: list[int] = sorted({0, *switches.tolist(), *dwell_ends.tolist(), length})
         self._clock = np.concatenate([[0.0], np.cumsum(durations)])
         self._frames = np.arange(length + 1, dtype=np.float64)

@@ -1,5 +1,6 @@
 """Resamples an episode's actions at the source times that a scheme (`anchored` or `blocks`) chooses."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,14 +8,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robostage.core.errors import DatasetError, SettingsError
+from robostage.train.retime import rotations
 from robostage.train.retime.anchored import AnchoredSchedule
 from robostage.train.retime.blocks import BlocksSchedule, find_cuts, zero_still_motion
-from robostage.train.retime.settings import RetimeSettings, check_speed
+from robostage.train.retime.grippers import grip_changes, gripper_part
+from robostage.train.retime.settings import ActionPart, RetimeSettings, check_speed
 
 type Seed = np.random.Generator | int
 
 _ROUNDING = 1e-9
-_MAX_CACHED_SPEEDS = 32
+_MAX_CACHED_SPEEDS = 10  # a set of speeds fits, and a continuous range wastes little
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,28 +48,31 @@ class Retimer:
         self.settings = settings = settings or RetimeSettings()
         self._source = source = _checked(actions)
         self.length, width = source.shape
-        self._is_gripper = is_gripper = _gripper_mask(settings.gripper_columns, width)
-        self._absolute = settings.action_space == "absolute"
-
         values = source.astype(np.float64)
-        jumps = np.abs(np.diff(values[:, is_gripper], axis=0)) > settings.switch_threshold
-        self._switches = np.flatnonzero(jumps.any(axis=1)) + 1
+        parts = _checked_parts(settings.parts, width) if settings.parts else _plain_parts(values, settings)
+        self._is_delta = _mask(parts, width, "delta")
+        self._is_copied = _mask(parts, width, "binary_gripper", "flag")
+        self._rotations = [part for part in parts if part.is_rotation]
+        self._switches, self._grips = _events(values, parts, settings.raw_threshold)
+
         # Target i is reached at time i + 1. The pose before the first target is unknown, and taken to be that target.
-        motion = np.diff(values, axis=0, prepend=values[:1]) if self._absolute else values
+        earlier = np.concatenate([values[:1], values[:-1]])
+        motion = np.where(self._is_delta, values, values - earlier)
+        for part in self._rotations:
+            motion[:, part.columns] = _turns(part, earlier[:, part.columns], values[:, part.columns])
+        moves = ~(self._is_copied | _mask(parts, width, "gripper"))
         if settings.scheme == "blocks":
-            cleaned = zero_still_motion(motion[:, ~is_gripper])
-            self._cuts = find_cuts(cleaned, self._switches)
-            if not self._absolute:
-                motion[:, ~is_gripper] = cleaned
+            motion[:, moves] = zero_still_motion(motion[:, moves])
+            self._cuts = find_cuts(motion[:, moves], self._switches)
 
         # The limit in the actions' own precision, so that a source step exactly at the limit is within it.
         limited = settings.scheme == "anchored" and settings.action_limit is not None
         self._limit = float(source.dtype.type(settings.action_limit)) if limited else None
-        self._effort = np.abs(motion[:, ~is_gripper]).max(axis=1, initial=0) / (self._limit or np.inf)
+        self._effort = np.abs(motion[:, moves]).max(axis=1, initial=0) / (self._limit or np.inf)
         self._unchanged_at_1x = settings.scheme == "anchored" and self._effort.max() <= 1
 
-        origin = values[:1] if self._absolute else np.zeros((1, width))
-        self._path = np.concatenate([origin, values if self._absolute else np.cumsum(motion, axis=0)])
+        origin = np.where(self._is_delta, 0.0, values[:1])
+        self._path = np.concatenate([origin, np.where(self._is_delta, np.cumsum(motion, axis=0), values)])
         self._schedules: dict[float, AnchoredSchedule | BlocksSchedule] = {}
 
     def episode(self, speed: float, rng: Seed = 0) -> Retimed:
@@ -108,20 +114,24 @@ class Retimer:
             if self.settings.scheme == "blocks":
                 schedule = BlocksSchedule(self._cuts, speed)
             else:
-                schedule = AnchoredSchedule(self._effort, self._switches, speed, self.settings)
+                schedule = AnchoredSchedule(self._effort, self._switches, self._grips, speed, self.settings)
             if len(self._schedules) < _MAX_CACHED_SPEEDS:
                 self._schedules[speed] = schedule
         return schedule
 
     def _actions_between(self, times: np.ndarray) -> np.ndarray:
         frames = np.minimum((times + _ROUNDING).astype(np.intp), self.length - 1)
-        before = self._path.take(frames, axis=0)
-        poses = before + (self._path.take(frames + 1, axis=0) - before) * (times - frames)[:, None]
-        motion = poses[1:] if self._absolute else poses[1:] - poses[:-1]
-        if self._limit is not None and not self._absolute:
-            motion = np.minimum(np.maximum(motion, -self._limit), self._limit)  # removes rounding error, nothing more
-        actions = motion.astype(self._source.dtype)
-        np.copyto(actions, self._source.take(frames[:-1], axis=0), where=self._is_gripper)
+        before, after, share = self._path.take(frames, axis=0), self._path.take(frames + 1, axis=0), times - frames
+        poses = before + (after - before) * share[:, None]
+        if self._rotations and len(rows := np.flatnonzero((share > _ROUNDING) & (share < 1 - _ROUNDING))):
+            for part in self._rotations:
+                own = np.ix_(rows, part.columns)
+                poses[own] = rotations.between(part, before[own], after[own], share[rows])
+        deltas = poses[1:] - poses[:-1]
+        if self._limit is not None:
+            deltas = np.minimum(np.maximum(deltas, -self._limit), self._limit)  # removes rounding error, nothing more
+        actions = np.where(self._is_delta, deltas, poses[1:]).astype(self._source.dtype)
+        np.copyto(actions, self._source.take(frames[:-1], axis=0), where=self._is_copied)
         return actions
 
 
@@ -167,13 +177,66 @@ def _checked(actions: ArrayLike) -> np.ndarray:
     return values.astype(values.dtype if values.dtype.kind == "f" else np.float64)
 
 
-def _gripper_mask(columns: tuple[int, ...], width: int) -> np.ndarray:
-    mask = np.zeros(width, dtype=bool)
-    for column in columns:
+def _plain_parts(values: np.ndarray, settings: RetimeSettings) -> list[ActionPart]:
+    """The parts that the action space and the gripper columns imply, with what this episode's numbers add."""
+    width = values.shape[1]
+    for column in settings.gripper_columns:
         if not -width <= column < width:
             raise SettingsError(
                 f"Gripper column {column} is outside actions that have {width} columns.",
                 f"Name columns from 0 to {width - 1}, or none.",
             )
-        mask[column] = True
+    examined, absolute = settings.raw_threshold is None, settings.action_space == "absolute"
+    kind = None if examined else "binary_gripper"
+    parts = [gripper_part("gripper", values, (column % width,), kind) for column in settings.gripper_columns]
+
+    def rest() -> tuple[int, ...]:
+        return tuple(column for column in range(width) if all(column not in part.columns for part in parts))
+
+    if absolute and examined:
+        parts += rotations.find_rotations(values, rest())
+        parts += rotations.find_wrapping_angles(values, rest())
+    return [*parts, ActionPart("motion", "target" if absolute else "delta", rest())] if rest() else parts
+
+
+def _checked_parts(parts: Sequence[ActionPart], width: int) -> Sequence[ActionPart]:
+    if (columns := sorted(column for part in parts for column in part.columns)) != list(range(width)):
+        raise SettingsError(
+            f"The parts have the columns {columns}, and the actions have {width}.",
+            f"Put each column from 0 to {width - 1} in exactly one part.",
+        )
+    return parts
+
+
+def _mask(parts: Sequence[ActionPart], width: int, *kinds: str) -> np.ndarray:
+    mask = np.zeros(width, dtype=bool)
+    mask[[column for part in parts if part.kind in kinds for column in part.columns]] = True
     return mask
+
+
+def _events(values: np.ndarray, parts: Sequence[ActionPart], threshold: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """The steps at which a copied command changes, and those at which a gripper opens or closes."""
+    switches, grips = np.zeros((2, len(values)), dtype=bool)
+    for part in parts:
+        if part.kind == "flag" or (part.kind == "binary_gripper" and threshold is not None):
+            steps = (
+                np.flatnonzero((np.abs(np.diff(values[:, part.columns], axis=0)) > (threshold or 0)).any(axis=1)) + 1
+            )
+        elif part.is_gripper:
+            steps = grip_changes(values, part)
+        else:
+            continue
+        switches[steps] |= part.kind != "gripper"
+        grips[steps] |= part.is_gripper
+    return np.flatnonzero(switches), np.flatnonzero(grips)
+
+
+def _turns(part: ActionPart, earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
+    try:
+        with np.errstate(invalid="raise", divide="raise"):
+            return rotations.distances(part, earlier, later)
+    except (ValueError, FloatingPointError) as error:
+        raise DatasetError(
+            f"The action's columns {list(part.columns)} are described as a {part.kind}, and some steps hold none.",
+            "Correct the description of that part, or leave out the episodes in which it is all zeros.",
+        ) from error

@@ -1,5 +1,7 @@
 """What retiming needs to know about the actions and the robot."""
 
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -8,11 +10,17 @@ from robostage.core.settings import Settings, setting
 
 type Scheme = Literal["anchored", "blocks"]
 type ActionSpace = Literal["delta", "absolute"]
+type PartKind = Literal[
+    "delta", "target", "angle", "axis_angle", "euler", "quaternion", "rotation_6d", "gripper", "binary_gripper", "flag"
+]
+
+ROTATION_WIDTHS = {"axis_angle": 3, "euler": 3, "quaternion": 4, "rotation_6d": 6}
 
 SLOWEST, FASTEST = 0.05, 20.0
 STOCK_ACTION_LIMIT = 1.0
 RECOMMENDED_DWELL = 8  # steps for the Panda's fingers to close fully, as they must on a thin object
 RECOMMENDED_CATCH_UP = 0.15  # makes up the dwell's lost time at 2x; in replay, more only added failures
+_USUAL_THRESHOLD = 0.5
 
 
 def check_speed(speed: float) -> float:
@@ -26,16 +34,66 @@ def check_speed(speed: float) -> float:
 
 
 @dataclass(frozen=True)
+class ActionPart(Settings):
+    """Some columns of an action that mean one thing, such as an arm's joint targets or a hand's fingers."""
+
+    name: str
+    kind: PartKind
+    columns: tuple[int, ...] = setting(at_least=0)
+    degrees: bool = False
+    axes: str = "xyz"  # of Euler angles, as scipy spells them: lower case for fixed axes, upper case for moving ones
+    # A gripper's range in each column, over the whole dataset. Without it, each episode's own is used.
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        width = ROTATION_WIDTHS.get(self.kind, len(self.columns) or 1)
+        self.require("columns", len(set(self.columns)) == len(self.columns) == width, f"{width} for a {self.kind}")
+        is_sequence = re.fullmatch(r"(?!.*(.)\1)([xyz]{3}|[XYZ]{3})", self.axes) is not None
+        self.require("axes", is_sequence, "three axes, such as xyz or ZYX")
+        self.require("degrees", not self.degrees or self.kind in ("angle", "axis_angle", "euler"), "only for angles")
+        self.require("high", len(self.low) == len(self.high) in (0, width), "like low, one number for each column")
+
+    @property
+    def is_rotation(self) -> bool:
+        return self.kind == "angle" or self.kind in ROTATION_WIDTHS
+
+    @property
+    def is_gripper(self) -> bool:
+        return self.kind in ("gripper", "binary_gripper")
+
+
+def as_parts(parts: Iterable[ActionPart | Mapping[str, Any]]) -> tuple[ActionPart, ...]:
+    return tuple(part if isinstance(part, ActionPart) else ActionPart.from_dict(part) for part in parts)
+
+
+@dataclass(frozen=True)
 class RetimeSettings(Settings):
     """How to retime. The defaults suit deltas with the gripper last, and know of no physical limit."""
 
     scheme: Scheme = "anchored"  # `blocks` ignores the limit, the dwell and the catch-up
     action_space: ActionSpace = "delta"  # whether the motion columns are changes of pose or targets
-    gripper_columns: tuple[int, ...] = (-1,)  # copied and never blended; negative numbers count from the end
+    gripper_columns: tuple[int, ...] = (-1,)  # negative numbers count from the end
     action_limit: float | None = setting(None, "The most a step may move; retiming slows to obey it.", above=0)
     gripper_dwell: int = setting(0, "Source steps after a gripper switch that go no faster than 1x.", at_least=0)
     catch_up: float = setting(0.0, "How much other motion may speed up to offset the dwell: 0.25 is 25%.", at_least=0)
-    switch_threshold: float = setting(0.5, at_least=0)  # a larger change of a gripper column in one step is a switch
+    switch_threshold: float = setting(_USUAL_THRESHOLD, at_least=0)  # see `raw_threshold`
+    parts: tuple[ActionPart, ...] | None = None  # every column's meaning, in place of the space and the grippers
+    raw_switches: bool = False  # retime as release 0.1 did, whatever the threshold
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.parts is not None:
+            object.__setattr__(self, "parts", as_parts(self.parts))
+
+    @property
+    def raw_threshold(self) -> float | None:
+        """A `switch_threshold` that was chosen, in the gripper's own unit. The numbers are then not examined.
+
+        Grippers are copied, any larger change of one in a step is a switch, and rotations count as plain targets.
+        """
+        return self.switch_threshold if self.raw_switches or self.switch_threshold != _USUAL_THRESHOLD else None
 
     @classmethod
     def for_controller(cls, controller: str, **changes: Any) -> Self:
@@ -43,9 +101,8 @@ class RetimeSettings(Settings):
         limits = {"stock": STOCK_ACTION_LIMIT, "widened": None}
         if controller not in limits:
             raise SettingsError(f"There is no controller {controller!r}.", choices_hint(controller, limits))
-        recommended = cls(
-            action_limit=limits[controller], gripper_dwell=RECOMMENDED_DWELL, catch_up=RECOMMENDED_CATCH_UP
-        )
+        limit = None if changes.get("action_space") == "absolute" else limits[controller]  # it bounds deltas
+        recommended = cls(action_limit=limit, gripper_dwell=RECOMMENDED_DWELL, catch_up=RECOMMENDED_CATCH_UP)
         return recommended.updated(changes)
 
     def describe(self) -> str:

@@ -11,7 +11,7 @@ from robostage.core.errors import SettingsError
 from robostage.core.fingerprints import bytes_fingerprint, to_jsonable
 from robostage.train.checkpoint import TOKENIZER_FOLDER, Checkpoint, run_folder, saved_steps
 from robostage.train.configs import CONFIG_NAMES, TrainConfig, get_config
-from robostage.train.data import DataConfig, Demonstrations, Loader, Statistics, Transforms
+from robostage.train.data import Demonstrations, Loader, Statistics, Transforms
 from robostage.train.model import BaseWeights, check_base_weights
 from robostage.train.objectives import objective_class
 from robostage.train.objectives.base import Objective
@@ -64,6 +64,7 @@ class Inputs:
             f"Data: {self.demos.describe()}",
             f"Episodes held out: {len(split.held_out)}. Speed integration: {config.model.speed_integration}. "
             f"State input: {'on' if config.model.state_input else 'off'}.",
+            *([f"Speed of the retimed data: {self.loader.data_speeds.describe()}"] if config.data.retimes else []),
             _describe_warmup(config),
             *(f"Warning: {warning}" for warning in self.loader.warnings),
         ]
@@ -84,7 +85,7 @@ class Inputs:
 
 
 def _preset_warmup(config: TrainConfig) -> int | None:
-    return get_config(config.name).lr_schedule.warmup_steps if config.name in CONFIG_NAMES else None
+    return get_config(config.preset_name).lr_schedule.warmup_steps if config.preset_name in CONFIG_NAMES else None
 
 
 def _describe_warmup(config: TrainConfig) -> str:
@@ -103,15 +104,6 @@ def _fitted_warmup(config: TrainConfig, options: RunOptions, recorded: TrainConf
     fitted = min(schedule.warmup_steps, config.num_train_steps // _WARMUP_PARTS)
     steps = recorded.lr_schedule.warmup_steps if recorded else fitted
     return replace(config, lr_schedule=replace(schedule, warmup_steps=steps))
-
-
-def _with_recorded_conventions(demos: Demonstrations, asked: DataConfig, recorded: DataConfig) -> Demonstrations:
-    """What the user left to be worked out from the data stays as the run recorded it, even if that was "unknown"."""
-    names = [name for name in ("action_space", "gripper_columns") if getattr(asked, name) is None]
-    changes = {name: getattr(recorded, name) for name in names}
-    if asked.action_space is None and recorded.action_space is None:
-        changes["action_limit"] = asked.action_limit
-    return replace(demos, config=replace(demos.config, **changes))
 
 
 def training_device(config: TrainConfig, options: RunOptions) -> str:
@@ -137,8 +129,6 @@ def check_batch(config: TrainConfig, processes: int) -> None:
 def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations, statistics: Statistics) -> Inputs:
     run_dir = run_folder(options.project_root, config.name, options.exp_name)
     saved = Checkpoint.open(run_dir) if not options.overwrite and saved_steps(run_dir) else None
-    if saved is not None and config.data.speeds == saved.config.data.speeds:
-        demos = _with_recorded_conventions(demos, config.data, saved.config.data)
     config = _fitted_warmup(replace(config, data=demos.config), options, saved.config if saved else None)
     base = _base_weights(config, options, run_dir, resumable=saved is not None)
     nearby = [saved.tokenizer_path] if saved else []

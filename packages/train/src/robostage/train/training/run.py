@@ -27,6 +27,7 @@ from robostage.train.training.metrics import Metrics
 from robostage.train.training.options import RunOptions
 from robostage.train.training.preflight import Inputs, check_batch, check_inputs, training_device
 from robostage.train.training.ranks import Ranks, joined_ranks
+from robostage.train.training.recorded import as_recorded
 from robostage.train.training.result import RunResult
 from robostage.train.training.run_folder import Claim, claim_folder
 from robostage.train.training.saver import Saver, require_space, space_for_run
@@ -83,6 +84,7 @@ def _train_steps(inputs: Inputs, options: RunOptions, ranks: Ranks, claim: Claim
 def _open_inputs(config: TrainConfig, options: RunOptions, ranks: Ranks) -> tuple[Inputs, Path | None]:
     """The inputs, and where their statistics have yet to be written. A launch that is refused must replace none."""
     ranks.on_all(lambda: check_batch(config, ranks.world_size))
+    config = ranks.on_rank_0(functools.partial(as_recorded, config, options))
     demos = ranks.on_all(lambda: Demonstrations.open(config.data))
     path = statistics_path(options.project_root, config.name, demos.config)
     stored = ranks.on_rank_0(lambda: usable_statistics(demos, path))

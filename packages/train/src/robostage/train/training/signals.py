@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+PARENT_VARIABLE = (
+    "ROBOSTAGE_PARENT"  # the id of a process whose end, however it comes, stops the torchrun that it started
+)
 
 
 @dataclass

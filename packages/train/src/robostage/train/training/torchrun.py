@@ -11,6 +11,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from typing import NoReturn
 
@@ -21,7 +22,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
 from robostage.core.progress import say
-from robostage.train.training.signals import STOP_SIGNALS
+from robostage.train.training.signals import PARENT_VARIABLE, STOP_SIGNALS
 
 _DEFAULT_SAVE_SECONDS = 900
 _POLL_SECONDS = 0.1
@@ -43,6 +44,13 @@ def _stop_once_saved(seconds: int, number: int, frame: object) -> NoReturn:
     raise SignalException(f"Stopped by signal {number}", signal.Signals(number))
 
 
+def _stop_without(parent: int) -> None:
+    """A sweep that is killed can pass on no signal, and its training would otherwise run on unseen."""
+    while os.getppid() == parent:
+        time.sleep(_POLL_SECONDS)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def main() -> int:
     seconds = os.environ.get("ROBOSTAGE_SAVE_SECONDS") or str(_DEFAULT_SAVE_SECONDS)
     if not seconds.isdecimal():
@@ -50,6 +58,8 @@ def main() -> int:
         return 2
     for number in STOP_SIGNALS:
         signal.signal(number, functools.partial(_stop_once_saved, int(seconds)))
+    if parent := os.environ.pop(PARENT_VARIABLE, None):
+        threading.Thread(target=_stop_without, args=(int(parent),), daemon=True).start()
     # The workers say what went wrong. torchrun's account of the same event is pages of traceback.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     try:

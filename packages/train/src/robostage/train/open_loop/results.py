@@ -1,0 +1,83 @@
+"""The saved result of an open-loop evaluation: open_loop/<config>/<run name>/<step>/open_loop.json, and its plots."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from robostage.core.errors import DatasetError
+from robostage.core.files import read_json, write_json
+from robostage.core.outputs import check_version
+
+OPEN_LOOP_FOLDER, RESULT_FILE = "open_loop", "open_loop.json"
+ALL_PARTS = "all"
+HEADER = ("Speed", "Part", "Policy's error", "Baseline's error", "Policy is")
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class PartError:
+    """The mean absolute error over the steps of all chunks, in the data's units. A rotation's is an angle."""
+
+    speed: float
+    part: str
+    error: float
+    baseline_error: float
+
+    @property
+    def gain(self) -> float | None:
+        """The share of the baseline's error that the policy removes. Below 0, the policy is worse."""
+        return 1 - self.error / self.baseline_error if self.baseline_error else None
+
+    def cells(self) -> tuple[str, ...]:
+        gain = self.gain
+        verdict = "-" if gain is None else f"{abs(gain):.0%} {'better' if gain >= 0 else 'worse'}"
+        return f"{self.speed:g}x", self.part, f"{self.error:.3g}", f"{self.baseline_error:.3g}", verdict
+
+
+@dataclass(frozen=True)
+class OpenLoopResult:
+    path: Path  # its folder
+    run_id: str
+    step: int
+    stand_in: bool
+    dataset: str
+    episodes: Sequence[int]
+    chunks: int
+    horizon: int
+    seed: int
+    errors: Sequence[PartError]
+
+    @classmethod
+    def open(cls, path: str | Path) -> Self:
+        file = Path(path) / RESULT_FILE
+        content = read_json(file)
+        check_version(file, content.pop("format_version", None) if isinstance(content, dict) else None, _FORMAT_VERSION)
+        try:
+            return cls(Path(path), **content | {"errors": [PartError(**row) for row in content["errors"]]})
+        except (KeyError, TypeError) as error:
+            raise DatasetError(f"{file} is damaged ({error!r}).", "Run `robostage train open-loop` again.") from error
+
+    def save(self) -> None:
+        content = {name: value for name, value in dataclasses.asdict(self).items() if name != "path"}
+        write_json(self.path / RESULT_FILE, {"format_version": _FORMAT_VERSION, **content})
+
+    @property
+    def speeds(self) -> list[float]:
+        return sorted({row.speed for row in self.errors})
+
+    def plot_path(self, speed: float) -> Path:
+        return self.path / f"{speed:g}x.png"
+
+    def conditions(self) -> str:
+        return (
+            f"{self.chunks} chunks of {self.horizon} steps at each speed, from {len(self.episodes)} episodes of "
+            f"{self.dataset} that were not trained on"
+        )
+
+    def table(self) -> str:
+        rows = [HEADER, *(row.cells() for row in self.errors)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  " + "  ".join(map(str.rjust, row, widths)) for row in rows)

@@ -1,0 +1,23 @@
+"""What an open-loop evaluation is asked to do."""
+
+from dataclasses import dataclass
+
+from robostage.core.settings import Settings, setting
+from robostage.train.retime.settings import FASTEST, SLOWEST, ActionSpace
+
+
+@dataclass(frozen=True)
+class OpenLoopSettings(Settings):
+    speeds: tuple[float, ...] | None = setting(
+        None, "The speeds to command.", at_least=SLOWEST, at_most=FASTEST, shown_default="the run's eval speeds"
+    )
+    chunks: int = setting(256, "Evenly spread frames to predict from, at each speed.", at_least=1, at_most=100_000)
+    seed: int = setting(7, "Decides the policy's noise.", at_least=0)
+    repo_id: str | None = setting(None, "Where the training dataset is now, if it has moved.")
+    test_repo_id: str | None = setting(None, "Another dataset of the same robot, all of whose episodes are used.")
+    action_space: ActionSpace | None = setting(None, "For the baseline, if training did not need to know it.")
+    device: str = setting("auto", "Where the policy runs: auto, cpu, cuda or cuda:<number>.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("repo_id", None in (self.repo_id, self.test_repo_id), "left out beside --test-repo-id")
