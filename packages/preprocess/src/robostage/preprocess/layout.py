@@ -1,8 +1,10 @@
 """Ctrl-World's dataset format: where each file lies, and what its loader takes for granted."""
 
 import io
+import itertools
 import pickle
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ LATENT_SHAPE = (4, 24, 40)
 FUTURE_FRAMES = 4
 JOINT_ROWS_PER_FRAME = 3  # fixed in the code of Ctrl-World's loader, whatever its `down_sample`
 MIN_VAL_SAMPLES = 20
+_ROLLOUT_EPISODES = 3
 
 POSE = "observation.state.cartesian_position"
 GRIPPER = "observation.state.gripper_position"
@@ -99,8 +102,9 @@ def make_annotation(
         GRIPPER: poses[:, 6].tolist(),
         JOINT_POSITION: repeat_rows(angles, JOINT_ROWS_PER_FRAME).tolist(),
     }
-    if joints is not None:
-        annotation["joints"] = np.column_stack([joints, states[:, 6]]).tolist()
+    # The replay script, which is what the videos are for, requires this key and uses none of its values.
+    if joints is not None or videos:
+        annotation["joints"] = np.column_stack([angles, states[:, 6]]).tolist()
     return annotation
 
 
@@ -159,3 +163,17 @@ def config_lines(root: Path, meta_dir: Path, cfg: str, down_sample: int) -> list
         "down_sample": down_sample,
     }
     return [f"{key} = {value!r}" for key, value in values.items()]
+
+
+def rollout_lines(root: Path, statistics: Path, val_ids: Iterable[str]) -> list[str]:
+    """The assignments for its rollout scripts, which read only `val`. `__post_init__` overwrites any made elsewhere."""
+    ids = list(itertools.islice(val_ids, _ROLLOUT_EPISODES))
+    values = {
+        "val_dataset_dir": str(root),
+        "val_id": ids,
+        "start_idx": [0] * len(ids),
+        # The scripts zip this with the ids, so its length matters even to those that read the text elsewhere.
+        "instruction": [Entry(root, "val", one).read_annotation()["texts"][0] for one in ids],
+        "data_stat_path": str(statistics),
+    }
+    return [f"self.{key} = {value!r}" for key, value in values.items()] if ids else []

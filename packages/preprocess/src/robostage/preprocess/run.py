@@ -20,16 +20,19 @@ from robostage.preprocess.encoding.vae import STAND_IN_NOTICE, Vae, load_vae
 from robostage.preprocess.layout import (
     MIN_VAL_SAMPLES,
     VIEWS,
+    Entry,
     annotated_entries,
     config_lines,
     read_latents,
+    rollout_lines,
     started_entries,
 )
 from robostage.preprocess.reading.mapping import describe_mapping
 from robostage.preprocess.reading.suites import Job, find_suites, open_suites, plan_jobs, share_jobs, split_id
 from robostage.preprocess.settings import LIBERO_SUITES, PreprocessSettings
 from robostage.preprocess.writing.manifest import Manifest, manifest_path, next_manifest, read_manifest, write_manifest
-from robostage.preprocess.writing.meta import meta_folder, write_meta
+from robostage.preprocess.writing.meta import STATISTICS, meta_folder, write_meta
+from robostage.preprocess.writing.upgrade import has_source_frame_poses, move_poses_to_the_flange
 
 _SECONDS_TO_SEE_A_FILE = 90  # network file systems may cache a folder's listing for a minute
 _MAX_CPU_BATCH = 4  # a larger batch is no faster on a CPU, where running out of memory kills the process
@@ -50,6 +53,7 @@ class Summary:
     config: tuple[str, ...]  # lines for Ctrl-World's config.py
     notes: tuple[str, ...]
     failures: tuple[str, ...]
+    rollout_config: tuple[str, ...] = ()  # lines for the end of its `__post_init__`
 
     def __str__(self) -> str:
         splits = " and ".join(f"{self.episodes[s]} {s} episodes ({self.samples[s]} samples)" for s in self.episodes)
@@ -60,6 +64,9 @@ class Summary:
             "In Ctrl-World's config.py, set:",
             *(f"    {line}" for line in self.config),
         ]
+        if self.rollout_config:
+            lines.append("For its rollout scripts, which need --videos, end its __post_init__ with:")
+            lines += [f"    {line}" for line in self.rollout_config]
         return "\n".join(lines)
 
 
@@ -146,6 +153,8 @@ def _begin(
         remove_partials(folder)
     for leftover in root.glob(".partial-*.json"):
         leftover.unlink()
+    if has_source_frame_poses(saved) and settings.preset:
+        move_poses_to_the_flange(root, manifest)
     write_manifest(root, manifest)
     say(f"Encoding with {STAND_IN_NOTICE}." if vae.stand_in else f"Encoding with the VAE of {vae.name}.")
     if context.device.type == "cpu" and not vae.stand_in:
@@ -212,6 +221,17 @@ def _finish(
         notes.append("there is no train episode, so there is no stat.json, and Ctrl-World cannot load the dataset yet.")
     if samples["val"] < MIN_VAL_SAMPLES:
         notes.append(f"Ctrl-World's validation needs {MIN_VAL_SAMPLES} val samples, and there are {samples['val']}.")
+    recipes = {name: record["recipe"] for name, record in manifest["suites"].items()}
+    if unmoved := [name for name, recipe in recipes.items() if recipe.get("flange") is False]:
+        notes.append(
+            f"the poses of {', '.join(unmoved)} stay in the source's frame, not DROID's: it has no joints that move "
+            "its hand as a Panda's would. Ctrl-World's released checkpoint needs fine-tuning on them."
+        )
+    if settings.videos and (jointless := [name for name, recipe in recipes.items() if not recipe["joints_column"]]):
+        notes.append(
+            f"the joints of {', '.join(jointless)} are zeros, which serve a replay but not a policy's rollout."
+        )
+    val_ids = sorted(listing.samples["val"], key=lambda one: not Entry(root, "val", one).video_path(0).exists())
     return Summary(
         output_dir=root,
         written=sum(len(outcomes.written) for outcomes in ranks),
@@ -222,6 +242,7 @@ def _finish(
         config=tuple(config_lines(root, meta.parent, root.name, settings.rows_per_frame)),
         notes=tuple(notes),
         failures=tuple(failures),
+        rollout_config=tuple(rollout_lines(root, meta / STATISTICS, val_ids if samples["train"] else [])),
     )
 
 

@@ -18,6 +18,7 @@ from robostage.preprocess.encoding.vae import STAND_IN_NOTICE
 from robostage.preprocess.layout import MIN_VAL_SAMPLES, SPLITS, Entry, annotated_entries, config_lines
 from robostage.preprocess.writing.manifest import Manifest, manifest_path, read_manifest
 from robostage.preprocess.writing.meta import STATISTICS, sample_list_path, state_percentiles
+from robostage.preprocess.writing.upgrade import has_source_frame_poses
 
 _EPISODES_TO_POLL = 25
 _MAX_THREADS = 8
@@ -117,6 +118,9 @@ def verify(
     exact = manifest is not None and cfg == root.name and not any(finding.fatal for finding in findings)
     findings += _check_statistics(meta / root.name / STATISTICS, training, exact=exact)
     findings += _check_manifest(root, manifest) if manifest else []
+    if has_source_frame_poses(manifest):
+        detail = "The poses are in the source's frame, not DROID's. A rerun of preprocess mends them, with no encoding."
+        findings.append(Finding("preset", detail, fatal=False))
     return Verdict(root, len(checked), frames, samples, tuple(findings), tuple(config_lines(root, meta, cfg, rows)))
 
 

@@ -188,6 +188,9 @@ def _check_alignment(
 
 def _check_rollout_inputs(entry: Entry, annotation: dict[str, Any], frames: int, result: EpisodeCheck) -> None:
     """Training reads neither joints nor videos, so they may be absent. If they are there, they must be right."""
+    if annotation.get("videos") and "joints" not in annotation:
+        detail = f"{entry.annotation} has no 'joints', which the replay script reads. A rerun of preprocess adds them."
+        result.findings.append(Finding("rollout inputs", detail, fatal=False))
     try:
         if "joints" in annotation and len(finite_rows(annotation, "joints", (8,), entry.annotation)) != frames:
             raise DatasetError(

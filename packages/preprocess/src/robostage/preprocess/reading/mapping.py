@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.roles import choose_cameras, choose_column, find_column
 from robostage.preprocess.layout import CAMERA_VIEWS
 from robostage.preprocess.reading.geometry import HEIGHT, WIDTH, fit_frame
+from robostage.preprocess.reading.panda import moves_like_a_panda, with_flange_poses
 from robostage.preprocess.reading.states import (
     PANDA_GRIPPER_RANGE,
     STATE_WIDTH,
@@ -21,6 +22,7 @@ from robostage.preprocess.reading.states import (
 from robostage.preprocess.settings import DROID_FPS, Fit, PreprocessSettings, Rotation
 
 _JOINTS = 7
+_EPISODES_TO_TRY = 5
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class SourceMapping:
     instruction: str
     frame_stride: int
     fit: Fit
+    flange: bool | None = None  # under --preset droid, whether poses come from the joints of a Panda
 
     @property
     def views(self) -> dict[int, str]:
@@ -51,7 +54,17 @@ class SourceMapping:
         """(N, 7), for the frames that are kept."""
         raw = _finite(self.raw_state(episode), episode, " + ".join(self.state_column))
         states = ctrl_world_states(raw, self.rotation)[:: self.frame_stride]
-        return states if self.gripper_range is None else droid_states(states, self.rotation, self.gripper_range)
+        if self.gripper_range is None:
+            return states
+        states = droid_states(states, self.rotation, self.gripper_range)
+        if not self.flange or (joints := self.joints(episode)) is None:
+            return states
+        if not moves_like_a_panda(states, joints):
+            raise DatasetError(
+                f"In {episode}, the joints in {self.joints_column!r} do not put a Panda's hand where the state has it.",
+                "Repair that episode in the source.",
+            )
+        return with_flange_poses(states, joints)
 
     def joints(self, episode: Episode) -> np.ndarray | None:
         if self.joints_column is None:
@@ -91,7 +104,7 @@ def choose_mapping(source: EpisodeSource, settings: PreprocessSettings, fps: flo
             f"{state}, and --preset droid cannot tell what they mean.",
             "Give --rotation and --gripper-range OPEN CLOSED.",
         )
-    return SourceMapping(
+    mapping = SourceMapping(
         cameras=cameras,
         state_column=tuple(columns),
         state_dims=settings.state_dims,
@@ -102,6 +115,19 @@ def choose_mapping(source: EpisodeSource, settings: PreprocessSettings, fps: flo
         frame_stride=settings.frame_stride or (_droid_stride(source, fps) if settings.preset else 1),
         fit=settings.fit,
     )
+    return replace(mapping, flange=_is_panda(mapping, source)) if settings.preset else mapping
+
+
+def _is_panda(mapping: SourceMapping, source: EpisodeSource) -> bool:
+    """Judged by the first readable episode. With none, each later one is checked as it is converted."""
+    for position in range(min(len(source), _EPISODES_TO_TRY)):
+        try:
+            episode = source[position]
+            joints = mapping.joints(episode)
+            return joints is not None and moves_like_a_panda(mapping.states(episode), joints)
+        except DatasetError:
+            continue
+    return mapping.joints_column is not None
 
 
 def describe_mapping(mapping: SourceMapping, source: EpisodeSource) -> str:
@@ -118,6 +144,7 @@ def describe_mapping(mapping: SourceMapping, source: EpisodeSource) -> str:
     views = ", ".join(f"view {view} {camera}" for view, camera in sorted(mapping.views.items()))
     stride = f"; one frame in {mapping.frame_stride}" if mapping.frame_stride > 1 else ""
     joints = f"joints {mapping.joints_column}" if mapping.joints_column else "no joints"
+    joints += ", which give DROID's poses of a Panda's flange" if mapping.flange else ""
     return f"{views}; state {' + '.join(mapping.state_column)} ({meaning}); {joints}{stride}"
 
 

@@ -19,7 +19,7 @@ type Manifest = dict[str, Any]
 
 _NAME = "manifest.json"
 _FORMAT = "robostage-ctrl-world"
-_VERSION = 1
+_VERSION = 2  # differs from 1 only under --preset droid, whose poses it has in DROID's frame
 _KEYS = {"settings": dict, "suites": dict, "svd_path": str, "stand_in": bool, "finished": bool, "failures": list}
 
 
@@ -71,6 +71,8 @@ def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Va
         changed = {name for name in shared if before.get(name) != shared[name]}  # named once, not for every suite
         for suite in suites:
             mapping = {name: value for name, value in to_jsonable(suite.mapping).items() if name not in changed}
+            if saved["version"] == 1:  # which has no such record, and is mended
+                del mapping["flange"]
             earlier = used.get(suite.name) or mapping | _cameras_in_use(suite, used)
             before[f"suite {suite.name}"] = {name: earlier.get(name) for name in mapping}
             now[f"suite {suite.name}"] = mapping
@@ -81,7 +83,7 @@ def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Va
     meta_dir = str(settings.meta_dir) if settings.meta_dir else saved and saved.get("meta_dir")
     return {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": _VERSION if settings.preset else 1,
         "svd_path": vae.name,
         "stand_in": vae.stand_in,
         "settings": shared,
