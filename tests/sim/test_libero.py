@@ -8,7 +8,10 @@ import pytest
 from robostage.core import open_dataset
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.sim import expand_tasks, get_task, make_env, recorded_start
-from robostage.sim.envs.libero import load_problem
+from robostage.sim.envs.libero import ignore_colour_spaces, load_problem
+from robostage.sim.rendering import Renderer
+from robostage.sim.runtime import mujoco
+from robostage.sim.tasks import libero_folder
 
 pytest.importorskip("libero")
 TASK = "libero_10:2"
@@ -36,7 +39,6 @@ def put_at(stock, start):
         body.pos, body.quat = pose[:3], pose[3:]
     stock.sim.set_state_from_flattened(np.array(start.state))
     stock.sim.forward()
-    stock.robots[0].controller.new_update = True
     for _ in range(start.settle_steps):
         stock.step(WAIT)
 
@@ -132,6 +134,70 @@ def test_a_demonstration_in_liberos_hdf5_layout_replays(env, stock, tmp_path):
     np.testing.assert_allclose(env.data.qpos, stock.sim.data.qpos, atol=1e-4)
     stove = "flat_stove_1_main"
     np.testing.assert_allclose(env.data.body(stove).xpos, stock.sim.data.get_body_xpos(stove), atol=1e-5)
+
+
+# These come after the test above, whose `get_xml` gives the model that MuJoCo compiled last.
+def test_both_loops_follow_the_benchmarks_own_steps(env, real_data):
+    """LIBERO's wrapper, used as openpi's evaluation uses it. The arm meets nothing, so the fixtures do not matter."""
+    control_env = importlib.import_module("libero.libero.envs.env_wrapper").ControlEnv
+    bddl = libero_folder() / "bddl_files/libero_10" / f"{env.task.file_stem}.bddl"
+    with make_env(TASK, libero_assets=real_data / "libero_assets", loop="robosuite") as own_loop:
+        own_loop.reset(env.start(0))
+        own_loop.step([1, 1, 0, 0, 0, 0, 1])  # an earlier episode leaves nothing behind
+        benchmark, start = control_env(str(bddl), use_camera_obs=False, has_offscreen_renderer=False), env.start(7)
+        benchmark.reset()
+        benchmark.set_init_state(np.array(start.state))
+        for _ in range(10):
+            benchmark.step(WAIT)
+        env.reset(start)
+        own_loop.reset(start)
+        for action in 2 * ACTIONS:  # some are clipped
+            observation, _, done, _ = benchmark.step(action)
+            assert env.step(action) == own_loop.step(action) == done
+        np.testing.assert_allclose(own_loop.data.qpos[:9], benchmark.sim.data.qpos[:9], atol=1e-9)
+        np.testing.assert_allclose(own_loop.state()[:3], observation["robot0_eef_pos"], atol=1e-6)
+        np.testing.assert_allclose(env.data.qpos, own_loop.data.qpos, atol=1e-5)
+        np.testing.assert_allclose(env.state(), own_loop.state(), atol=5e-3)  # robosuite's is a substep older
+
+
+def test_robosuites_loop_widens_as_ours_does_and_has_no_horizon(real_data):
+    options, motions = {"controller": "widened", "libero_assets": real_data / "libero_assets"}, []
+    for loop in ("fast", "robosuite"):
+        with make_env(TASK, loop=loop, **options) as env:
+            env.reset(env.start(0))
+            env._problem.timestep, settled = 999, env.data.qpos.copy()
+            for _ in range(2):
+                env.step([0, 3, 7, 0, 0, 2, 1])
+            motions.append(env.data.qpos - settled)
+    np.testing.assert_allclose(*motions, atol=1e-5)
+    with pytest.raises(SettingsError, match="Only LIBERO's tasks"):
+        make_env("lift", loop="robosuite")
+
+
+def test_a_texture_with_an_srgb_chunk_looks_as_it_would_without(env, real_data, renderer, tmp_path):
+    """MuJoCo before 3.3.3, with which the demonstrations were drawn, did not read the chunk."""
+    floor = real_data / "libero_floor/light-gray-floor-tile.png"
+    data, at = floor.read_bytes(), floor.read_bytes().index(b"sRGB") - 4
+    (tmp_path / "plain.png").write_bytes(data[:at] + data[at + 13 :])
+
+    def draw(texture, prepare=lambda model: None):
+        model = mujoco.MjModel.from_xml_string(
+            f'<mujoco><asset><texture name="t" type="2d" file="{texture}"/><material name="m" texture="t"/></asset>'
+            '<worldbody><light pos="0 0 3"/><geom type="plane" size="2 2 1" material="m" group="1"/>'
+            '<camera pos="0 0 1"/></worldbody></mujoco>'
+        )
+        prepare(model)
+        state = mujoco.MjData(model)
+        mujoco.mj_forward(model, state)
+        painter = Renderer(model, state, fast=True)
+        pixels = painter.render(0, 32)
+        painter.close()
+        return pixels
+
+    before = draw(tmp_path / "plain.png")
+    assert draw(floor).mean() < 0.8 * before.mean()
+    np.testing.assert_array_equal(draw(floor, ignore_colour_spaces), before)
+    assert (env.model.tex_colorspace == mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR).all()
 
 
 def test_missing_assets_say_where_to_get_them(real_data, tmp_path):

@@ -16,11 +16,12 @@ def test_robosuite_still_needs_its_macros_changed_and_obeys_them():
     defaults = runpy.run_path(str(distribution("robosuite").locate_file("robosuite/macros.py")))
     assert (defaults["FILE_LOGGING_LEVEL"], defaults["MUJOCO_GPU_RENDERING"]) == ("DEBUG", True)
     script = """
-import logging, sys
+import logging, os, sys
+os.environ |= {"CUDA_VISIBLE_DEVICES": "0", "MUJOCO_EGL_DEVICE_ID": "3"}  # which robosuite refuses
 from robostage.sim.runtime import import_robosuite
 logger = import_robosuite().utils.log_utils.ROBOSUITE_DEFAULT_LOGGER
 assert not any(isinstance(handler, logging.FileHandler) for handler in logger.handlers)
-assert "OpenGL" not in sys.modules
+assert "OpenGL" not in sys.modules and os.environ["MUJOCO_EGL_DEVICE_ID"] == "3"
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

@@ -253,3 +253,26 @@ def test_the_real_libero_task_runs_in_the_training_datas_conventions(checkpoint,
     state = request["observation/state"]
     np.testing.assert_allclose(state[3:6], [np.pi, 0, 0], atol=0.2)
     np.testing.assert_allclose(state[6:], [0.039, -0.039], atol=0.002)
+
+
+def test_robosuites_loop_is_recorded_apart_and_compared_with_openpi(checkpoint, real_data, tmp_path, monkeypatch):
+    policy = Scripted(monkeypatch)
+    monkeypatch.setattr(Checkpoint, "stand_in", False)
+    flags = ["--speeds", 1, "--starts", 1, "--max-steps", 1, "--videos", 0, "--image-size", 32, "--loop", "robosuite"]
+    flags += [checkpoint, "--project-root", tmp_path, "--libero-assets", real_data / "libero_assets"]
+    result = run(*flags, "--tasks", "libero_10:2")
+    assert "batch of 2 " in result.output and "pi05_libero has a batch of 256" in result.output, result.output
+    [folder] = tmp_path.glob("evaluations/*/*/2-widened-robosuite")
+    assert Evaluation.open(folder).protocol["loop"] == "robosuite" and len(policy.requests) == 1
+    assert "Only LIBERO's tasks" in run(*flags, "--tasks", "lift").output
+
+
+def test_episodes_that_a_release_drew_too_dark_are_set_aside(checkpoint, tmp_path, monkeypatch):
+    policy = Scripted(monkeypatch)
+    folder = evaluate(checkpoint, BRIEF, project_root=tmp_path, workers=0).path
+    description, lines = json.loads((folder / "evaluation.json").read_text()), (folder / "episodes.jsonl").read_text()
+    del description["protocol"]["loop"]
+    (folder / "evaluation.json").write_text(json.dumps(description))
+    (folder / "episodes.jsonl").write_text(lines + lines.replace("lift", "libero_object:0"))
+    assert evaluate(checkpoint, BRIEF, project_root=tmp_path, workers=0).tasks == ["lift"]
+    assert len(policy.requests) == 2 and "libero_object:0" in (folder / "darkened-episodes.jsonl").read_text()

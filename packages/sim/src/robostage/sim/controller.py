@@ -113,16 +113,26 @@ class Controller:
         self._jacobian, self._mass = np.zeros((6, model.nv)), np.zeros((model.nv, model.nv))
         self._goal_position, self._goal_rotation, self._posture = np.zeros(3), np.eye(3), np.zeros(7)
         self._opening = 0.0
+        self._stale_torques: np.ndarray | None = None
 
-    def hold(self, opening: float) -> None:
-        """Take the present pose as the one to keep. `opening` is the fingers' set point, from -1 (shut) to 1."""
+    def hold(self, opening: float, *, stale: bool = False) -> None:
+        """Take the present pose as the one to keep. `opening` is the fingers' set point, from -1 (shut) to 1.
+
+        With `stale`, the next action, which must be no motion, aims at this pose even if the arm is put elsewhere
+        first. So does robosuite's controller, which reads the arm again only after its first substep.
+        """
+        self._stale_torques = None
+        if stale:
+            mujoco.mj_step1(self._model, self._data)
+            self._goal_position[:], self._stale_torques = self._position, self._data.qfrc_bias[ARM].copy()
         self._goal_rotation[:] = self._rotation
         self._posture[:] = self._data.qpos[ARM]
         self._opening = opening
 
     def run(self, action: np.ndarray) -> None:
         """Advance one control period."""
-        self._set_goal(np.clip(action[:6], -self._limit, self._limit))
+        if self._stale_torques is None:
+            self._set_goal(np.clip(action[:6], -self._limit, self._limit))
         model, data, site, mass = self._model, self._data, self._site, self._mass
         linear, angular, ctrl, sparse_mass = self._jacobian[:3], self._jacobian[3:], data.ctrl, data.qM
         goal = (self._goal_position, self._goal_rotation, self._posture)
@@ -132,6 +142,8 @@ class Controller:
             mujoco.mj_jacSite(model, data, linear, angular, site)
             mujoco.mj_fullM(model, mass, sparse_mass)
             _arm_torques(*arguments, ctrl)  # MuJoCo clamps them to the motors' range
+            if self._stale_torques is not None:
+                ctrl[ARM], self._stale_torques = self._stale_torques, None
             self._opening = min(1.0, max(-1.0, self._opening + change))
             ctrl[7] = finger = _FINGER_TRAVEL * (self._opening + 1) / 2
             ctrl[8] = -finger

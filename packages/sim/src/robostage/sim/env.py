@@ -19,6 +19,12 @@ _NO_OP = np.array([0, 0, 0, 0, 0, 0, -1.0])
 _FAULTS = ("BADQPOS", "BADQVEL", "BADQACC", "BADCTRL", "CONTACTFULL", "CNSTRFULL")
 
 
+def axis_angle(wxyz: np.ndarray) -> np.ndarray:
+    """This runs to 2 pi. scipy's rotation vector flips its sign at pi, the angle of a hand that points down."""
+    sine = np.linalg.norm(wxyz[1:])
+    return wxyz[1:] * (2 * np.arctan2(sine, wxyz[0]) / max(sine, 1e-12))
+
+
 class Env(ABC):
     """One task. Make it once and reset it for each episode; use it from one thread.
 
@@ -28,6 +34,7 @@ class Env(ABC):
 
     scene: str  # the name under which `robostage train tracks` knows this scene's cameras
     fast_rendering = False  # leaves out shadows, reflections and anti-aliasing
+    settles_from_rest = False  # whether a start's first settling step aims at the pose of `_rest_posture`
 
     def __init__(
         self,
@@ -76,7 +83,7 @@ class Env(ABC):
         return float(self.success())
 
     def reset(self, start: Start) -> None:
-        model, data = self.model, self.data
+        model = self.model
         state = np.asarray(start.state, dtype=np.float64)
         if state.shape != (1 + model.nq + model.nv,) or not np.isfinite(state).all():
             raise DatasetError(
@@ -87,12 +94,7 @@ class Env(ABC):
         for name, body in self._fixtures.items():
             pose = np.asarray(start.fixtures.get(name, self._default_fixtures[name]))
             body.pos, body.quat = pose[:3], pose[3:]
-        mujoco.mj_resetData(model, data)
-        data.qpos[ARM] = self._rest_posture(state[1:][ARM])
-        mujoco.mj_kinematics(model, data)
-        self._arm.hold(start.opening)
-        data.time, data.qpos, data.qvel = state[0], state[1 : 1 + model.nq], state[1 + model.nq :]
-        mujoco.mj_step1(model, data)
+        self._load(start, state)
         self._running = True
         self._after_motion()
         for _ in range(start.settle_steps):
@@ -110,7 +112,7 @@ class Env(ABC):
             raise RuntimeError("call reset() before step()")
         self._running = False
         try:
-            self._arm.run(action)
+            self._act(action)
         except mujoco.FatalError as error:
             raise SimulatorError(f"MuJoCo failed in {self.task.name}: {error}.") from error
         # After a blow-up MuJoCo puts the scene back to its default and carries on, which would pass for a failed task.
@@ -123,10 +125,7 @@ class Env(ABC):
 
     def state(self) -> np.ndarray:
         """The grip point (3), the hand's axis-angle (3) and the two finger joints."""
-        # This runs to 2 pi. scipy's rotation vector flips its sign at pi, the angle of a hand that points down.
-        w, axis = self._hand.xquat[0], self._hand.xquat[1:]
-        sine = np.linalg.norm(axis)
-        rotation = axis * (2 * np.arctan2(sine, w) / max(sine, 1e-12))
+        rotation = axis_angle(self._hand.xquat)
         return np.concatenate([self._grip.xpos, rotation, self.data.qpos[FINGERS]], dtype=np.float32)
 
     def joint_state(self) -> np.ndarray:
@@ -166,6 +165,18 @@ class Env(ABC):
 
     def _fixture_poses(self) -> dict[str, tuple[float, ...]]:
         return {name: (*body.pos.tolist(), *body.quat.tolist()) for name, body in self._fixtures.items()}
+
+    def _load(self, start: Start, state: np.ndarray) -> None:
+        model, data = self.model, self.data
+        mujoco.mj_resetData(model, data)
+        data.qpos[ARM] = self._rest_posture(state[1:][ARM])
+        mujoco.mj_kinematics(model, data)
+        self._arm.hold(start.opening, stale=self.settles_from_rest and start.settle_steps > 0)
+        data.time, data.qpos, data.qvel = state[0], state[1 : 1 + model.nq], state[1 + model.nq :]
+        mujoco.mj_step1(model, data)
+
+    def _act(self, action: np.ndarray) -> None:
+        self._arm.run(action)
 
     def _rest_posture(self, joints: np.ndarray) -> np.ndarray:
         """The joint angles that the controller's null-space term pulls towards, given those of the start."""

@@ -34,12 +34,14 @@ def choose_backend() -> str:
 
 
 @contextlib.contextmanager
-def _environment(name: str, value: str) -> Iterator[None]:
-    saved, os.environ[name] = os.environ.get(name), value
+def _environment(name: str, value: str | None) -> Iterator[None]:
+    saved = os.environ.pop(name, None)
+    if value is not None:
+        os.environ[name] = value
     try:
         yield
     finally:
-        del os.environ[name]
+        os.environ.pop(name, None)
         if saved is not None:
             os.environ[name] = saved
 
@@ -56,7 +58,12 @@ def import_robosuite() -> Any:
         sys.modules[spec.name] = macros
         # It would advise making that macros_private.py.
         logging.getLogger("robosuite_logs").addFilter(lambda record: "macro" not in record.getMessage())
-        with _environment("MUJOCO_GL", _NO_BACKEND), warnings.catch_warnings(action="ignore"):
+        with (
+            _environment("MUJOCO_GL", _NO_BACKEND),
+            # It asserts that this is in CUDA_VISIBLE_DEVICES, although EGL numbers the GPUs in its own way.
+            _environment("MUJOCO_EGL_DEVICE_ID", None),
+            warnings.catch_warnings(action="ignore"),
+        ):
             vars(importlib.import_module("robosuite"))["macros"] = macros
     return sys.modules["robosuite"]
 

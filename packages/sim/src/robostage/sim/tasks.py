@@ -13,6 +13,7 @@ from robostage.core.errors import MissingDependencyError, SettingsError, choices
 CONTROL_HZ = 20
 IMAGE_SIZES = range(16, 2049)
 ACTION_LIMITS = {"stock": 1.0, "widened": 5.0}
+LOOPS = ("fast", "robosuite")
 OWN_SUITE = "robostage"
 LIBERO_STEP_CAPS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 _LIBERO_STARTS = 50
@@ -28,6 +29,17 @@ class Task:
     num_starts: int | None = None  # None where starts are drawn at random
     file_stem: str = ""  # what LIBERO calls the task's files
     entry_point: str = "robostage.sim.envs.libero:LiberoEnv"  # its `Env`, which only `make_env` imports
+
+    def entry_point_for(self, loop: str) -> str:
+        if loop not in LOOPS:
+            raise SettingsError(f"There is no loop {loop!r}.", choices_hint(loop, LOOPS))
+        if loop == "fast":
+            return self.entry_point
+        if self.suite not in LIBERO_STEP_CAPS:
+            raise SettingsError(
+                f"Only LIBERO's tasks run in robosuite's own loop, and {self.name} is not one.", "Leave out --loop."
+            )
+        return "robostage.sim.envs.libero_stock:StockLiberoEnv"
 
 
 _OWN = [

@@ -15,7 +15,7 @@ import numpy as np
 
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.sim.env import Env
-from robostage.sim.runtime import use_libero_assets
+from robostage.sim.runtime import mujoco, use_libero_assets
 from robostage.sim.starts import Start
 from robostage.sim.tasks import Task, libero_folder
 
@@ -64,9 +64,18 @@ def _stored_states(task: Task) -> np.ndarray:
         return np.asarray(torch.load(path, weights_only=True))
 
 
+def ignore_colour_spaces(model: Any) -> None:
+    """Draw textures as MuJoCo did for the demonstrations. From 3.3.3 it darkens a PNG that has an sRGB chunk."""
+    if hasattr(model, "tex_colorspace"):
+        model.tex_colorspace[:] = mujoco.mjtColorSpace.mjCOLORSPACE_LINEAR
+
+
 class LiberoEnv(Env):
+    settles_from_rest = True  # which moves the hand by a few millimetres, and the benchmark's episodes begin there
+
     def __init__(self, task: Task, controller: str, image_size: int, assets: str | Path | None) -> None:
         self._problem = problem = load_problem(task, assets)
+        ignore_colour_spaces(problem.sim.model._model)
         self._place(0, 0)
         self._states: np.ndarray | None = None
         self.scene = "libero_" + {"table": "kitchen"}.get(problem._arena_type, problem._arena_type)

@@ -1,6 +1,7 @@
 """Closed-loop evaluation of a checkpoint at each commanded speed."""
 
 import dataclasses
+import json
 import math
 import shutil
 from collections.abc import Iterator, Mapping
@@ -11,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from robostage.core.errors import RobostageError, SettingsError
-from robostage.core.files import write_json
+from robostage.core.files import write_json, write_text
 from robostage.core.fingerprints import to_jsonable
 from robostage.core.outputs import claim_output, require_same_settings
 from robostage.core.progress import Progress, say
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.evaluation import results
 from robostage.train.evaluation.from_checkpoint import image_size_for, policy_inputs, trained_tasks
-from robostage.train.evaluation.jsonl import FORMAT_VERSION, append_jsonl, read_versioned
+from robostage.train.evaluation.jsonl import FORMAT_VERSION, append_jsonl, read_jsonl, read_versioned
 from robostage.train.evaluation.pool import Crash, InferBatch, run_jobs
 from robostage.train.evaluation.results import Evaluation
 from robostage.train.evaluation.rollout import Rollout, SimulatorCheck
@@ -26,6 +27,9 @@ from robostage.train.evaluation.runs import root_and_run
 from robostage.train.evaluation.scores import Outcome
 from robostage.train.evaluation.settings import EvalSettings, with_1x, worker_count
 from robostage.train.evaluation.simulator import EnvSpec, sim_package, simulator_versions
+
+_OPENPI_BATCH_SIZE = 256
+_DARKENED_SUITE = "libero_object"
 
 
 def evaluate(
@@ -42,6 +46,8 @@ def evaluate(
     Results go under `project_root`: by default the one that holds the checkpoint, else the current folder.
     """
     settings, saved, workers = settings or EvalSettings(), Checkpoint.open(checkpoint), worker_count(workers)
+    if settings.loop != "fast" and not settings.tag:
+        settings = dataclasses.replace(settings, tag=settings.loop)  # so that folders and reports tell the two apart
     controller = settings.controller or saved.controller or "widened"  # a policy with none is refused below
     folder = _folder(saved, project_root, controller, settings.tag)
     rollouts = _plan(saved, settings, controller, folder)
@@ -113,7 +119,10 @@ def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folde
             f"A chunk of {model.action_horizon} steps would run out before the next one came.",
             f"Choose --replan-steps and --delay-steps that add up to {model.action_horizon} or fewer.",
         )
+    if not checkpoint.stand_in and any(task.suite != results.OWN_SUITE for task in tasks):
+        say(_comparison_note(checkpoint.config.batch_size, settings.loop))
     for task in tasks:
+        task.entry_point_for(settings.loop)  # refuses a task that the loop cannot run
         if task.num_starts is not None and settings.starts > task.num_starts:
             raise SettingsError(
                 f"--starts is {settings.starts}, and {task.name} has {task.num_starts} stored starts.", "Choose fewer."
@@ -121,7 +130,7 @@ def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folde
     # The speed varies fastest, so that an unfinished evaluation can already compare speeds on the same starts.
     return [
         Rollout(
-            EnvSpec(task.name, controller, settings.libero_assets),
+            EnvSpec(task.name, controller, settings.libero_assets, settings.loop),
             start,
             speed,
             seed=settings.seed,
@@ -139,6 +148,13 @@ def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folde
     ]
 
 
+def _comparison_note(batch_size: int, loop: str) -> str:
+    return (
+        f"When comparing LIBERO scores: this run has a batch of {batch_size} and is stepped by the {loop} loop. "
+        f"openpi's pi05_libero has a batch of {_OPENPI_BATCH_SIZE}, and is scored in robosuite's (--loop robosuite)."
+    )
+
+
 def _description(checkpoint: Checkpoint, settings: EvalSettings, controller: str) -> dict[str, Any]:
     config = checkpoint.config
     retimed = config.data.retimes
@@ -151,11 +167,13 @@ def _description(checkpoint: Checkpoint, settings: EvalSettings, controller: str
         "controller": controller,
         "tag": settings.tag,
         "stand_in": checkpoint.stand_in,
+        "batch_size": config.batch_size,
         "trained_speeds": config.data.speeds,
         "speed_integration": config.model.speed_integration,
         "retiming": config.data.retime_settings().describe() if retimed else "none",
         "protocol": {
             **{name: getattr(settings, name) for name in ("seed", "replan_steps", "max_steps", "image_size")},
+            "loop": settings.loop,
             **checkpoint.fingerprints(),
             **({"delay_steps": settings.delay_steps, "rtc": settings.rtc} if settings.delay_steps else {}),
             "simulator": simulator_versions(),
@@ -168,12 +186,27 @@ def _resume_or_clear(folder: Path, description: Mapping[str, Any], overwrite: bo
     path, episodes = folder / results.DESCRIPTION_FILE, folder / results.EPISODES_FILE
     if not overwrite and path.exists() and episodes.exists() and episodes.stat().st_size:
         remedy = "Keep both with --tag NAME, or replace the old results with --overwrite."
-        require_same_settings(folder, read_versioned(path)["protocol"], description["protocol"], remedy)
+        saved = read_versioned(path)["protocol"]
+        require_same_settings(folder, {"loop": "fast"} | saved, description["protocol"], remedy)
+        if "loop" not in saved:
+            _set_aside_darkened_episodes(folder)
     else:
         (folder / results.SUMMARY_FILE).unlink(missing_ok=True)
         episodes.unlink(missing_ok=True)
         shutil.rmtree(folder / results.VIDEOS_FOLDER, ignore_errors=True)
     write_json(path, description)
+
+
+def _set_aside_darkened_episodes(folder: Path) -> None:
+    """Releases that recorded no loop drew LIBERO-Object too dark, so its episodes are run again, not mixed with new."""
+    episodes, kept = folder / results.EPISODES_FILE, folder / f"darkened-{results.EPISODES_FILE}"
+    records = list(read_jsonl(episodes))
+    sound = [record for record in records if results.suite_of(record["task"]) != _DARKENED_SUITE]
+    if len(sound) < len(records):
+        shutil.copyfile(episodes, kept)
+        (folder / results.SUMMARY_FILE).unlink(missing_ok=True)
+        write_text(episodes, "".join(json.dumps(record) + "\n" for record in sound))
+        say(f"The earlier episodes of {_DARKENED_SUITE} were drawn too dark, and no longer count. {kept} has them.")
 
 
 @contextmanager

@@ -86,6 +86,9 @@ class EvalSettings(Settings):
     libero_assets: str | None = None  # LIBERO's assets folder, if it is not where LIBERO puts it
     delay_steps: int = setting(0, "Steps that the old chunk runs on while the policy computes a new one.", at_least=0)
     rtc: bool = setting(True, "With a delay, join chunks by real-time chunking.")
+    loop: Literal["fast", "robosuite"] = setting(
+        "fast", "What steps LIBERO: our controller, or for a benchmark score robosuite's own, slower loop."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -31,6 +31,7 @@ class EnvSpec:
     task: str
     controller: str
     libero_assets: str | None = None
+    loop: str = "fast"
 
 
 class EnvCache:
