@@ -3,7 +3,7 @@
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help setup demo demo-eval preprocess train eval report inspect pbrl study doctor images \
-        test test-containers test-install lint lint-containers bench gpu-check parity pins
+        test test-containers test-cluster test-install lint lint-containers bench gpu-check parity pins
 
 OUT ?= outputs
 EXP ?= range_wide
@@ -15,9 +15,17 @@ SAMPLE := packages/core/src/robostage/core/sample_data
 RUN := exec tools/run.sh
 
 # $(call arg,NAME) is a variable as one shell word, whatever it holds. $(call flag,--flag,NAME) is absent if it is empty.
-arg = '$(subst ','\'',$(value $(1)))'
+# Quotes keep the shell from expanding a leading ~, so `expanded` does.
+expanded = $(if $(filter ~ ~/%,$(firstword $(value $(1)))),$(subst <start>~,$(value HOME),<start>$(value $(1))),$(value $(1)))
+quoted = '$(subst ','\'',$(1))'
+arg = $(call quoted,$(call expanded,$(1)))
 flag = $(if $(value $(2)),$(1) $(call arg,$(2)))
-name_of = '$(subst ','\'',$(shell basename -- $(call arg,$(1))))'
+# $(call folder_for,stage,NAME) is the folder under OUT/stage for the dataset that a variable names.
+folder_for = $(call quoted,$(shell tools/output_folder.sh $(out)/$(1) $(call arg,$(2)) $(3)))
+
+ifeq ($(strip $(value OUT)),)
+$(error OUT is empty. Name a folder for the results, or unset it to use outputs)
+endif
 
 # What is made from the sample stays apart, so that it never meets a real run.
 out := $(call arg,OUT)
@@ -47,7 +55,7 @@ own_rlds = $(value RLDS_DIR)$(default_rlds)
 processes = $(or $(NUM_GPUS),$(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU 1:'),gpu,1))
 launcher = $(if $(filter 1,$(processes)),robostage,torchrun --standalone --nproc-per-node $(processes) --no-python robostage)
 preprocess_paths = $(strip $(if $(value RLDS_DIR),\
-  --rlds-dir $(call arg,RLDS_DIR) --output-dir $(out)/ctrl_world/$(call name_of,RLDS_DIR),\
+  --rlds-dir $(call arg,RLDS_DIR) --output-dir $(call folder_for,ctrl_world,RLDS_DIR),\
   $(if $(default_rlds),--rlds-dir $(default_rlds) --output-dir $(out)/ctrl_world/libero,\
   --rlds-dir $(SAMPLE)/demos --output-dir $(sample_out)/ctrl_world)))
 vae = $(or $(call flag,--svd-path,SVD_PATH),$(if $(own_rlds),,--svd-path stand-in))
@@ -84,7 +92,7 @@ inspect: ## Check a config's loader before paying for a run (CONFIG, DATA_ROOT)
 	  --inspect-sample --picture $(train_root)/inspect/$(if $(own_file),$(call name_of,CONFIG),$(config)).png $(ARGS)
 
 own_pools = $(value DATASET_1)$(value DATASET_2)
-pairs = $(if $(own_pools),$(out)/pbrl/$(call name_of,DATASET_1),$(sample_out)/pbrl)
+pairs = $(if $(own_pools),$(call folder_for,pbrl,DATASET_1,$(1)),$(sample_out)/pbrl)
 pools = $(strip $(if $(own_pools),$(call flag,--dataset-1,DATASET_1) $(call flag,--dataset-2,DATASET_2),\
   --dataset-1 $(SAMPLE)/demos --dataset-2 $(SAMPLE)/rollouts))
 
@@ -92,7 +100,7 @@ pbrl: ## Preference pairs and their report (DATASET_1, DATASET_2, EXPERT, ENCODE
 	$(if $(own_pools),,$(call using_sample,DATASET_1))
 	@$(RUN) pbrl robostage pbrl build $(pools) $(call flag,--expert,EXPERT) \
 	  --feature-extractor $(call arg,ENCODER) --output-dir $(pairs) $(ARGS)
-	@$(RUN) pbrl robostage pbrl report --output-dir $(pairs)
+	@$(RUN) pbrl robostage pbrl report --output-dir $(call pairs,2>/dev/null)
 
 study: ## Record, train, evaluate and report the speed study. About two core-hours; it resumes
 	@$(RUN) train python -m benchmarks.study --out $(out)/study $(ARGS)
@@ -112,6 +120,10 @@ test-containers: images ## Run each stage in its image, through Make and Compose
 	@tools/setup.sh --if-needed
 	$(BIN)/pytest -m containers tests/deployment $(ARGS)
 
+test-cluster: ## Run the sbatch template under a Slurm of its own, and the DLRover launcher. Needs root and Slurm
+	@tools/setup.sh --if-needed
+	PATH="$$PATH:$$PWD/.tools/bin" $(BIN)/pytest -m cluster tests/deployment $(ARGS)
+
 test-install: ## Install each stage alone, from wheels and from git, and run it
 	@tools/setup.sh --if-needed
 	PATH="$$PATH:$$PWD/.tools/bin" $(BIN)/pytest -m install tests/deployment $(ARGS)
@@ -124,11 +136,12 @@ lint: ## Check style and types; changes nothing
 
 compose = $(if $(shell docker compose version 2>/dev/null),docker compose,docker-compose)
 
-lint-containers: ## Check the Dockerfile, both Compose variants and the shell scripts. Needs npx, Compose and shellcheck
+lint-containers: ## Check the Dockerfile, the Compose files and the shell scripts. Needs npx, Compose and shellcheck
 	npx --yes dockerfile-utils@0.16.3 lint docker/Dockerfile
 	$(compose) -f compose.yaml config --quiet
 	$(compose) -f compose.yaml -f compose.cpu.yaml config --quiet
-	shellcheck -x .ci/run docker/*.sh scripts/*.sh tools/*.sh
+	$(compose) -f compose.yaml -f compose.infiniband.yaml config --quiet
+	shellcheck -x .ci/run docker/*.sh scripts/*.sh scripts/*.sbatch tools/*.sh
 
 bench: ## Measure the documented figures beside their baselines (ONLY=pbrl,loader)
 	@tools/setup.sh --if-needed

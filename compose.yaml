@@ -22,7 +22,8 @@ x-stage: &stage
         devices:
           - { driver: nvidia, count: all, capabilities: [gpu] }
 
-# A name with no value passes through from the host when it is set there.
+# A name with no value passes through from the host when it is set there. Compose has no wildcards, so pass any
+# other with `run -e NAME`.
 x-environment: &environment
   OUT: /outputs
   ARGS:
@@ -31,6 +32,38 @@ x-environment: &environment
   HF_TOKEN:
   HF_ENDPOINT:
   HF_HUB_OFFLINE:
+  CUDA_DEVICE_ORDER:
+  CUDA_LAUNCH_BLOCKING:
+  OMP_NUM_THREADS:
+  MUJOCO_GL:
+  MUJOCO_EGL_DEVICE_ID:
+  ROBOSTAGE_SAVE_SECONDS:
+  ROBOSTAGE_LAUNCH_ID:
+  ROBOSTAGE_TRACEBACK:
+  NCCL_DEBUG:
+  NCCL_DEBUG_SUBSYS:
+  NCCL_SOCKET_IFNAME:
+  NCCL_NET:
+  NCCL_NET_GDR_LEVEL:
+  NCCL_P2P_DISABLE:
+  NCCL_P2P_LEVEL:
+  NCCL_SHM_DISABLE:
+  NCCL_NVLS_ENABLE:
+  NCCL_CUMEM_ENABLE:
+  NCCL_IB_DISABLE:
+  NCCL_IB_HCA:
+  NCCL_IB_GID_INDEX:
+  NCCL_IB_TC:
+  NCCL_IB_TIMEOUT:
+  GLOO_SOCKET_IFNAME:
+  TORCH_LOGS:
+  TORCH_COMPILE_DISABLE:
+  TORCH_DISTRIBUTED_DEBUG:
+  TORCH_NCCL_ASYNC_ERROR_HANDLING:
+  TORCH_NCCL_BLOCKING_WAIT:
+  TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC:
+  PYTORCH_CUDA_ALLOC_CONF:
+  PYTORCH_ALLOC_CONF:
 
 x-cache: &cache cache:/home/robostage/.cache
 x-outputs: &outputs { type: bind, source: "${OUT:-./outputs}", target: /outputs, bind: { create_host_path: false } }

@@ -16,11 +16,22 @@ user=$(tools/user.sh)
 sources=$(sed -n 's/^!//p' .dockerignore | xargs -I PATH find PATH -type f ! -name '*.pyc' -exec cksum {} + | sort | cksum | tr ' ' -)
 label() { "$engine" image inspect --format "{{index .Config.Labels \"robostage.$2\"}}" "robostage-$1" 2>/dev/null || true; }
 
+# The Dockerfile needs BuildKit. Docker has it behind this variable up to version 22, and in the buildx plugin since.
+require_buildkit() {
+  [ "$engine" = docker ] || return 0
+  export DOCKER_BUILDKIT=1
+  [[ "$(docker build --help 2>&1)" != *--secret* ]] || return 0
+  echo "Error: this Docker has no BuildKit, which building the images needs. Install its buildx plugin: the package" \
+    "docker-buildx on Ubuntu and Debian, or docker-buildx-plugin from Docker's own repository. Or use RUNTIME=local." >&2
+  exit 1
+}
+
 for stage in "$@"; do
   built_base=$(label "$stage" base) built_backend=$(label "$stage" torch-backend)
   base=${BASE_IMAGE:-${built_base:-docker.io/library/debian:trixie-slim}}
-  backend=${TORCH_BACKEND:-${built_backend:-default}}
+  backend=$(tools/torch_backend.sh "$built_backend")
   [ "$(label "$stage" sources) $built_base $built_backend" != "$sources $base $backend" ] || continue
+  require_buildkit
   echo "Building robostage-$stage with $engine." >&2
   read -ra flags <<<"${BUILD_ARGS:-}"
   [ -z "${CA_BUNDLE:-}" ] || flags+=(--secret "id=ca_bundle,src=$CA_BUNDLE")

@@ -4,6 +4,7 @@
 #   HOST_UID, HOST_GID  see user.sh
 #   SHM_SIZE            its shared memory
 #   CACHE_VOLUME        where it keeps downloaded models
+#   INFINIBAND_DEVICES  the folder of InfiniBand devices to pass (/dev/infiniband), or empty for none
 #   RUN_ARGS            more flags for the engine's run command
 set -euo pipefail
 cd -P "$(dirname "$0")/.."
@@ -31,6 +32,7 @@ tools/image.sh "$stage"
 source tools/mounts.sh
 user=$(tools/user.sh)
 mount_arguments "$user" "${command[@]}"
+[ ! -d "${LIBERO_ASSETS:-}" ] || bind_input "$LIBERO_ASSETS"
 
 flags=(--rm --init --workdir "$PWD" --shm-size "${SHM_SIZE:-16g}" --stop-timeout 900 --security-opt label=disable)
 cache=${CACHE_VOLUME:-robostage-cache}
@@ -40,27 +42,31 @@ cache=${CACHE_VOLUME:-robostage-cache}
 flags+=(--volume "$cache:/home/robostage/.cache")
 [ ! -t 0 ] || [ ! -t 1 ] || flags+=(--interactive --tty)
 
+rootless=false
 if [ "$engine" = podman ]; then
   [ "$(id -u)" = 0 ] || flags+=(--userns keep-id --group-add keep-groups)
 elif [[ "$(docker info --format '{{.SecurityOptions}}')" == *rootless* ]]; then
-  user=0:0 # which is you, outside
+  rootless=true user=0:0 # which is you, outside
 else
   for group in $(id -G); do flags+=(--group-add "$group"); done # a lab's data is often readable by a group alone
 fi
 flags+=(--user "$user")
 
-gpus="no GPU"
-if nvidia-smi -L >/dev/null 2>&1; then
-  gpus="all GPUs"
-  if [ "$engine" = docker ]; then flags+=(--gpus all); else flags+=(--device nvidia.com/gpu=all); fi
-fi
+# shellcheck source=tools/devices.sh
+source tools/devices.sh
+# The doctor goes on, to report the rest. Any other stage would crawl on the CPU of a machine that is paid for its GPUs.
+device_arguments "$engine" "robostage-$stage" "$rootless" || [ "${command[*]:0:2}" = "robostage doctor" ] || exit 1
+flags+=(${devices[@]+"${devices[@]}"})
 
 # By name, so that no token's value is ever on a command line.
 for name in $(compgen -e); do
   case "$name" in
-    HF_HUB_CACHE | WANDB_*_DIR | WANDB_DIR | WANDB_API_KEY_FILE) ;; # paths outside the container
-    HF_TOKEN | HF_ENDPOINT | HF_HUB_* | WANDB_* | NCCL_* | CUDA_VISIBLE_DEVICES | OMP_NUM_THREADS | MUJOCO_GL | \
-      ROBOSTAGE_TRACEBACK | HTTP_PROXY | HTTPS_PROXY | NO_PROXY | http_proxy | https_proxy | no_proxy) flags+=(--env "$name") ;;
+    HF_HUB_CACHE | WANDB_API_KEY_FILE | TORCH_HOME | *_DIR) ;; # paths outside the container
+    TORCH_BACKEND) ;;                                          # the image's own says what it holds
+    HF_TOKEN | HF_ENDPOINT | HF_HUB_* | WANDB_* | ROBOSTAGE_* | LIBERO_ASSETS | MUJOCO_GL | MUJOCO_EGL_DEVICE_ID | \
+      NCCL_* | GLOO_* | TORCH_* | TORCHDYNAMO_* | TORCHINDUCTOR_* | PYTORCH_* | OMP_NUM_THREADS | \
+      CUDA_VISIBLE_DEVICES | CUDA_DEVICE_ORDER | CUDA_LAUNCH_BLOCKING | \
+      HTTP_PROXY | HTTPS_PROXY | NO_PROXY | http_proxy | https_proxy | no_proxy) flags+=(--env "$name") ;;
   esac
 done
 if [ -n "${CA_BUNDLE:-}" ]; then

@@ -2,7 +2,7 @@
 # Installs the whole workspace into .venv, at the pinned versions. Finds or fetches uv and Python 3.12 or 3.13.
 #   --if-needed    do nothing if .venv is up to date
 #   PYTHON         an interpreter to use
-#   TORCH_BACKEND  cpu, cu126, cu128, auto...: another build of torch than the default one
+#   TORCH_BACKEND  default, cpu, cu126, cu128...: a build of torch, in place of the one that torch_backend.sh chooses
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -48,7 +48,7 @@ fi
 
 # The marker holds the build of torch, so that an update keeps it.
 installed_backend=$(cat .venv/installed 2>/dev/null || echo default)
-wanted_backend=${TORCH_BACKEND:-$installed_backend}
+wanted_backend=$(tools/torch_backend.sh "$installed_backend")
 pins=requirements/pins.txt
 flags=(--quiet --python .venv/bin/python)
 [ "$wanted_backend" = "$installed_backend" ] || flags+=(--reinstall-package torch --reinstall-package torchvision)

@@ -1,11 +1,15 @@
 import http.server
+import resource
+import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from robostage.core.doctor import machine
+from robostage.core.doctor import gpu, machine
 from robostage.core.doctor.hub import check_hub_file
+from robostage.core.doctor.infiniband import check_infiniband
 from robostage.core.main import main
 
 
@@ -20,8 +24,8 @@ from robostage.core.main import main
     ],
 )
 def test_each_reason_for_no_gpu_has_its_remedy(driver, torch_cuda, advice):
-    assert advice in machine.judge_gpu(driver, torch_cuda, []).remedy
-    assert not machine.judge_gpu(driver, torch_cuda, ["H100"]).remedy
+    assert advice in gpu.judge_gpu(driver, torch_cuda, []).remedy
+    assert not gpu.judge_gpu(driver, torch_cuda, ["H100"]).remedy
 
 
 @pytest.fixture
@@ -34,6 +38,70 @@ def programs(tmp_path, monkeypatch):
         (tmp_path / name).chmod(0o755)
 
     return write
+
+
+@pytest.mark.parametrize(
+    ("driver", "capabilities", "backend"),
+    [
+        (535, [8.0], "cu126"),
+        (570, [9.0], "cu126"),
+        (570, [12.0], "cu128"),
+        (575, [8.6, 10.0], "cu128"),
+        (580, [10.0], "default"),
+        (580, [7.5], "default"),
+        (580, [9.0, 7.0], "cu126"),
+    ],
+)
+def test_setup_and_the_doctor_choose_a_build_that_runs_the_cards(tmp_path, driver, capabilities, backend):
+    from torch.cuda import PYTORCH_RELEASES_CODE_CC, _code_compatible_with_device
+
+    cards = "\\n".join(map(str, capabilities))
+    script = f'#!/bin/sh\ncase "$1" in *driver*) echo {driver}.10.01 ;; *) printf "{cards}\\n" ;; esac\n'
+    (tmp_path / "nvidia-smi").write_text(script)
+    (tmp_path / "nvidia-smi").chmod(0o755)
+
+    def choose(*installed, **variables):
+        command = [Path(__file__).parents[2] / "tools/torch_backend.sh", *installed]
+        environment = {"PATH": f"{tmp_path}:/usr/bin:/bin"} | variables
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.strip()
+
+    assert choose() == choose("default") == gpu.best_backend(driver, capabilities) == backend
+    assert choose("cpu") == choose(TORCH_BACKEND="cpu") == "cpu"
+    assert choose("cu126") == (backend if max(capabilities) >= 10 else "cu126")
+    cuda = {"cu126": "12.6", "cu128": "12.8", "default": "13.0"}[backend]
+    for capability in capabilities:
+        assert any(_code_compatible_with_device(round(capability * 10), cc) for cc in PYTORCH_RELEASES_CODE_CC[cuda])
+    assert not gpu.judge_gpu(f"{driver}.10", cuda, ["card"], capabilities).remedy
+
+
+def test_a_card_that_torch_sees_and_cannot_run_is_a_gap():
+    assert "TORCH_BACKEND=cu128" in gpu.judge_gpu("570.86", "12.6", ["B200"], [10.0]).remedy
+    assert "TORCH_BACKEND=cu126" in gpu.judge_gpu("580.65", "13.0", ["V100"], [7.0]).remedy
+
+
+def test_each_thing_that_keeps_nccl_off_infiniband_is_a_gap(tmp_path, monkeypatch):
+    def remedies():
+        return [check.remedy for check in check_infiniband(tmp_path / "adapters", tmp_path)]
+
+    monkeypatch.delenv("NCCL_IB_DISABLE", raising=False)
+    monkeypatch.setattr("ctypes.util.find_library", lambda name: None)
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (2**23, 2**23))
+    assert remedies() == []
+    (tmp_path / "adapters/mlx5_0").mkdir(parents=True)
+    assert "--device /dev/infiniband" in remedies()[0]
+    (tmp_path / "uverbs0").touch()
+    assert "libibverbs1" in remedies()[0]
+    monkeypatch.setattr("ctypes.util.find_library", lambda name: "libibverbs.so.1")
+    assert "memlock" in remedies()[0]
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (resource.RLIM_INFINITY,) * 2)
+    assert remedies() == [""]
+
+
+def test_a_docker_that_cannot_build_the_images(programs):
+    programs("docker", "true")
+    assert "docker-buildx" in next(machine.check_containers()).remedy
+    programs("docker", "echo --secret")
+    assert not next(machine.check_containers()).remedy
 
 
 def test_an_engine_that_cannot_pass_the_gpu_through(programs):

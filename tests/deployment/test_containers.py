@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import subprocess
 import time
 import uuid
@@ -29,9 +30,10 @@ def environment(out, arguments):
     return {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "MFLAGS"))} | chosen
 
 
-def run(command, out, arguments=""):
-    result = subprocess.run(command, cwd=ROOT, env=environment(out, arguments), capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+def run(command, out, arguments="", *, succeeds=True, **variables):
+    variables = environment(out, arguments) | variables
+    result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert (result.returncode == 0) == succeeds, result.stdout + result.stderr
     return result.stdout + result.stderr
 
 
@@ -81,12 +83,66 @@ def test_an_image_holds_its_own_stage_and_is_not_root(engine, tmp_path, stage, p
     assert f"1000 {present}" in printed.splitlines()
 
 
-def test_the_train_image_draws_and_compiles(tmp_path):
+def test_the_train_image_draws_and_compiles_for_a_uid_with_no_account(engine, tmp_path):
     code = (
+        "import os, pwd; assert os.getuid() not in [account.pw_uid for account in pwd.getpwall()];"
         "import torch; from robostage.sim import check_renderer;"
         "print(check_renderer(), torch.compile(lambda x: x * 2 + 1)(torch.ones(2)).tolist())"
     )
-    assert "[3.0, 3.0]" in run(["tools/run.sh", "train", "python", "-c", code], tmp_path)
+    # Podman makes up an account, and Docker does not.
+    flags = os.environ.get("RUN_ARGS", "") + " --passwd=false" * (engine == "podman")
+    command = ["tools/run.sh", "train", "python", "-c", code]
+    assert "[3.0, 3.0]" in run(command, tmp_path, RUN_ARGS=flags, HOST_UID=str(USER + (USER == 1000)))
+
+
+def test_variables_arrive_through_make_and_compose(compose_run, tmp_path):
+    names = ["MUJOCO_EGL_DEVICE_ID", "ROBOSTAGE_SAVE_SECONDS", "TORCH_NCCL_BLOCKING_WAIT", "NCCL_IB_GID_INDEX"]
+    for command in (["tools/run.sh", "train"], compose_run("train")):
+        printed = run([*command, "env"], tmp_path, **dict.fromkeys(names, "3"))
+        assert {f"{name}=3" for name in names} <= set(printed.splitlines())
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can make a device")
+def test_the_train_image_gets_what_nccl_needs_for_infiniband(tmp_path):
+    (tmp_path / "infiniband").mkdir()
+    os.mknod(tmp_path / "infiniband/uverbs0", stat.S_IFCHR, os.stat(os.devnull).st_rdev)
+    (tmp_path / "infiniband/uverbs0").chmod(0o666)
+    code = (
+        "import ctypes, resource; open('/dev/infiniband/uverbs0', 'wb');"
+        "ctypes.CDLL('libibverbs.so.1').ibv_get_device_list; ctypes.CDLL('libmlx5.so.1');"
+        "print('memlock', resource.getrlimit(resource.RLIMIT_MEMLOCK)[0])"
+    )
+    printed = run(
+        ["tools/run.sh", "train", "python", "-c", code], tmp_path, INFINIBAND_DEVICES=f"{tmp_path}/infiniband"
+    )
+    highest = subprocess.check_output(["bash", "-c", "ulimit -l unlimited 2>/dev/null; ulimit -Hl"], text=True).strip()
+    assert {"memlock -1", f"memlock {-1 if highest == 'unlimited' else int(highest) * 1024}"} & set(
+        printed.splitlines()
+    )
+
+
+def test_a_containers_memory_limit_is_seen_from_a_nested_cgroup(engine, tmp_path):
+    code = "from robostage.core.devices import host_memory; print(host_memory())"
+    command = [engine, "run", "--rm", "--memory=1g", "--cgroupns=host", "robostage-train", "python", "-c", code]
+    assert str(2**30) in run(command, tmp_path).splitlines()
+
+
+@pytest.mark.skipif(bool(shutil.which("nvidia-ctk")), reason="this machine has the NVIDIA Container Toolkit")
+def test_the_doctor_explains_gpus_that_the_engine_cannot_pass(tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    printed = run(["make", "doctor"], tmp_path, "--no-models", PATH=path)
+    assert "cannot give them to a container" in printed and "it has not reached this container" in printed
+    assert "Container Toolkit" in run(["make", "train"], tmp_path, succeeds=False, PATH=path)
+
+
+def test_a_real_docker_client_without_buildx_is_told_what_to_install(tmp_path):
+    if not shutil.which("docker") or subprocess.run(["docker", "info"], capture_output=True).returncode:
+        pytest.skip("no engine answers Docker's client")
+    if not subprocess.run(["docker", "buildx", "version"], capture_output=True).returncode:
+        pytest.skip("this Docker has buildx")
+    assert "docker-buildx" in run(["tools/image.sh", "unbuilt"], tmp_path, succeeds=False, RUNTIME="docker")
 
 
 def test_a_stopped_train_container_saves_and_then_resumes(engine, compose_run, tmp_path, assert_same_results):

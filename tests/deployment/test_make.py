@@ -1,7 +1,9 @@
 """The Makefile and its scripts, against a stand-in engine that records how it was called."""
 
 import csv
+import json
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -17,7 +19,15 @@ def make(tmp_path):
     folder = tmp_path / "bin"
     folder.mkdir()
     (folder / "docker").write_text(
-        '#!/bin/sh\n[ "$1" = run ] || exit 0\n[ -e "$CALL" ] || printf "%s\\0" "$@" >"$CALL"\nexit "${STATUS:-0}"\n'
+        """#!/bin/sh
+case "$*" in
+  "build --help") echo "${BUILD_HELP---secret}" ;;
+  *--gpus*) [ -z "$NO_TOOLKIT" ] || { echo "could not select device driver" >&2; exit 125; } ;;
+esac
+case "$*" in run*" true") exit 0 ;; run*) ;; *) exit 0 ;; esac
+[ -e "$CALL" ] || printf "%s\\0" "$@" >"$CALL"
+exit "${STATUS:-0}"
+"""
     )
     (folder / "docker").chmod(0o755)
 
@@ -82,6 +92,68 @@ def test_tokens_pass_by_name_alone(make):
     result, words = make("train", HF_TOKEN="made-up-value", WANDB_API_KEY="made-up-value")
     assert {"HF_TOKEN", "WANDB_API_KEY"} <= set(after(words, "--env"))
     assert "made-up-value" not in " ".join([*words, result.stdout, result.stderr])
+
+
+def test_tuning_variables_reach_the_container_and_the_hosts_paths_do_not(make):
+    passed = ["MUJOCO_EGL_DEVICE_ID", "ROBOSTAGE_SAVE_SECONDS", "TORCH_LOGS", "TORCH_NCCL_BLOCKING_WAIT", "NCCL_IB_HCA"]
+    kept = ["TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "WANDB_CACHE_DIR"]
+    words = make("train", **dict.fromkeys(passed + kept, "1"))[1]
+    assert set(after(words, "--env")) == set(passed)
+
+
+def test_a_docker_without_buildkit_is_told_what_to_install(make):
+    result, words = make("train", BUILD_HELP="")
+    assert result.returncode and "docker-buildx" in result.stderr and not words
+
+
+def test_without_the_toolkit_the_doctor_explains_and_a_stage_refuses(make, tmp_path):
+    (tmp_path / "bin/nvidia-smi").write_text("#!/bin/sh\n")
+    (tmp_path / "bin/nvidia-smi").chmod(0o755)
+    assert after(make("train")[1], "--gpus") == ["all"]
+    result, words = make("doctor", NO_TOOLKIT="1")
+    assert not result.returncode and "Container Toolkit" in result.stderr and "doctor" in words
+    result, words = make("train", NO_TOOLKIT="1")
+    assert result.returncode and "Container Toolkit" in result.stderr and not words
+    assert "train" in make("train", NO_TOOLKIT="1", CUDA_VISIBLE_DEVICES="")[1]
+
+
+def test_infiniband_devices_come_with_no_limit_on_locked_memory(make, tmp_path):
+    (tmp_path / "infiniband").mkdir()
+    assert "--ulimit" not in make("train", INFINIBAND_DEVICES=f"{tmp_path}/infiniband")[1]
+    (tmp_path / "infiniband/uverbs0").touch()
+    words = make("train", INFINIBAND_DEVICES=f"{tmp_path}/infiniband")[1]
+    assert after(words, "--device") == [f"{tmp_path}/infiniband:/dev/infiniband"]
+    assert after(words, "--ulimit") == ["memlock=-1:-1"]
+
+
+@pytest.mark.parametrize("target", ["eval", "report"])
+def test_an_out_under_the_home_folder_finds_its_real_runs(make, tmp_path, target):
+    (tmp_path / "my ~runs/checkpoints").mkdir(parents=True)
+    assert after(make(target, "OUT=~/my ~runs")[1], "--project-root") == [f"{tmp_path}/my ~runs"]
+
+
+@pytest.mark.parametrize("empty", ["OUT=", "OUT= "])
+def test_an_empty_out_is_refused(make, empty):
+    result, words = make("train", empty)
+    assert result.returncode and "OUT is empty" in result.stderr and not words
+
+
+@pytest.mark.parametrize(("target", "variable"), [("preprocess", "RLDS_DIR"), ("pbrl", "DATASET_1")])
+def test_datasets_of_one_name_get_folders_of_their_own(make, tmp_path, target, variable):
+    def run(dataset):
+        """Leaves a manifest as the stage would, and gives the name of its folder."""
+        words = shlex.split(make("--dry-run", target, f"{variable}={dataset}/")[0].stdout)
+        (folder,) = set(map(Path, after(words, "--output-dir")))
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "manifest.json").write_text(json.dumps({"sources": [{"path": str(dataset), "n": 1}]}, indent=2))
+        return folder.name
+
+    datasets = [tmp_path / parent / "demos" for parent in (AWKWARD, "b", "c")]
+    for dataset in datasets:
+        dataset.mkdir(parents=True)
+    assert [run(dataset) for dataset in datasets * 2] == ["demos", "demos-2", "demos-3"] * 2
+    (tmp_path / "b").rename(tmp_path / "moved")
+    assert run(tmp_path / "moved/demos") == "demos-2"
 
 
 def test_failures_pass_through(make):

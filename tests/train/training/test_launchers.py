@@ -348,9 +348,8 @@ def test_multinode_defaults_and_trailing_flags():
     assert (config.data.repo_id, options.overwrite) == ("/my data", False)
 
     flags = ["--batch-size", "32", "--eval-speed-set", "1", "2"]
-    command = shlex.split(
-        multinode("job", "pi05_libero", "exp", *flags, **site, LAUNCHER="dlrover", SPEEDS="1 3").stdout
-    )
+    site |= {"LAUNCHER": "dlrover", "DLROVER_MASTER_ADDR": "127.0.0.1:1107", "NODE_RANK": "0"}
+    command = shlex.split(multinode("job", "pi05_libero", "exp", *flags, **site, SPEEDS="1 3").stdout)
     config, _ = trainer_settings(command)
     assert command[:2] == ["dlrover-run", "--network-check"]
     assert (config.batch_size, config.data.speeds, config.eval_speeds) == (32, (1, 3), (1, 2))

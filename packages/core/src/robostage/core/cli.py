@@ -4,6 +4,7 @@ Modules that define commands import only this and the standard library at the to
 """
 
 import errno
+import getpass
 import importlib
 import os
 import pkgutil
@@ -76,6 +77,14 @@ class LastOnly(click.ParamType):
         self.advice = advice
 
 
+def _name_the_user() -> None:
+    """torch names its caches after the user, and fails for a uid with no account (pytorch issue 140765)."""
+    try:
+        getpass.getuser()
+    except (KeyError, OSError):
+        os.environ["USER"] = f"uid{os.getuid()}"
+
+
 class Command(click.Command):
     """A command whose flags take dashes or underscores, and whose user errors are one message."""
 
@@ -119,6 +128,7 @@ class Command(click.Command):
         return super().parse_args(ctx, words + rest)
 
     def invoke(self, ctx: click.Context) -> Any:
+        _name_the_user()
         try:
             return super().invoke(ctx)
         except RobostageError as error:

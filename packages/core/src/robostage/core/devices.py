@@ -1,4 +1,4 @@
-"""The processors that this process may use."""
+"""The processors and the memory that this process may use."""
 
 import math
 import os
@@ -12,15 +12,46 @@ from robostage.core.errors import SettingsError
 if TYPE_CHECKING:
     import torch
 
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it. Slurm limits the job, and runs each task some levels below that."""
+    for line in _words(_OWN_CGROUPS, separator="\n") or ["0::/"]:
+        _, controllers, group = line.split(":", 2)
+        # Version 2 has one tree and names no controller. Version 1 has a tree for each.
+        if not controllers or controller in controllers.split(","):
+            root = _CGROUPS / controller if controllers else _CGROUPS
+            yield from (root / level.relative_to("/") for level in (Path(group), *Path(group).parents))
+
+
+def _words(path: Path, separator: str | None = None) -> list[str]:
+    try:
+        return path.read_text().strip().split(separator)
+    except OSError:
+        return []
+
+
+def host_memory() -> int:
+    """The machine's memory in bytes, or the limit of the container or the scheduler's job where that is lower."""
+    limits = [
+        int(word)
+        for folder in _cgroup_folders("memory")
+        for word in _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
+        if word.isdecimal()  # no limit reads "max"
+    ]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
 
 def usable_cores() -> int:
     """The cores that this process may use. In a container or under a scheduler, fewer than the machine has."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(cores, math.ceil(int(quota) / int(period))))
-    except (OSError, ValueError):  # no such file, or the quota is "max"
-        return cores
+    for folder in _cgroup_folders("cpu"):
+        match _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us"):
+            case [quota, period] if quota.isdecimal():  # no limit reads "max" or -1
+                cores = min(cores, math.ceil(int(quota) / int(period)))
+    return max(1, cores)
 
 
 def choose_device(name: str = "auto") -> "torch.device":

@@ -6,10 +6,13 @@ from pathlib import Path
 
 from robostage.core.doctor import machine
 from robostage.core.doctor.check import Check
+from robostage.core.doctor.gpu import check_gpu
+from robostage.core.doctor.infiniband import check_infiniband
 
 
 def run_checks(project_root: Path, *, models: bool = True) -> Iterator[Check]:
-    yield machine.check_gpu()
+    yield check_gpu()
+    yield from check_infiniband()
     yield from machine.check_containers()
     yield from machine.check_shared_memory()
     yield machine.check_disk(project_root)

@@ -6,12 +6,11 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
-import psutil
 import torch
 
+from robostage.core.devices import host_memory
 from robostage.core.distributed import local_world_size
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.train.configs import TrainConfig
@@ -94,15 +93,6 @@ class Footprint:
 
 def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
-
-
-def host_memory() -> int:
-    """The machine's memory, or the container's limit where that is lower."""
-    total = psutil.virtual_memory().total
-    try:
-        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):  # no such file, or the limit is "max"
-        return total
 
 
 def device_memory(device: torch.device) -> int:
