@@ -46,6 +46,7 @@ name=$1 config=$2 exp=$3
 shift 3
 [[ $name =~ ^[[:alnum:]_][[:alnum:]_.+=@-]*$ ]] || fail "NAME is '$name'. Use letters, digits, dots, dashes and underscores."
 
+HOSTNAME=$(uname -n) # under srun, bash inherits the first node's
 scripts=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 env_file=${ENV_FILE:-$scripts/multinode.env}
 if [[ -f $env_file ]]; then

@@ -62,8 +62,10 @@ def started(command, **options):
 
 @pytest.fixture(scope="module")
 def inside():
-    """The words that run a command on a machine called localhost, which has no other address."""
-    script = "ip link set lo up && hostname localhost && echo ready && exec sleep infinity"
+    """The words that run a command on a machine called localhost, which has only loopback."""
+    # glibc resolves no name for Slurm while 127.0.0.1 is the only address.
+    script = "ip link set lo up && ip address add 127.0.0.2/8 dev lo"
+    script += " && hostname localhost && echo ready && exec sleep infinity"
     with started(["unshare", "--net", "--uts", "sh", "-c", script], stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline() == b"ready\n"
         yield ["nsenter", f"--target={holder.pid}", "--net", "--uts"]
@@ -99,10 +101,11 @@ def slurm(inside, tmp_path_factory):
 
 @pytest.mark.parametrize(("nodes", "contained"), [(2, False), (1, True)], ids=["venv", "apptainer"])
 def test_a_job_saves_before_its_time_limit_requeues_and_resumes(slurm, tmp_path, nodes, contained):
-    if contained and not (shutil.which("apptainer") and os.environ.get("APPTAINER_IMAGE")):
-        pytest.skip("this needs apptainer, and APPTAINER_IMAGE to name an image of robostage-train")
+    if contained and not (shutil.which("apptainer") and os.environ.get("TRAIN_SIF")):
+        pytest.skip("this needs apptainer, and TRAIN_SIF to name an image of robostage-train")
     site = {"DATA_ROOT": str(sample_path()), "PROJECT_ROOT": "my runs", "MASTER_ADDR": "127.0.0.1"}
-    site |= {"IMAGE": os.environ["APPTAINER_IMAGE"]} if contained else {"ROBOSTAGE": str(ROOT)}
+    # A cluster's users have no capabilities, so root asks Apptainer for none.
+    site |= {"IMAGE": os.environ["TRAIN_SIF"], "APPTAINER_NO_PRIVS": "1"} if contained else {"ROBOSTAGE": str(ROOT)}
     submit = ["sbatch", "--parsable", f"--nodes={nodes}", "--gpus-per-node=1", ROOT / "scripts/train.sbatch"]
     flags = [*TINY.split(), "--num-train-steps=1000000", "--save-interval=1000000", "--overwrite"]
     job = slurm(*submit, "pi05_tiny", "run", *flags, cwd=tmp_path, **site).strip()
