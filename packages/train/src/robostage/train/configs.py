@@ -9,6 +9,7 @@ from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.settings import Settings, setting
 from robostage.train.config_files import ConfigFile, is_config_file
 from robostage.train.data.config import DataConfig
+from robostage.train.improve.pairs_config import PairsConfig
 from robostage.train.model.config import Pi05Config, Trainable, VisionConfig
 from robostage.train.objectives import objective_names
 from robostage.train.retime.settings import STOCK_ACTION_LIMIT, check_speed
@@ -91,10 +92,11 @@ class TrainConfig(Settings):
     )
     lora: Lora = Lora()
     objective: str | None = setting(
-        None, f"What to minimise: {', '.join(objective_names())}.", shown_default="tracks if there is a track head"
+        None, f"What to minimise: {', '.join(objective_names())}.", shown_default="by the model and the pairs"
     )
     extends: str | None = None
     """The preset behind a config from a file, which has the file's name."""
+    pairs: PairsConfig = setting(PairsConfig())
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -107,6 +109,8 @@ class TrainConfig(Settings):
         learns = self.action_loss_weight > 0 or (has_tracks and self.track_loss_weight > 0)
         self.require("action_loss_weight", learns, "above 0, since there is no other loss")
         self.require("objective", self.objective_name in objective_names(), f"one of {', '.join(objective_names())}")
+        ignores_pairs = self.pairs != PairsConfig() and self.objective_name in ("flow_matching", "tracks")
+        self.require("objective", not ignores_pairs, "clone_winners or preference, for the --pairs flags to count")
         for speed in (*self.data.speeds, *self.eval_speeds):
             self.model.check_speed(check_speed(speed))
 
@@ -148,7 +152,8 @@ class TrainConfig(Settings):
 
     @property
     def objective_name(self) -> str:
-        return self.objective or ("tracks" if self.model.track_head_dim else "flow_matching")
+        usual = "tracks" if self.model.track_head_dim else "flow_matching"
+        return self.objective or ("clone_winners" if self.pairs.folders else usual)
 
     @property
     def eval_speeds(self) -> tuple[float, ...]:
@@ -169,7 +174,7 @@ class TrainConfig(Settings):
         """What must stay the same when a run is resumed. Its length, intervals and paths may change."""
         free = ("num_train_steps", "log_interval", "save_interval", "eval_interval", "eval_samples", "eval_speed_set")
         settings = {name: value for name, value in self.to_dict().items() if name not in free}
-        return settings | {"data": self.data.sample_settings()}
+        return settings | {"data": self.data.sample_settings(), "pairs": self.pairs.learning_settings()}
 
 
 def _track_stages(base: TrainConfig, family: str, *stages: dict[str, Any]) -> list[TrainConfig]:

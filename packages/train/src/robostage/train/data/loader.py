@@ -130,7 +130,7 @@ class Loader:
             )
         share = self.batch_size // world
         first = step * self.batch_size + rank * share
-        return self._collate(self._training_sample, range(first, first + share), self.demos.config.shared_prefix)
+        return self._collate(self.training_sample, range(first, first + share), self.demos.config.shared_prefix)
 
     def batches(
         self, start: int, stop: int, *, rank: int = 0, world: int = 1, workers: int = 0
@@ -158,6 +158,10 @@ class Loader:
         for first in range(0, share, batch_size):
             yield self._collate(make, places[first : first + batch_size], speed_axis=False)
 
+    def collate(self, samples: Sequence[Sample]) -> Batch:
+        """A batch of samples with one speed each, which an objective has drawn in its own way."""
+        return self._collate(samples.__getitem__, range(len(samples)), speed_axis=False)
+
     def _draw_order(self, epoch: int) -> np.ndarray:
         return np.random.default_rng([self.seed, _ORDER_STREAM, epoch]).permutation(len(self._training))
 
@@ -170,7 +174,7 @@ class Loader:
         epoch, place = divmod(position, len(self._training))
         return self._training[int(self._order(epoch)[place]) if self._shuffle else place]
 
-    def _training_sample(self, position: int) -> Sample:
+    def training_sample(self, position: int) -> Sample:
         episode, frame = self._training_frame(position)
         rng, config = np.random.default_rng([self.seed, _TRAINING_STREAM, position]), self.demos.config
         # A float takes the same draw for any number of speeds, so experiments differ in their speeds alone.

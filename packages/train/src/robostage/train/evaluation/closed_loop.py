@@ -75,7 +75,7 @@ def evaluate(
         if to_run:
             (folder / results.SUMMARY_FILE).unlink(missing_ok=True)
             with (
-                _loaded_policy(saved, device) as infer_batch,
+                loaded_policy(saved, device) as infer_batch,
                 Progress("Evaluating", len(rollouts), "episodes", done=len(rollouts) - len(to_run)) as progress,
             ):
                 for rollout, outcome in run_jobs(to_run, workers, infer_batch):
@@ -210,7 +210,7 @@ def _set_aside_darkened_episodes(folder: Path) -> None:
 
 
 @contextmanager
-def _loaded_policy(checkpoint: Checkpoint, device: str) -> Iterator[InferBatch]:
+def loaded_policy(checkpoint: Checkpoint, device: str) -> Iterator[InferBatch]:
     """The policy, as a function from the waiting (request, seed) pairs to their chunks of actions."""
     import torch
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from robostage.train.configs import TrainConfig
 from robostage.train.data import Loader
+from robostage.train.model import BaseWeights
 
 
 class Rows(Protocol):
@@ -28,8 +29,26 @@ def step_generator(seed: int, step: int) -> torch.Generator:
 class Objective[Batch: Rows](ABC):
     """Draws batches, and turns each into named losses. The trainer minimises their weighted sum, and logs each."""
 
+    needs_reference: ClassVar[bool] = False
+    """Whether each micro-batch goes through `with_reference` first."""
+
     def __init__(self, config: TrainConfig, loader: Loader) -> None:
         self.config, self.loader = config, loader
+
+    def identity(self) -> dict[str, Any]:
+        """Digests of any inputs of its own, which a resumed run must find unchanged."""
+        return {}
+
+    def notes(self) -> list[str]:
+        """What the user should know of those inputs."""
+        return []
+
+    def check_base(self, base: BaseWeights | None) -> None:  # noqa: B027
+        """Raise if the run should not start from these weights."""
+
+    def with_reference(self, starting_policy: nn.Module, batch: Batch) -> Batch:
+        """`batch` with whatever `losses` needs of the policy that the run started from."""
+        return batch
 
     @property
     @abstractmethod

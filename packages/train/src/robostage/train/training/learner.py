@@ -20,6 +20,7 @@ from robostage.train.training.cpu_bf16 import Float32Products
 from robostage.train.training.memory import StepPlan
 from robostage.train.training.optimizer import Optimizer
 from robostage.train.training.ranks import Ranks
+from robostage.train.training.reference import Reference
 from robostage.train.training.saver import Snapshot
 
 
@@ -39,6 +40,7 @@ class Learner:
         self._sharded = [module for module in model.modules() if isinstance(module, FSDPModule)]
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.optimizer = Optimizer(trained, self._config, fused=fused)
+        self._reference = Reference(trained if objective.needs_reference else {})
         self.follow(StepPlan(self._config.batch_size))
 
     def _shard(self) -> None:
@@ -85,8 +87,9 @@ class Learner:
     def measure(self, batch: Rows) -> Tensor:
         """The summed losses of this rank's rows, with no gradients."""
         self.model.eval()
+        micro_batches = self._micro_batches(batch)
         with self._arithmetic():
-            sums = [self._summed_losses(self.model, micro_batch) for micro_batch in self._micro_batches(batch)]
+            sums = [self._summed_losses(self.model, micro_batch) for micro_batch in micro_batches]
         self.model.train()
         for module in self._sharded:
             module.reshard()  # no backward pass follows, which would free the gathered weights
@@ -94,13 +97,23 @@ class Learner:
 
     def _micro_batches(self, batch: Rows) -> list[Rows]:
         size = self.plan.micro_batch
-        return [batch[start : start + size] for start in range(0, len(batch), size)]
+        micro_batches = [batch[start : start + size] for start in range(0, len(batch), size)]
+        if not self.objective.needs_reference:
+            return micro_batches
+        with self._reference.in_place(), self._arithmetic(), self._autocast():
+            micro_batches = [self.objective.with_reference(self.model, rows) for rows in micro_batches]
+            for module in self._sharded:
+                module.reshard()  # or the next pass would reuse the starting weights that were gathered
+        return micro_batches
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        # Each weight is cast once anyway, and the cache would keep every bf16 copy alive despite checkpointing.
+        in_bf16 = self._config.precision != "float32"
+        return torch.autocast(self._ranks.device.type, torch.bfloat16, enabled=in_bf16, cache_enabled=False)
 
     def _summed_losses(self, network: nn.Module, batch: Rows) -> Tensor:
         """The weighted total, and then each of the objective's losses, all added over the rows."""
-        # Each weight is cast once anyway, and the cache would keep every bf16 copy alive despite checkpointing.
-        in_bf16 = self._config.precision != "float32"
-        with torch.autocast(self._ranks.device.type, torch.bfloat16, enabled=in_bf16, cache_enabled=False):
+        with self._autocast():
             losses = self.objective.losses(network, batch)
         weights = self.objective.weights
         sums = [losses[name].sum() for name in weights]
@@ -135,7 +148,7 @@ class Learner:
         changing = {name: tensor for name, tensor in self.model.state_dict().items() if name not in frozen}
         return Snapshot(
             weights=collect(changing | self.optimizer.ema),
-            state=collect(self.optimizer.state()),
+            state=collect(self.optimizer.state() | self._reference.state()),
             frozen=collect(frozen, copy=False) if with_frozen else {},  # they never change, so need no copy
         )
 
@@ -144,7 +157,7 @@ class Learner:
         """Take up `checkpoint`'s training state. The model must have been loaded from its weights."""
         self.optimizer.set_step(checkpoint.step)
         _load_into(self.optimizer.ema, checkpoint.weights_path)
-        _load_into(self.optimizer.state(), checkpoint.path / STATE_FILE)
+        _load_into(self.optimizer.state() | self._reference.state(), checkpoint.path / STATE_FILE)
 
 
 def _load_into(tensors: dict[str, Tensor], path: Path) -> None:

@@ -14,6 +14,7 @@ from robostage.core.devices import host_memory
 from robostage.core.distributed import local_world_size
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.train.configs import TrainConfig
+from robostage.train.objectives import objective_class
 from robostage.train.training.options import RunOptions
 
 _USABLE_SHARE = 0.92  # the rest is for communication buffers and fragmentation
@@ -51,6 +52,7 @@ class Footprint:
     trained: int
     frozen: int
     ema: int
+    reference: int = 0
 
     @classmethod
     def of(cls, model: torch.nn.Module, config: TrainConfig) -> Self:
@@ -62,12 +64,13 @@ class Footprint:
             trained=size,
             frozen=sum(weight.nbytes for weight in model.parameters()) - size,
             ema=0 if config.ema_decay is None else 4 * count,
+            reference=size if objective_class(config.objective_name).needs_reference else 0,
         )
 
     @property
     def resident(self) -> int:
-        """Weights, gradients, AdamW's two moments and the EMA."""
-        return self.frozen + 4 * self.trained + self.ema
+        """Weights, gradients, AdamW's two moments, the EMA and any starting values."""
+        return self.frozen + 4 * self.trained + self.ema + self.reference
 
     @property
     def weights_file(self) -> int:
@@ -75,7 +78,7 @@ class Footprint:
 
     @property
     def state_file(self) -> int:
-        return self.trained * (3 if self.ema else 2)
+        return self.trained * (3 if self.ema else 2) + self.reference
 
     @property
     def gathered(self) -> int:

@@ -47,7 +47,7 @@ class Inputs:
             "tokenizer": self.tokenizer.fingerprint(),
             "base_weights": self.base and _sampled_fingerprint(self.base.file),
         }
-        return to_jsonable(self.config.learning_settings() | digests)
+        return to_jsonable(self.config.learning_settings() | digests | self.objective.identity())
 
     def identity_to_resume(self) -> dict[str, Any]:
         """What a checkpoint must match. Where episodes are newly excluded, the others were compared one by one."""
@@ -65,6 +65,7 @@ class Inputs:
             f"Episodes held out: {len(split.held_out)}. Speed integration: {config.model.speed_integration}. "
             f"State input: {'on' if config.model.state_input else 'off'}.",
             *([f"Speed of the retimed data: {self.loader.data_speeds.describe()}"] if config.data.retimes else []),
+            *self.objective.notes(),
             _describe_warmup(config),
             *(f"Warning: {warning}" for warning in self.loader.warnings),
         ]
@@ -149,6 +150,7 @@ def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations
     )
     calibrations = read_calibrations(demos.source.path) if config.data.query_points else None
     objective = objective_class(config.objective_name)(config, loader)
+    objective.check_base(base)
     return Inputs(config, demos, statistics, tokenizer, loader, base, calibrations, objective, narrows)
 
 

@@ -1,0 +1,30 @@
+"""One turn of the loop: claim its folder, and then name the steps that are left or write the report."""
+
+from pathlib import Path
+
+from robostage.core.outputs import claim_output
+from robostage.train.checkpoint import Checkpoint
+from robostage.train.improve.layout import Layout
+from robostage.train.improve.plan import Step, remaining_steps
+from robostage.train.improve.results import Results
+from robostage.train.improve.settings import ImproveSettings
+
+_RECORD_FILE, _VERSION = "improve.json", 1
+_MAY_CHANGE = ("policy", "data_root", "rounds", "controls", "rollouts")
+
+
+def advance(root: Path, settings: ImproveSettings) -> list[Step] | Results:
+    layout = Layout(root.expanduser().absolute(), settings)
+    start = settings.policy and Checkpoint.open(settings.policy)
+    record = {name: value for name, value in settings.to_dict().items() if name not in _MAY_CHANGE}
+    record |= {"version": _VERSION, "simulated": not settings.rollouts, "policy": start and [start.run_id, start.step]}
+    remedy = "Use the same settings again, or choose another --project-root (for Make, OUT)."
+    # The partial files here belong to the steps, one of which may be running. Each sweeps its own.
+    with claim_output(layout.root, _RECORD_FILE, record, remedy=remedy, sweep=False):
+        if steps := remaining_steps(layout):
+            layout.report.unlink(missing_ok=True)
+            layout.summary.unlink(missing_ok=True)
+            return steps
+        from robostage.train.improve.report import write_report  # matplotlib is slow to import
+
+        return write_report(layout)

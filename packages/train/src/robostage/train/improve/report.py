@@ -1,0 +1,81 @@
+"""A loop's results as one page, and as JSON."""
+
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from robostage.core.files import write_json
+from robostage.core.fingerprints import to_jsonable
+from robostage.core.html import figure_uri, file_uri, render_page
+from robostage.train.checkpoint import Checkpoint
+from robostage.train.evaluation.results import video_path
+from robostage.train.improve.layout import START, Layout, policy_name
+from robostage.train.improve.results import Results, outcomes, read_results
+
+VERSION = 1
+_DESCRIPTIONS = {
+    "clone_winners": "Cloning the segments that video prefers",
+    "preference": "The preference loss, on labels from video",
+    "demonstrations": "As many steps on the demonstrations alone",
+    "rewards": "The same method, on labels from true rewards",
+    "successes": "Cloning the rollouts that truly succeeded",
+}
+_NUDGE = 0.04  # of a round, so that the arms' intervals do not hide each other
+
+
+def write_report(layout: Layout) -> Results:
+    results, stand_in = read_results(layout), Checkpoint.open(layout.start).stand_in
+    render_page(
+        layout.report,
+        "robostage.train.improve",
+        "report.html",
+        title="Improving a policy",
+        results=results,
+        settings=layout.settings,
+        stand_in=stand_in,
+        descriptions=_DESCRIPTIONS,
+        chart=None if layout.settings.rollouts else figure_uri(_chart(results)),
+        clips=_clips(layout, results),
+    )
+    about = {"version": VERSION, "stand_in": stand_in, "settings": layout.settings.to_dict()}
+    write_json(layout.summary, about | to_jsonable(results))
+    return results
+
+
+def _chart(results: Results) -> Figure:
+    figure = Figure(figsize=(6.5, 3.6))
+    axes = figure.subplots()
+    for place, arm in enumerate(results.arms):
+        shift, colour, points = _NUDGE * (place - (len(results.arms) - 1) / 2), f"C{place}", []
+        for one in arm.rounds:
+            if one.reported and one.reported.success_rate is not None and one.reported.success_interval:
+                points.append((one.number + shift, 100 * one.reported.success_rate))
+                axes.vlines(one.number + shift, *(100 * end for end in one.reported.success_interval), colour)
+        axes.plot(*zip(*points, strict=True), "o--" if place else "o-", color=colour, label=arm.name)
+    rounds = range(len(results.arms[0].rounds))
+    axes.set(xlabel="Round", ylabel="Success on the reported starts (%)", ylim=(-3, 103))
+    axes.set_xticks(rounds, ["start", *map(str, rounds[1:])])
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def _clips(layout: Layout, results: Results) -> list[dict[str, Any]]:
+    """One start before and after: the first filmed one whose outcome changed, for better or worse, else the first."""
+    method = results.arms[0]
+    number = method.chosen or layout.settings.rounds
+    first, second = layout.evaluation(START), layout.evaluation(policy_name(method.name, number))
+    if first is None or second is None:
+        return []
+    filmed = []
+    for both in zip(outcomes(layout, method.name, 0), outcomes(layout, method.name, number), strict=True):
+        files = [video_path(evaluation.path, both[0].task, both[0].start, 1) for evaluation in (first, second)]
+        if all(file.exists() for file in files):
+            filmed.append((both, files))
+    if not filmed:
+        return []
+    both, files = max(filmed, key=lambda each: each[0][0].success != each[0][1].success)
+    return [
+        {"title": title, "outcome": outcome, "uri": file_uri(file)}
+        for title, outcome, file in zip(("Before", f"After round {number}"), both, files, strict=True)
+    ]

@@ -1,0 +1,93 @@
+"""What to record, and how the loop of rounds runs. The commands' flags come from here, so it imports nothing heavy."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from robostage.core.settings import Settings, setting
+from robostage.train.retime.settings import FASTEST, SLOWEST
+
+type Method = Literal["clone_winners", "preference"]
+type Control = Literal["demonstrations", "rewards", "successes", "clone_winners", "preference"]
+
+SPEED_COLUMN = "speed"
+_NOISE_HELP = "Noise on each action but the gripper, as a share of its spread in the training data."
+
+
+@dataclass(frozen=True)
+class RolloutSettings(Settings):
+    """Tasks take turns, then speeds. A rollout does not depend on how many starts there are."""
+
+    tasks: tuple[str, ...] | None = setting(
+        None, "Such as lift or libero_10:2.", flags=["--tasks", "--task"], shown_default="those of the policy"
+    )
+    starts: int = setting(50, "Starts for each task. Raise it to extend a dataset.", at_least=1, at_most=100_000)
+    repeats: int = setting(1, "Rollouts from each start.", at_least=1, at_most=1000)
+    first_start: int = setting(0, "Leave out the starts before this one, which evaluation may use.", at_least=0)
+    speeds: tuple[float, ...] = setting((1.0,), "Commanded in turn, one a start.", at_least=SLOWEST, at_most=FASTEST)
+    noise: float = setting(0.0, _NOISE_HELP, at_least=0, at_most=3)
+    seed: int = setting(1000, "Decides the starts and all noise.", at_least=0)
+    steps: int | None = setting(
+        None,
+        "The length of every rollout, at 1x or faster.",
+        at_least=2,
+        at_most=10_000,
+        shown_default="the task's cap",
+    )
+    replan_steps: int = setting(5, "Actions of each chunk that run before the policy looks again.", at_least=1)
+    image_size: int | None = setting(None, "Pixels a side.", at_least=16, at_most=1024, shown_default="as evaluated")
+    video: bool = setting(True, "Store H.264 video, or lossless PNGs.")
+    libero_assets: str | None = None  # LIBERO's assets folder, if it is not where LIBERO puts it
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("tasks", self.tasks != (), "at least one task")
+        self.require("speeds", bool(self.speeds), "at least one speed")
+
+
+@dataclass(frozen=True)
+class ImproveSettings(Settings):
+    """One loop. A rerun may add rounds, controls and real rollouts, and must keep the rest."""
+
+    policy: Path | None = setting(None, "The starting checkpoint.", shown_default="a tiny one, trained on the sample")
+    data_root: Path | None = setting(None, "Its demonstrations.", shown_default="where its checkpoint says")
+    rounds: int = setting(3, "Rounds of recording, labelling and training.", at_least=1, at_most=100)
+    method: Method = setting("clone_winners", "The objective, on labels from video.")
+    controls: tuple[Control, ...] = setting(("demonstrations",), "Loops to run beside it, with as many steps.")
+    rollouts: tuple[Path, ...] = setting((), "Datasets from a real robot, one a round. No simulator is then used.")
+    tasks: tuple[str, ...] | None = setting(None, "The simulator's tasks.", shown_default="those of the policy")
+    seed: int = setting(
+        1, "Decides the recorded starts, the noise, the pairs and the batches.", at_least=0, below=10**6
+    )
+    record_starts: int = setting(100, "New starts for each task in a round.", at_least=1)
+    repeats: int = setting(2, "Rollouts from each of them.", at_least=1)
+    noise: float = setting(0.3, _NOISE_HELP, at_least=0, at_most=3)
+    rollout_steps: int | None = setting(None, "The length of a rollout.", at_least=2, shown_default="the task's cap")
+    segment_steps: int = setting(64, "The length of a segment.", at_least=1)
+    pairs: int = setting(8000, "Pairs to draw in a round.", at_least=1)
+    keep: float = setting(0.25, "The share of them to keep, clearest first.", above=0, at_most=1)
+    encoder: str = setting("timm:resnet18.a1_in1k", "What reads the video: `pbrl build`'s --feature-extractor.")
+    label_args: str = setting("", "More flags for `robostage pbrl build` on video, as one quoted string.")
+    train_steps: int = setting(1500, "Training steps in a round.", at_least=1)
+    train_args: str = setting("", "More flags for `robostage train run`, as one quoted string.")
+    starts: int = setting(150, "Starts for each task on which success is reported.", at_least=1)
+    selection_starts: int = setting(50, "Other starts, on which the best round is chosen.", at_least=1)
+    speed_starts: int = setting(30, "Starts on which the chosen round's speeds are measured.", at_least=0)
+    start_seed: int = setting(2026, "Decides those three sets. Tune on another one than you report.", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        controls = () if self.rollouts else (name for name in self.controls if name != self.method)
+        object.__setattr__(self, "controls", tuple(dict.fromkeys(controls)))
+        object.__setattr__(self, "rollouts", tuple(path.expanduser().absolute() for path in self.rollouts))
+        if self.rollouts:
+            object.__setattr__(self, "rounds", len(self.rollouts))
+        for name in ("policy", "data_root"):
+            if (path := getattr(self, name)) is not None:
+                object.__setattr__(self, name, path.expanduser().absolute())
+        given = self.rollouts or self.data_root
+        self.require("policy", self.policy is not None or not given, "the checkpoint to improve (for Make, POLICY)")
+
+    @property
+    def arms(self) -> tuple[str, ...]:
+        return (self.method, *self.controls)

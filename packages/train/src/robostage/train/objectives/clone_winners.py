@@ -1,0 +1,47 @@
+"""Flow matching on the preferred segment of each pair, with some of the demonstrations mixed in."""
+
+from typing import Any
+
+import numpy as np
+
+from robostage.train.configs import TrainConfig
+from robostage.train.data import Loader
+from robostage.train.data.samples import Sample
+from robostage.train.improve.segments import Pairs
+from robostage.train.model import BaseWeights
+from robostage.train.objectives.flow_matching import FlowBatch, FlowMatching
+
+_STREAM = 11  # keeps these draws apart from the loader's, which have the same seed
+
+
+class CloneWinners(FlowMatching):
+    """A segment counts once for each pair that it wins. Held-out loss is that of the demonstrations."""
+
+    def __init__(self, config: TrainConfig, loader: Loader) -> None:
+        super().__init__(config, loader)
+        self.pairs = Pairs(config, loader)
+
+    def identity(self) -> dict[str, Any]:
+        return self.pairs.identity()
+
+    def notes(self) -> list[str]:
+        return self.pairs.notes
+
+    def check_base(self, base: BaseWeights | None) -> None:
+        self.pairs.check_base(base)
+
+    def batch(self, step: int, rank: int, world_size: int) -> FlowBatch:
+        share = self.config.batch_size // world_size
+        first = (step - 1) * self.config.batch_size + rank * share
+        batch = self.loader.collate([self._sample(position) for position in range(first, first + share)])
+        return FlowBatch(batch.observation, batch.targets, self._noise([share], step, rank, world_size))
+
+    def _sample(self, position: int) -> Sample:
+        rng = np.random.default_rng([self.config.seed, _STREAM, position])
+        if rng.random() < self.config.pairs.demonstration_share:
+            return self.loader.training_sample(position)
+        winner = self.pairs.training[rng.integers(len(self.pairs.training))].winner
+        return winner.sample(int(rng.integers(winner.start, winner.end)), self.pairs.draw_speed(rng), rng)
+
+
+OBJECTIVE = CloneWinners
