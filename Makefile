@@ -2,7 +2,7 @@
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup demo demo-eval preprocess train eval report inspect pbrl study doctor images \
+.PHONY: help setup demo demo-eval preprocess train eval report inspect pbrl improve study doctor images \
         test test-containers test-cluster test-install lint lint-containers bench gpu-check parity pins
 
 OUT ?= outputs
@@ -101,6 +101,16 @@ pbrl: ## Preference pairs and their report (DATASET_1, DATASET_2, EXPERT, ENCODE
 	@$(RUN) pbrl robostage pbrl build $(pools) $(call flag,--expert,EXPERT) \
 	  --feature-extractor $(call arg,ENCODER) --output-dir $(pairs) $(ARGS)
 	@$(RUN) pbrl robostage pbrl report --output-dir $(call pairs,2>/dev/null)
+
+loop = $(if $(value POLICY),$(out)/improve,$(sample_out)/improve)
+small_loop := --rounds 1 --tasks lift --record-starts 4 --rollout-steps 100 --pairs 500 --train-steps 100 \
+  --starts 4 --selection-starts 2 --speed-starts 2
+
+improve: ## Rounds in which a policy learns from its own rollouts (POLICY, ROUNDS, ROLLOUTS, DATA_ROOT, ENCODER, NUM_GPUS)
+	$(if $(value POLICY),,$(call using_sample,POLICY))
+	@exec tools/improve.sh $(loop) $(if $(value POLICY),--policy $(call arg,POLICY) --processes $(processes),$(small_loop)) \
+	  $(call flag,--rounds,ROUNDS) $(call flag,--rollouts,ROLLOUTS) $(call flag,--data-root,DATA_ROOT) \
+	  --encoder $(call arg,ENCODER) $(ARGS)
 
 study: ## Record, train, evaluate and report the speed study. About two core-hours; it resumes
 	@$(RUN) train python -m benchmarks.study --out $(out)/study $(ARGS)

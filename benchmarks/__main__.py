@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 # These need most of a 24 GB machine, or a GPU, so they run only when they are named.
-_NOT_BY_DEFAULT = ("train_full_size_parity", "train_full_size_lora", "gpu_check")
+_NOT_BY_DEFAULT = ("train_full_size_parity", "train_full_size_lora", "improve_full_size_lora", "gpu_check")
 
 
 def main(words: list[str]) -> None:

@@ -59,6 +59,8 @@ mount_arguments() {
       --output-dir | --project-root | --meta-dir | --log-dir | --cache-dir | --out | --picture)
         make_output "$word" "$owner"
         bind_path "$word" ;;
+      --rollouts | --pairs.folders | --pairs.datasets) # lists, with commas between
+        while IFS= read -r -d , word; do [ ! -e "$word" ] || inputs+=("$word"); done <<<"$word," ;;
       ?*) [ ! -e "$word" ] || inputs+=("$word") ;;
     esac
     flag=""

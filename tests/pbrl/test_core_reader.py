@@ -56,3 +56,17 @@ def test_pairs_of_the_first_release_are_checked_by_their_actions(pools):
     saved.require_unchanged(1, open_dataset(pools.demos), "actions")
     with pytest.raises(DatasetError, match="episode 0 has 40 steps, and had 24"):
         saved.require_unchanged(1, open_dataset(pools.rollouts), "actions")
+
+
+def test_votes_from_rewards_can_be_the_reward_gained(pools):
+    rollouts = ReplayBuffer.open(pools.rollouts)
+    build_pairs(pools.out, rollouts, settings=SETTINGS.updated({"reward_target": "gain"}))
+    rewards = [episode["reward"] for episode in rollouts.episodes]
+    won, lost = (
+        [
+            rewards[episode][start + 7] - rewards[episode][max(start - 1, 0)]
+            for episode, start in zip(side.episodes, side.starts, strict=True)
+        ]
+        for side in SavedPairs.open(pools.out).winners_and_losers()
+    )
+    assert len(won) > 20 and np.all(np.greater(won, lost))

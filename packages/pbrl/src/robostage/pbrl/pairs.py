@@ -83,8 +83,8 @@ class PairMaker:
         true_votes, reward_gained = self._truths(indices) if self.has_rewards else (None, None)
         curves: dict[tuple[int, int], np.ndarray] = {}
         if self.labeller is None:
-            assert true_votes is not None
-            scores = true_votes
+            assert true_votes is not None and reward_gained is not None
+            scores = reward_gained if self.settings.reward_target == "gain" else true_votes
         else:
             scores, curves = self.labeller.score(self.pools, [segments(indices, side) for side in (0, 1)])
         keep, margin, floor = self.settings.keep, self.settings.seg_margin, self.settings.min_progress

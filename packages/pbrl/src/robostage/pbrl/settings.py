@@ -27,6 +27,9 @@ class PairSettings(Settings):
     keep: float | None = setting(None, "Keep this share, widest gap first. From video: 0.5.", above=0, at_most=1)
     seg_margin: float | None = setting(None, "In place of --keep: keep pairs with a gap above this.", at_least=0)
     min_progress: float | None = setting(None, "Drop pairs with both scores under this. With a margin: 0.")
+    reward_target: Literal["gain", "level"] | None = setting(
+        None, "For votes from rewards: the reward gained, or the discounted return.", shown_default="level"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,0 +1,137 @@
+"""Recording a policy's rollouts, and the loop of rounds around it, in the simulator."""
+
+import json
+import shlex
+
+import numpy as np
+import pytest
+import timm
+from click.testing import CliRunner
+from safetensors.torch import save_file
+
+from robostage.core import SettingsError, open_dataset
+from robostage.core.main import main
+from robostage.core.writers import LeRobotWriter
+from robostage.sim import make_env
+from robostage.sim.starts import recorded_start
+from robostage.train import Checkpoint
+from robostage.train.improve.loop import advance
+from robostage.train.improve.recording import record_rollouts
+from robostage.train.improve.settings import ImproveSettings, RolloutSettings
+from tests.train.training.support import contents
+
+SETTINGS = RolloutSettings(starts=2, repeats=2, speeds=(1, 1.5), noise=0.5, steps=8, video=False)
+
+
+def robostage(*words):
+    result = CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def rollouts(checkpoint, tmp_path_factory):
+    return record_rollouts(checkpoint, tmp_path_factory.mktemp("rollouts") / "rollouts", SETTINGS, workers=0)
+
+
+def test_a_rollout_is_what_its_actions_do_from_its_start(rollouts):
+    episodes = list(open_dataset(rollouts))
+    assert [(one.length, one.column("speed")[0]) for one in episodes] == [(8, 1), (8, 1), (8, 1.5), (8, 1.5)]
+    starts = [recorded_start(one)[1] for one in episodes]
+    assert starts[0] == starts[1] != starts[2] == starts[3]
+    assert not np.allclose(episodes[0].column("action"), episodes[1].column("action"))
+    with make_env("lift", controller="widened") as env:
+        env.reset(starts[3])
+        for step, action in enumerate(episodes[3].column("action")):
+            np.testing.assert_array_equal(env.state(), episodes[3].column("observation.state")[step])
+            np.testing.assert_array_equal(
+                env.render("wrist", 32), episodes[3].frames("observation.images.wrist_image")[step]
+            )
+            assert env.step(action) == episodes[3].column("next.success")[step]
+            assert np.float32(env.reward()) == episodes[3].column("next.reward")[step]
+
+
+def test_noise_moves_the_arm_and_not_the_gripper_and_success_ends_nothing(checkpoint, rollouts, tmp_path, monkeypatch):
+    monkeypatch.setattr("robostage.sim.envs.lift.LiftEnv.success", lambda env: True)
+    settings = SETTINGS.updated({"noise": 0, "starts": 1, "repeats": 1})
+    [quiet], noisy = open_dataset(record_rollouts(checkpoint, tmp_path, settings, workers=0)), open_dataset(rollouts)[0]
+    assert quiet.length == 8 and quiet.metadata["success"] and not noisy.metadata["success"]
+    differs = quiet.column("action")[0] != noisy.column("action")[0]
+    assert differs[:3].all() and not differs[6]
+
+
+def test_a_stopped_recording_goes_on_in_parallel_to_the_same_files(checkpoint, rollouts, tmp_path, monkeypatch):
+    append = LeRobotWriter.append
+
+    def stop_at_the_second(writer, episode):
+        if writer.count == 1:
+            raise KeyboardInterrupt
+        append(writer, episode)
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(LeRobotWriter, "append", stop_at_the_second)
+        record_rollouts(checkpoint, tmp_path, SETTINGS.updated({"starts": 1}), workers=0)
+    with pytest.raises(SettingsError, match=r"noise: was 0\.5"):
+        record_rollouts(checkpoint, tmp_path, SETTINGS.updated({"noise": 0.1}), workers=0)
+    record_rollouts(checkpoint, tmp_path, SETTINGS, workers=2)
+    ours, whole = ({str(k.relative_to(root)): v for k, v in contents(root).items()} for root in (tmp_path, rollouts))
+    assert ours == whole
+
+
+def test_preprocess_takes_failed_rollouts_as_they_are(rollouts, tmp_path):
+    robostage("preprocess", "run", "--rlds-dir", rollouts, "--output-dir", tmp_path, "--svd-path", "stand-in")
+    assert len(list(tmp_path.glob("annotation/*/*.json"))) == 4
+
+
+def test_rounds_run_from_recording_to_the_report_and_none_runs_twice(checkpoint, tmp_path):
+    save_file(timm.create_model("test_resnet").state_dict(), weights := tmp_path / "encoder.safetensors")
+    root = tmp_path / "a loop, quoted"
+    settings = ImproveSettings(
+        policy=checkpoint,
+        rounds=1,
+        controls=("demonstrations", "rewards"),
+        encoder="timm:test_resnet",
+        label_args=shlex.join([f"--encoder-weights={weights}", f"--cache-dir={tmp_path / 'cache'}", "--scorer=dtw"]),
+        record_starts=1,
+        rollout_steps=8,
+        segment_steps=4,
+        pairs=20,
+        train_steps=2,
+        starts=1,
+        selection_starts=1,
+        speed_starts=1,
+    )
+    quick = {"eval": ["--workers=0", "--max-steps=2"], "record": ["--workers=0"]}
+
+    def finish(settings):
+        ran = []
+        # Planning again after every step is what follows a kill at that point.
+        while isinstance(steps := advance(root, settings), list):
+            robostage(*steps[0].arguments, *quick.get(steps[0].arguments[1], ()))
+            assert steps[0].name not in ran
+            ran.append(steps[0].name)
+        return ran, steps
+
+    ran, results = finish(settings)
+    assert [name for name in ran if not name.startswith("eval")] == [
+        *("record-start", "label-start-video", "train-clone_winners-1", "train-demonstrations-1"),
+        *("label-start-rewards", "train-rewards-1"),
+    ]
+    assert results.verdict[0].startswith("No round helped") and results.policy == str(checkpoint)
+    page = (root / "report.html").read_text()
+    assert page.count("<video") == 2 and "No round helped" in page and "tiny stand-in" in page
+    assert json.loads((root / "summary.json").read_text())["arms"][0]["rounds"][1]["label_accuracy"] is not None
+    assert {one.metadata["start_number"] for one in open_dataset(root / "rollouts/start")} == {2}
+
+    ran, _ = finish(settings.updated({"rounds": 2, "controls": ()}))
+    assert ran == [
+        "record-clone_winners-1",
+        "label-clone_winners-1-video",
+        "train-clone_winners-2",
+        "eval-clone_winners-2",
+    ]
+    second = Checkpoint.open(root / "checkpoints/pi05_tiny/clone_winners-2")
+    assert len(second.config.pairs.folders) == 2
+    assert second.norm_stats_path.read_bytes() == (checkpoint / "norm_stats.json").read_bytes()
+    with pytest.raises(SettingsError, match="noise: was"):
+        advance(root, settings.updated({"noise": 1}))
