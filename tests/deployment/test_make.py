@@ -170,3 +170,12 @@ def test_under_sudo_the_outputs_are_the_callers(make, tmp_path):
     made = [tmp_path / "out put", *(tmp_path / "out put").rglob("*")]
     assert [(folder.stat().st_uid, folder.stat().st_gid) for folder in made] == [(4321, 8765)] * 3
     assert tmp_path.stat().st_uid == 0
+
+
+def test_the_loop_is_planned_in_the_train_container_with_every_rounds_rollouts(make, tmp_path):
+    policy, first, second = inputs = [tmp_path / name for name in (AWKWARD, "monday", "tuesday too")]
+    for folder in inputs:
+        folder.mkdir()
+    result, words = make("improve", f"POLICY={policy}", f"ROLLOUTS={first},{second}", STATUS="3")
+    assert result.returncode and "robostage-train" in words and after(words, "--policy") == [str(policy)]
+    assert mounts(words) == {tmp_path / "out put/improve": False, ROOT: True, **dict.fromkeys(inputs, True)}

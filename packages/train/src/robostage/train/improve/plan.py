@@ -13,7 +13,7 @@ from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.files import read_json, write_text
 from robostage.core.pairs import MANIFEST
 from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint
-from robostage.train.configs import CONFIG_NAMES, get_config
+from robostage.train.configs import get_config
 from robostage.train.flags import changes_from, parse_run_flags
 from robostage.train.improve.layout import SAMPLE_CONFIG, SPEEDS_TAG, START, Layout, policy_name
 from robostage.train.improve.results import chosen_round
@@ -158,7 +158,7 @@ class _Planner:
 
     def _train(self, arm: str, number: int) -> Step:
         layout, settings, config = self._layout, self._settings, self._config
-        preset = config.name if config.name in CONFIG_NAMES else "pi05"
+        preset = config.preset_name
         # The starting policy may itself come from a loop, whose pairs are no part of this one.
         own = config.updated({"objective": None, "pairs": get_config(preset).pairs, "data": {"shared_prefix": False}})
         folders = [str(folder) for past in range(1, number + 1) for folder in layout.pairs(arm, past)]

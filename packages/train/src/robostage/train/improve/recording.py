@@ -95,7 +95,7 @@ def _plan(checkpoint: Checkpoint, settings: RolloutSettings) -> list[RecordedRol
             rollouts += [
                 RecordedRollout(
                     index=len(rollouts) + repeat,
-                    spec=EnvSpec(task.name, checkpoint.controller, settings.libero_assets),
+                    spec=EnvSpec(task.name, checkpoint.controller or "widened", settings.libero_assets),
                     start=settings.first_start + offset,
                     speed=speed,
                     seed=settings.seed,

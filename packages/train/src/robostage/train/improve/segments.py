@@ -116,8 +116,7 @@ class Pairs:
             )
 
     def draw_speed(self, rng: np.random.Generator) -> float:
-        speeds = self._config.data.speeds
-        return speeds[int(rng.random() * len(speeds))]
+        return self._config.data.speed_at(rng.random())
 
     def _pool(self, saved: SavedPairs, side: int) -> Pool:
         source = self._unchanged_source(saved, side)
@@ -183,6 +182,9 @@ def _config_for(source: EpisodeSource, data: DataConfig, share: int) -> DataConf
         repo_id=str(source.path),
         episodes=None,
         exclude_episodes=(),
+        tasks=None,
+        extra_repo_ids=(),
+        weights=(),
         held_out_share=0.0,
         state_column=state,
         action_column=data.action_column if data.action_column in source.columns else None,
