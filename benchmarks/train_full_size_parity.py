@@ -97,7 +97,7 @@ def main(arguments: list[str] | None = None) -> None:
     print_table(
         f"Largest difference from lerobot's PI05Pytorch: {config.depth} of 18 Gemma layers, "
         f"{config.vision.depth} of 27 SigLIP layers, peak memory {peak:.1f} GB",
-        ["Layout", "Loss", "Sampled actions", "Target, at most"],
+        ["Layout", "Loss", "Sampled actions", "Tolerance"],
         [[layout, f"{loss:.1e}", f"{actions:.1e}", f"{TOLERANCE:.0e}"] for layout, loss, actions in results],
     )
     if not all(loss <= TOLERANCE and actions <= TOLERANCE for _, loss, actions in results):

@@ -20,11 +20,11 @@ from benchmarks.common import hardware, print_table
 from benchmarks.train_flops import lerobot_teraflops, our_teraflops
 from robostage.train.model import Pi05Config, build_model
 
-# Label, cameras, checkpointing, and the speed-up wanted on a CPU and on a GPU.
+# Label, lerobot's cameras and tokens, and checkpointing on both sides.
 _CASES = (
-    ("openpi's layout", 3, False, "1.6x", "2.5x"),
-    ("openpi's layout, both checkpointing", 3, True, "2x", "2.5x"),
-    ("two cameras, 200 tokens", 2, False, "1.2x", ""),
+    ("openpi's layout", 3, 200, False),
+    ("openpi's layout, both checkpointing", 3, 200, True),
+    ("trimmed: two cameras, 24 tokens", 2, 24, False),
 )
 
 
@@ -51,14 +51,14 @@ class _Bench:
             times.append(time.perf_counter() - started)
         return statistics.median(times[warm_ups:])
 
-    def time_lerobot(self, cameras: int, checkpointing: bool) -> float:
+    def time_lerobot(self, cameras: int, tokens: int, checkpointing: bool) -> float:
         reference = empty_reference(self.config, "bfloat16" if self.on_gpu else "float32").train()
         give_weights(reference, random_weights(reference, device=self.device))
         reference.paligemma_with_expert.paligemma.lm_head = reference.paligemma_with_expert.gemma_expert.lm_head = None
         reference.to(self.device)
         if checkpointing:
             reference.gradient_checkpointing_enable()
-        observation, targets, noise = libero_batch(self.config, self.batch_size, cameras=cameras, tokens=200)
+        observation, targets, noise = libero_batch(self.config, self.batch_size, cameras=cameras, tokens=tokens)
 
         def losses() -> Tensor:
             return lerobot_losses(
@@ -87,20 +87,20 @@ def main(arguments: list[str] | None = None) -> None:
     bench = _Bench(config, "cuda" if on_gpu else "cpu", options.batch_size, options.repeats)
 
     rows, ours = [], {}
-    for label, cameras, checkpointing, cpu_target, gpu_target in _CASES:
-        theirs = bench.time_lerobot(cameras, checkpointing)
+    for label, cameras, tokens, checkpointing in _CASES:
+        theirs = bench.time_lerobot(cameras, tokens, checkpointing)
         gc.collect()
         if checkpointing not in ours:
             ours[checkpointing] = bench.time_ours(checkpointing)
             gc.collect()
-        their_work = lerobot_teraflops(config, cameras=cameras, tokens=200, checkpointing=checkpointing)
+        their_work = lerobot_teraflops(config, cameras=cameras, tokens=tokens, checkpointing=checkpointing)
         work_ratio = their_work / our_teraflops(config, checkpointing=checkpointing)
         times = [f"{theirs:.2f}", f"{ours[checkpointing]:.2f}", f"{theirs / ours[checkpointing]:.2f}x"]
-        rows.append([label, *times, gpu_target if on_gpu else cpu_target, f"{work_ratio:.2f}x"])
+        rows.append([label, *times, f"{work_ratio:.2f}x"])
     print_table(
         f"Forward and backward pass: {config.depth} of 18 Gemma layers, {config.vision.depth} of 27 SigLIP layers, "
         f"batch {options.batch_size}, on {hardware()}",
-        ["lerobot's inputs", "lerobot, s", "Ours, s", "Speed-up", "Target", "Ratio of FLOP"],
+        ["lerobot's inputs", "lerobot, s", "Ours, s", "Speed-up", "Ratio of FLOP"],
         rows,
     )
 

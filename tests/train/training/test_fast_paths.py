@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from benchmarks._pi05_reference import random_batch
 from robostage.train import Policy, fast_paths, sampler
 from robostage.train.model import FlowNoise, Pi05Config, build_model
 from robostage.train.serving import PolicyServer
@@ -49,6 +50,16 @@ def test_bad_compiled_layers_leave_the_run_as_it_would_be(
     printed = capsys.readouterr().err
     assert printed.count("not using compiled layers") == 1 and reason in printed and "Fast paths" not in printed
     assert_same_but_for_rounding(folder_of(tmp_path), folder_of(tmp_path / "eager"))
+
+
+def test_a_check_that_runs_out_of_memory_lets_the_forward_pass_finish(monkeypatch, capsys):
+    model, batch = build_model(NARROW), random_batch(NARROW, [3], [[True]], tokens=8)
+    expected = model(*batch)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(torch.autograd, "grad", mock.Mock(side_effect=torch.OutOfMemoryError))
+    with fast_paths.compiling(model, "default", "float32"):
+        torch.testing.assert_close(model(*batch), expected)
+    assert not model.is_compiled and "no memory is left to check them" in capsys.readouterr().err
 
 
 def test_a_bad_fused_update_gives_way_to_the_plain_one(libero_dataset, tmp_path, monkeypatch, capsys):

@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +17,17 @@ from robostage.train.ablation import sweep
 from robostage.train.checkpoint import read_metrics, run_folder, saved_steps
 from robostage.train.evaluation.runs import find_trained_runs
 from robostage.train.evaluation.settings import RunSelection
-from tests.train.training.support import PATIENCE, REPOSITORY, ROBOSTAGE, contents, parse_arguments, started, wait_until
+from tests.train.training.support import (
+    PATIENCE,
+    REPOSITORY,
+    ROBOSTAGE,
+    contents,
+    parse_arguments,
+    run,
+    small_config,
+    started,
+    wait_until,
+)
 
 MANIFEST = "logs/online_sliding_ablations/online_sliding_ablation_manifest.json"
 WIDE = (0.5, 0.75, 1, 1.25, 1.5, 1.75, 2)
@@ -313,6 +324,16 @@ def test_the_sweep_keeps_a_presets_soft_prompt_and_takes_the_trainers_flags():
     config, options = trainer_settings(shlex.split(printed))
     assert (config.model.speed_integration, config.model.soft_prompt_speeds) == ("soft_prompt", WIDE)
     assert (config.trainable, config.lora.rank, options.fit_warmup, options.compile_mode) == ("lora", 4, False, None)
+
+
+def test_a_soft_prompt_sweep_that_began_with_text_goes_on_with_text(libero_dataset, tmp_path):
+    name = "pi05_libero_speed_embed_softprompt_p8"
+    with_text = run(small_config(libero_dataset, num_train_steps=1), tmp_path).checkpoint.path
+    shutil.copytree(with_text, run_folder(tmp_path, name, "pi05_online_sliding_range_mid_text") / "1")
+    flags = ["--train-config", name, "--only", "range_mid", "--stage", "train", "--project-root", str(tmp_path)]
+    for mode, integration in (("resume", "text"), ("overwrite", "soft_prompt")):
+        printed = CliRunner().invoke(main, ["train", "ablate", "--dry-run", "--train-mode", mode, *flags]).stdout
+        assert trainer_settings(shlex.split(printed))[0].model.speed_integration == integration
 
 
 def multinode(*arguments, **variables):

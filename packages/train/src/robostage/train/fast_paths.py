@@ -125,9 +125,7 @@ def compiling(model: Pi05, mode: str, precision: str) -> Iterator[None]:
         weights = tuple((weight.shape, weight.requires_grad) for weight in layer.parameters())
         variant = (type(layer), weights, *((x.shape, x.dtype, x.stride(), x.requires_grad) for x in inputs))
         if variant not in verdicts and all(verdicts.values()):
-            expected = _outputs_and_gradients(layer, layer.eager, inputs)
-            trial = functools.partial(_outputs_and_gradients, layer, fast, inputs)
-            verdicts[variant] = agrees("compiled layers", trial, expected, tolerance_for(precision))
+            verdicts[variant] = _layer_agrees(layer, fast, inputs, tolerance_for(precision))
         return (fast if all(verdicts.values()) else layer.eager)(*inputs)
 
     for layer, fast in compiled.items():
@@ -138,6 +136,16 @@ def compiling(model: Pi05, mode: str, precision: str) -> Iterator[None]:
     finally:
         for layer, fast in compiled.items():
             layer.compiled = fast if all(verdicts.values()) else None
+
+
+def _layer_agrees(layer: Layer, fast: Callable[..., Any], inputs: Sequence[Tensor], tolerance: float) -> bool:
+    """This must not raise: it runs in the middle of a forward pass, for which the other ranks are waiting."""
+    try:
+        expected = _outputs_and_gradients(layer, layer.eager, inputs)
+    except torch.OutOfMemoryError:
+        say("Warning: not using compiled layers (no memory is left to check them). Raise --gradient-accumulation.")
+        return False
+    return agrees("compiled layers", lambda: _outputs_and_gradients(layer, fast, inputs), expected, tolerance)
 
 
 def _outputs_and_gradients(layer: Layer, function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
