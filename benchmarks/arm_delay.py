@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from benchmarks.common import hardware, print_table
+from robostage.core.progress import Progress
 from robostage.train import Policy
 from robostage.train.evaluation.from_checkpoint import image_size_for, policy_inputs, trained_tasks
 from robostage.train.evaluation.rollout import Rollout
@@ -42,16 +43,20 @@ def run(checkpoint: Path, starts: int, seed: int, delay: int, replan_steps: int)
     policy = Policy.load(checkpoint)
     saved, task = policy.checkpoint, trained_tasks(policy.checkpoint)[0]
     spec, inputs, size = EnvSpec(task.name, saved.controller, None), policy_inputs(saved), image_size_for(saved, task)
+    results: dict[tuple[float, bool], list[Any]] = {case: [] for case in itertools.product((1.0, 2.0), (False, True))}
+    with closing(EnvCache()) as envs, Progress("Evaluating", starts, "starts") as progress:
+        for start in range(starts):
+            for (speed, rtc), episodes in results.items():
+                rollout = Rollout(
+                    spec, start, speed, seed, task.max_steps, replan_steps, inputs, size, None, delay, rtc
+                )
+                episodes.append(_episode(policy, envs, rollout))
+            progress.advance()
     rows = []
-    with closing(EnvCache()) as envs:
-        for speed, rtc in itertools.product((1.0, 2.0), (False, True)):
-            rollouts = [
-                Rollout(spec, start, speed, seed, task.max_steps, replan_steps, inputs, size, None, delay, rtc)
-                for start in range(starts)
-            ]
-            successes, jumps, within = zip(*(_episode(policy, envs, rollout) for rollout in rollouts), strict=True)
-            means = [float(np.concatenate(changes).mean()) for changes in (jumps, within)]
-            rows.append([f"{speed:g}x", "on" if rtc else "off", f"{sum(successes)}/{starts}", *means])
+    for (speed, rtc), episodes in results.items():
+        successes, jumps, within = zip(*episodes, strict=True)
+        means = [float(np.concatenate(changes).mean()) for changes in (jumps, within)]
+        rows.append([f"{speed:g}x", "on" if rtc else "off", f"{sum(successes)}/{starts}", *means])
     print_table(
         f"{task.name}, a delay of {delay} steps, a new chunk every {replan_steps}, seed {seed}; {hardware()}",
         ["Speed", "Real-time chunking", "Successes", "Jump between chunks", "Change within a chunk"],
