@@ -69,7 +69,7 @@ def run(dataset: Path, seconds: float) -> None:
         policy = _SlowPolicy.load(exported := _exported_policy(dataset, Path(folder)))
         metadata = policy.metadata
         arm = {
-            "joints": metadata["action_names"],
+            "joints": [name.removesuffix(".pos") for name in metadata["action_names"]],
             "start": open_dataset(dataset)[0].column(metadata["state_column"])[0].tolist(),
             "views": [camera.removeprefix("observation.images.") for camera in metadata["cameras"]],
         }

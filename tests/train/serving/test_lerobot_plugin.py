@@ -15,13 +15,14 @@ from lerobot.policies.utils import prepare_observation_for_inference
 from lerobot.scripts import lerobot_rollout
 from lerobot.utils.import_utils import register_third_party_plugins
 
+from robostage.core import open_dataset
 from robostage.core.errors import SettingsError
 from robostage.train import Checkpoint, Policy, RunOptions, train
 from robostage.train.export import export_checkpoint
 from robostage.train.model import Pi05Config
 from robostage.train.serving import PolicyServer
 from tests.train.model.support import narrow, random_request, scrambled_checkpoint
-from tests.train.synthetic import AGENT_VIEW, WRIST_VIEW, libero_episodes
+from tests.train.synthetic import AGENT_VIEW, ARM_NAMES, WRIST_VIEW, arm_episodes, name_columns
 
 REQUEST = random_request(size=90)
 register_third_party_plugins()
@@ -35,6 +36,13 @@ def exported(libero_dataset, tmp_path_factory):
     )
 
 
+@pytest.fixture(scope="module")
+def exported_arm(make_dataset, tmp_path_factory):
+    root, dataset = tmp_path_factory.mktemp("arm"), name_columns(make_dataset(arm_episodes(2)), ARM_NAMES)
+    checkpoint = scrambled_checkpoint(root, dataset, Pi05Config.tiny(sampling_steps=2), relative_actions=True)
+    return export_checkpoint(checkpoint, root / "exported", format="lerobot-plugin")
+
+
 def load(folder, *flags):
     """The policy, and a batch as lerobot-rollout would hand it over."""
     config = PreTrainedConfig.from_pretrained(folder, cli_overrides=list(flags))
@@ -43,7 +51,7 @@ def load(folder, *flags):
     frame = {
         config.cameras[AGENT_VIEW]: REQUEST["observation/image"],
         config.cameras[WRIST_VIEW]: REQUEST["observation/wrist_image"],
-        "observation.state": REQUEST["observation/state"],
+        "observation.state": REQUEST["observation/state"][: config.robot_state_feature.shape[0]],
     }
     return policy, before(prepare_observation_for_inference(frame, torch.device("cpu"), REQUEST["prompt"]))
 
@@ -101,23 +109,32 @@ def test_mistakes_are_named(exported):
         policy.forward(batch)
 
 
-def test_lerobot_rollout_drives_a_mock_arm_and_records_it(tmp_path, monkeypatch, make_dataset):
-    episodes = libero_episodes()[:2]
-    for episode in episodes:
-        episode.columns["observation.state"] = episode.columns["observation.state"][:, :7]
-    source = make_dataset(episodes)
-    model = Pi05Config.tiny(sampling_steps=1)
-    checkpoint = scrambled_checkpoint(tmp_path, source, model, action_space="delta")
-    folder = export_checkpoint(checkpoint, tmp_path / "exported", format="lerobot-plugin")
+def test_relative_actions_are_restated_from_the_new_state_and_capped_from_it(exported_arm):
+    policy, batch = load(exported_arm)
+    metadata = policy.metadata
+    assert metadata["action_names"] == metadata["state_names"] == policy.config.action_feature_names == list(ARM_NAMES)
+    assert (metadata["cameras"], metadata["action_horizon"]) == ([AGENT_VIEW, WRIST_VIEW], 10)
+    assert metadata["rate"] == open_dataset(policy.policy.checkpoint.config.data.repo_id).fps
+    old = policy.predict_action_chunk(batch)[0, 4:]
+    moved = batch | {"observation.state": batch["observation.state"] + 500}
+    assert (policy.predict_action_chunk(moved)[0, :, :5] - 500).abs().max() < 200
+    torch.testing.assert_close(policy.predict_action_chunk(moved, 3, old)[0, :3], old[:3], atol=1e-2, rtol=0)
+
+    policy.config.max_step = 0.5
+    joints = torch.cat([batch["observation.state"], *(policy.select_action(batch) for _ in range(12))])[:, :5]
+    assert 0.45 < joints.diff(dim=0).abs().max() < 0.5001
+
+
+def test_lerobot_rollout_drives_a_mock_arm_and_records_it(exported_arm, tmp_path, monkeypatch):
     flags = {
         "robot.discover_packages_path": "benchmarks.mock_arm",
         "robot.type": "mock_arm",
         "robot.log": tmp_path / "ticks.json",
         "robot.calibration_dir": tmp_path,
-        "robot.joints": json.dumps(list("abcdefg")),
-        "robot.start": json.dumps([0.0] * 7),
+        "robot.joints": json.dumps([name.removesuffix(".pos") for name in ARM_NAMES]),
+        "robot.start": json.dumps([0.0] * 6),
         "robot.views": json.dumps([view.rpartition(".")[2] for view in (AGENT_VIEW, WRIST_VIEW)]),
-        "policy.path": folder,
+        "policy.path": exported_arm,
         "task": "lift the cube",
         "strategy.type": "episodic",
         "strategy.reset_to_initial_position": "false",

@@ -26,7 +26,7 @@ from robostage.train.request_forms import STATE, Request, RequestForms
 from robostage.train.request_values import finite_array, scalar
 from robostage.train.retime.settings import check_speed
 from robostage.train.sampler import Sampler, inference_model
-from robostage.train.step_cap import cap_settings, slowed
+from robostage.train.step_cap import cap_settings, slowed, standing_action
 from robostage.train.tracks import Calibration, CalibrationSet, query_points
 from robostage.train.tracks.gripper import STATE_WIDTH
 
@@ -141,7 +141,9 @@ class Policy:
             "request_forms": self._forms.keys,
             "cameras": list(config.data.cameras or ()),
             "state_column": config.data.state_column or STATE,
-            "rate": None,
+            "state_names": self.transforms.state_names and list(self.transforms.state_names),
+            "action_names": self.transforms.action_names and list(self.transforms.action_names),
+            "rate": self.transforms.fps,
             "image_size": config.model.image_size,
             "action_horizon": config.model.action_horizon,
             "action_dim": self.transforms.action_dim,
@@ -233,7 +235,8 @@ class Policy:
 
     def _last_action(self, chunk: np.ndarray, request: Request) -> np.ndarray:
         if request.get("last_action") is None:
-            return chunk[0]
+            states = self.transforms.request_states([request])
+            return standing_action(self.checkpoint.config.data, chunk[0], None if states is None else states[0])
         action = finite_array(request["last_action"], "last_action")
         if action.shape != chunk[0].shape:
             raise SettingsError(f"last_action has the shape {action.shape}.", f"Send {len(chunk[0])} numbers.")

@@ -7,6 +7,7 @@ import numpy as np
 
 from robostage.core.errors import SettingsError
 from robostage.train.data.config import DataConfig
+from robostage.train.data.robot import NO_STATE
 from robostage.train.realtime import Overlap
 from robostage.train.request_values import finite_array
 from robostage.train.retime import Retimer, RetimeSettings
@@ -23,6 +24,16 @@ def cap_settings(data: DataConfig, max_step: Any) -> RetimeSettings:
             "Leave max_step out, or train with --data.action-space and --data.gripper-columns.",
         )
     return dataclasses.replace(data.retime_settings(), scheme="anchored", action_limit=cap.item(), gripper_dwell=0)
+
+
+def standing_action(data: DataConfig, first: np.ndarray, state: np.ndarray | None) -> np.ndarray:
+    """The action that would hold the arm at `state`. What the state does not tell is as in a chunk's `first` action."""
+    action, robot = first.copy(), data.robot
+    if robot is not None and state is not None and not data.query_points:
+        poses = [place for part in robot.parts if part.kind == "target" or part.is_rotation for place in part.columns]
+        followed = [place for place in poses if robot.followers[place] != NO_STATE]
+        action[followed] = state[[robot.followers[place] for place in followed]]
+    return action
 
 
 def slowed(chunk: np.ndarray, before: np.ndarray, overlap: Overlap | None, settings: RetimeSettings) -> np.ndarray:

@@ -22,12 +22,12 @@ def write_plugin_files(checkpoint: Checkpoint, folder: Path, speed: float) -> No
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, folder / name)
 
-    model, statistics = checkpoint.config.model, checkpoint.statistics()
-    cameras = checkpoint.config.data.cameras or ()
+    model, data, statistics = checkpoint.config.model, checkpoint.config.data, checkpoint.statistics()
+    cameras = data.cameras or ()
     inputs = {
         _camera_key(camera): {"type": "VISUAL", "shape": [3, *checkpoint.camera_sizes[camera]]} for camera in cameras
     }
-    if model.state_input:
+    if model.state_input or data.relative_actions:
         inputs["observation.state"] = {"type": "STATE", "shape": [statistics.state.width]}
     settings = {
         "type": "robostage",
@@ -37,6 +37,7 @@ def write_plugin_files(checkpoint: Checkpoint, folder: Path, speed: float) -> No
         "speed": speed,
         "n_action_steps": max(model.action_horizon // 2, 1),
         "cameras": {camera: _camera_key(camera) for camera in cameras},
+        "action_feature_names": (data.robot and data.robot.action_names) or None,
         "default_task": checkpoint.prompts[0] if len(checkpoint.prompts) == 1 else None,
     }
     write_json(folder / "config.json", settings)
