@@ -11,6 +11,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """What the readers cache stays out of the user's folder. Downloaded models are still found there."""
+    from robostage.core import cache
+
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(cache.FOLDER_VARIABLE, str(folder))
+        yield folder
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of datasets that other people's tools wrote; docs/development.md lists them."""

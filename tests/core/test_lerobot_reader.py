@@ -86,7 +86,6 @@ def test_v20_and_metadata_saved_on_windows_read(dataset, episodes):
     ("changes", "message"),
     [
         ({"codebase_version": "v4.0"}, "is LeRobot v4.0"),
-        ({"total_episodes": 4}, "3 different episodes"),
         ({"features": None}, "malformed"),
         ({"data_path": "{unknown}.parquet"}, "malformed"),
     ],

@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from robostage.core.cache import BoundedCache
 from robostage.core.errors import DatasetError
+from robostage.core.readers import parquet_images
 from robostage.core.readers.parquet import ParquetRows, parquet_rows
 from robostage.core.readers.parquet_images import encoded_images
 
@@ -81,3 +83,17 @@ def test_a_row_may_name_a_file_and_a_missing_one_is_an_error(tmp_path):
 def test_a_rewritten_file_is_indexed_again(tmp_path):
     for seed in (1, 2):
         assert read_singly(write(tmp_path / "data.parquet", blobs(seed, count=5)), 5) == blobs(seed, count=5)
+
+
+def test_another_process_loads_the_index_and_does_not_build_it(tmp_path, monkeypatch, own_cache):
+    values = [np.random.default_rng(seed).bytes(100_000) for seed in range(12)]
+    file = write(tmp_path / "data.parquet", values)
+    read_singly(file, 1)
+    monkeypatch.setattr(parquet_images, "_INDEXES", BoundedCache(1 << 20))
+    with monkeypatch.context() as patch:
+        patch.delattr(ParquetRows, "read_group")
+        assert read_singly(file, 12) == values
+    for saved in own_cache.glob("picture-indexes/*.npz"):
+        saved.write_bytes(saved.read_bytes()[:400] + b"damage" + saved.read_bytes()[406:])
+    monkeypatch.setattr(parquet_images, "_INDEXES", BoundedCache(1 << 20))
+    assert read_singly(file, 12) == values

@@ -1,19 +1,25 @@
 """The one interface through which every stage reads demonstrations."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from robostage.core import limits
 from robostage.core.errors import DatasetError, abridge, choices_hint
 from robostage.core.fingerprints import fingerprint
+from robostage.core.progress import say
 
 type FrameIndices = Sequence[int] | np.ndarray
 
 _EXPORT_AGAIN = "Export or download that episode again."
+_NOTES_KEPT = 50  # of each kind
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,14 @@ class ColumnSpec:
 
     shape: tuple[int, ...]
     dtype: str
+
+
+class Note(NamedTuple):
+    """Something that a reader concluded. With `contradiction`, the metadata is wrong and the data was followed."""
+
+    kind: str
+    message: str
+    contradiction: bool
 
 
 class Episode(ABC):
@@ -54,13 +68,28 @@ class Episode(ABC):
         return ""
 
     @property
+    def listed_task(self) -> str:
+        """The instruction as the list of episodes gives it, which costs no read and may be stale."""
+        return self.task
+
+    @property
     def metadata(self) -> Mapping[str, Any]:
         """Whatever else the dataset records about the episode as a whole."""
         return {}
 
     def column(self, name: str) -> np.ndarray:
         """A low-dimensional column as (length, *shape), in its stored type. Decodes no pixels."""
-        self.source.require_columns([name])
+        if name not in self.source.columns:
+            self.source.require_columns([name])
+        width = math.prod(self.source.columns[name].shape)
+        if width > limits.WIDTH or self.length > limits.STEPS or width * self.length > limits.NUMBERS:
+            where = f"Column {name!r} of {self}"
+            limits.require_within(limits.STEPS, self.length, "steps", where)
+            limits.require_within(limits.WIDTH, width, "numbers a step", where)
+            limits.require_within(limits.NUMBERS, width * self.length, "numbers", where)
+        if parts := self.source.joined.get(name):
+            pieces = [self.column(part).reshape(self.length, self.source.width(part)) for part in parts]
+            return np.concatenate(pieces, axis=1)
         values = self._column(name)
         if len(values) != self.length:
             problem = f"In {self}, column {name!r} has {len(values)} rows for {self.length} steps."
@@ -90,6 +119,17 @@ class Episode(ABC):
         self.source.require_cameras([camera])
         return self._camera_fingerprint(camera)
 
+    def probe_camera(self, camera: str) -> int:
+        """Raise unless the camera has a frame for each step, as far as headers tell; no more than one is decoded.
+
+        The result is a checksum that tells one video from another, or 0 where pictures share a file with the columns.
+        """
+        return 0
+
+    def encoded_frames(self, camera: str) -> Iterator[bytes | memoryview] | None:
+        """Every frame as it is stored, if that is as ordinary JPEGs or PNGs."""
+        return None
+
     def extra_frame(self, camera: str) -> np.ndarray | None:
         """The picture after the last action, where a video holds one. `frames` leaves it out."""
         return None
@@ -100,6 +140,7 @@ class Episode(ABC):
 
     def _wanted(self, camera: str, indices: FrameIndices | None) -> np.ndarray:
         self.source.require_cameras([camera])
+        limits.require_within(limits.STEPS, self.length, "steps", self)
         wanted = np.arange(self.length) if indices is None else np.asarray(indices, dtype=np.int64)
         if len(wanted) and not (wanted.min() >= 0 and wanted.max() < self.length):
             raise IndexError(f"frames {wanted.min()}..{wanted.max()} are outside the {self.length} steps of {self}")
@@ -128,7 +169,10 @@ class EpisodeSource(ABC):
     indices: Sequence[int]
     columns: Mapping[str, ColumnSpec]
     cameras: Mapping[str, tuple[int, int]]  # name to (height, width)
+    names: Mapping[str, tuple[str, ...]] = MappingProxyType({})  # of each number in a column, where all have one
+    joined: Mapping[str, tuple[str, ...]] = MappingProxyType({})  # the columns that are made of others
     fps: float | None = None
+    quiet = False  # whether notes are only kept, and not printed
     random_access = True  # whether one frame can be had without reading its whole episode
 
     def __len__(self) -> int:
@@ -142,8 +186,47 @@ class EpisodeSource(ABC):
 
     def fingerprint(self) -> str:
         """A cheap digest of which episodes these are. It ignores where they lie, and reads no values or pixels."""
-        episodes = [(each.index, each.weight, each.task if self.random_access else "") for each in self]
+        episodes = [(each.index, each.weight, each.listed_task if self.random_access else "") for each in self]
         return fingerprint([self.format, dict(self.columns), dict(self.cameras), episodes])
+
+    def stamp(self) -> str | None:
+        """A digest that changes when any of the files does, if the format has one. What was read may then be cached."""
+        return None
+
+    def expect_columns(self, names: Sequence[str]) -> None:  # noqa: B027
+        """A hint that these columns will be read from every episode, for formats that read several as fast as one."""
+
+    def expect_lengths(self, lengths: Mapping[int, int]) -> None:  # noqa: B027
+        """A hint of the episodes' lengths as they were read before, which spares reading them again for each frame."""
+
+    def listed_steps(self) -> int:
+        """The steps of all selected episodes, by the metadata alone."""
+        return sum(episode.length for episode in self)
+
+    def width(self, column: str) -> int:
+        return math.prod(self.columns[column].shape)
+
+    def join_columns(self, name: str, parts: Sequence[str]) -> None:
+        """Add the column `name`, which is `parts` side by side."""
+        self.require_columns(parts)
+        dtype = np.result_type(*(self.columns[part].dtype for part in parts))
+        self.columns = {**self.columns, name: ColumnSpec((sum(map(self.width, parts)),), dtype.name)}
+        self.joined = {**self.joined, name: tuple(parts)}
+        each = [self.names.get(part) or _numbered(part.rpartition("/")[2], self.width(part)) for part in parts]
+        self.names = {**self.names, name: tuple(number for names in each for number in names)}
+
+    @cached_property
+    def notes(self) -> dict[str, list[Note]]:
+        """What the reader has concluded so far, by kind."""
+        return {}
+
+    def note(self, kind: str, message: str, contradiction: bool = False) -> None:
+        """Keep a conclusion, and print it if it is the first of its kind."""
+        kept = self.notes.setdefault(kind, [])
+        if not kept and not self.quiet:
+            say(f"{'Warning' if contradiction else 'Note'}: {message}")
+        if len(kept) < _NOTES_KEPT and (note := Note(kind, message, contradiction)) not in kept:
+            kept.append(note)
 
     def require_columns(self, names: Iterable[str]) -> None:
         self._require("column", names, self.columns)
@@ -169,3 +252,7 @@ class EpisodeSource(ABC):
 
     @abstractmethod
     def _episode(self, index: int) -> Episode: ...
+
+
+def _numbered(name: str, count: int) -> list[str]:
+    return [name] if count == 1 else [f"{name}_{number}" for number in range(count)]

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,11 @@ def fingerprint(value: Any) -> str:
 
 
 def bytes_fingerprint(*parts: bytes | memoryview) -> str:
+    return stream_fingerprint(parts)
+
+
+def stream_fingerprint(parts: Iterable[Any]) -> str:
+    """The digest of buffers end to end, of which only one need be in memory at a time."""
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part)

@@ -1,17 +1,18 @@
 """The summary that `robostage info` prints: what a dataset holds, and which files are missing or damaged."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from robostage.core.episodes import Episode, EpisodeSource
-from robostage.core.errors import DatasetError, abridge
+from robostage.core.errors import DatasetError, abridge, name_episodes
 from robostage.core.fingerprints import to_jsonable
 from robostage.core.progress import track
 
 _FORMAT_VERSION = 1
+_QUIET_EPISODES = 2000
 
 
 @dataclass
@@ -23,6 +24,12 @@ class Summary:
     splits: Counter[str] = field(default_factory=Counter)
     missing_files: list[Path] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    without_task: list[int] = field(default_factory=list)
+
+    @property
+    def contradictions(self) -> list[str]:
+        """Where the metadata is wrong and the data was followed. Other tools may not follow it."""
+        return [note.message for notes in self.source.notes.values() for note in notes if note.contradiction]
 
     def as_json(self) -> dict[str, Any]:
         return to_jsonable(
@@ -37,6 +44,8 @@ class Summary:
                 "cameras": {name: self.source.cameras[name] for name in self.cameras},
                 "columns": dict(self.source.columns),
                 "tasks": dict(self.tasks),
+                "episodes_without_task": self.without_task,
+                "notes": [note.message for notes in self.source.notes.values() for note in notes],
                 "missing_files": self.missing_files,
                 "faults": self.faults,
             }
@@ -61,29 +70,40 @@ class Summary:
             ),
             f"tasks     {len(self.tasks)}" + abridge([f"{n:4d} x {task!r}" for task, n in self.tasks.most_common()], 8),
         ]
-        return "\n".join(lines).rstrip()
+        text = "\n".join(lines).rstrip()
+        return text + (f"\nno task   {name_episodes(self.without_task)}" if self.without_task else "")
 
 
 def _read_everything(episode: Episode, cameras: Sequence[str]) -> None:
     for name in episode.source.columns:
         episode.column(name)
     for camera in cameras:
-        deque(episode.iter_frames(camera), maxlen=0)
+        episode.probe_camera(camera)
+        declared = episode.source.cameras[camera]
+        for height, width in {frame.shape[:2] for frame in episode.iter_frames(camera)} - {declared}:
+            message = f"Camera {camera!r} of {episode} has frames of {width}x{height}, not {declared[1]}x{declared[0]}."
+            episode.source.note("frame size", message, True)
 
 
 def summarise(source: EpisodeSource, cameras: Sequence[str] | None = None, *, read_everything: bool = False) -> Summary:
     summary = Summary(source, list(cameras or source.cameras))
     source.require_cameras(summary.cameras)
-    slow = read_everything or not source.random_access
+    slow = read_everything or not source.random_access or len(source) > _QUIET_EPISODES
     for episode in track(source, "Reading", len(source), "episodes", enabled=slow):
         missing = episode.missing_files(summary.cameras)
         summary.missing_files += missing
         summary.splits.update([episode.split] if episode.split else [])
         try:
             summary.lengths.append(episode.length)
-            summary.tasks.update([episode.task] if episode.task else [])
+            if episode.task.strip():
+                summary.tasks[episode.task] += 1
+            else:
+                summary.without_task.append(episode.index)
             if read_everything and not missing:
                 _read_everything(episode, summary.cameras)
+            elif not missing:
+                for camera in summary.cameras:
+                    episode.probe_camera(camera)
         except DatasetError as error:
             summary.faults.append(str(error))
     summary.missing_files = list(dict.fromkeys(summary.missing_files))

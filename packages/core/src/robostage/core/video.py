@@ -1,21 +1,28 @@
 """Video files, addressed by frame number."""
 
+import os
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from robostage.core import limits, mp4
+from robostage.core.cache import BoundedCache
 from robostage.core.errors import DatasetError, import_extra
-from robostage.core.files import atomic_file, file_stamp, refuse_lfs_pointer
+from robostage.core.files import atomic_file, file_stamp
+from robostage.core.read_errors import read_error
 
 # Starting a decoder's threads costs more than they save on a few frames.
 _FRAMES_WORTH_THREADS = 16
+_SAMPLED_BYTES = 4096
+_INDEXES = BoundedCache(256 << 20)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,59 +33,97 @@ class VideoIndex:
     keyframes: np.ndarray  # frame numbers
     seconds_per_tick: float
     size: tuple[int, int]  # height, width
+    checksum: int  # of enough of the file to tell it from another video
 
     def __len__(self) -> int:
         return len(self.timestamps)
 
+    @cached_property
+    def seconds(self) -> np.ndarray:
+        return self.timestamps * self.seconds_per_tick
 
-def _damaged(path: Path, cause: object) -> DatasetError:
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.timestamps.nbytes + self.keyframes.nbytes + 1024
+
+
+class VideoProbe(NamedTuple):
+    frames: int
+    size: tuple[int, int]
+    checksum: int
+
+
+def _damaged(path: str | Path, cause: object) -> DatasetError:
     return DatasetError(f"The video {path} is truncated or damaged: {cause}.", "Download or export it again.")
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+def _opened(path: str | Path) -> Iterator[tuple[Any, Any]]:
     av = import_extra("av", "core[video]", "Reading video")
-    refuse_lfs_pointer(path)
     try:
         # An absolute path, so that FFmpeg never takes a name with a colon for a protocol.
-        with av.open(str(path.absolute())) as container:
-            if not container.streams.video:
+        with av.open(str(Path(path).absolute()), metadata_errors="ignore") as container:
+            if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise _damaged(path, "it has no video stream")
             yield container, container.streams.video[0]
-    except av.FFmpegError as error:
-        raise _damaged(path, error.strerror) from error
+    except (av.FFmpegError, OSError, MemoryError) as error:
+        raise read_error(path, error, "The video ") from error
+
+
+def probe_video(path: str | Path) -> VideoProbe:
+    """Less than `video_index` gives, in a tenth of the time. It raises as well if the file is missing or cut short."""
+    try:
+        header = mp4.read_header(path)
+    except OSError as error:
+        raise read_error(path, error, "The video ") from error
+    if header is None or max(header.size) > limits.FRAME_SIDE:
+        index = video_index(path)
+        return VideoProbe(len(index), index.size, index.checksum)
+    return VideoProbe(header.frames, header.size, header.checksum)
 
 
 def video_index(path: str | Path) -> VideoIndex:
-    path = Path(path)
-    if not path.is_file():
-        raise DatasetError(f"The video {path} is missing.", "Finish the download, or leave that episode out.")
-    return _index(path, file_stamp(path))
+    try:
+        return _INDEXES.get((os.fspath(path), file_stamp(path)), lambda: _index(path))
+    except OSError as error:
+        raise read_error(path, error, "The video ") from error
 
 
-@lru_cache(maxsize=4096)
-def _index(path: Path, version: object) -> VideoIndex:
+def _index(path: str | Path) -> VideoIndex:
+    header = mp4.read_header(path)
+    if header and (timeline := header.timeline()):
+        index = VideoIndex(*timeline, 1 / header.ticks_per_second, header.size, header.checksum)
+    else:
+        index = demuxed_index(path)
+    limits.require_frame_size(index.size, f"The video {path}")
+    return index
+
+
+def demuxed_index(path: str | Path) -> VideoIndex:
+    """The index of a video in any container, for which FFmpeg reads the whole file."""
     with _opened(path) as (container, stream):
-        packets = [
-            (packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt)
-            for packet in container.demux(stream)
-            if packet.pts is not None
-        ]
+        packets, checksum, last = [], 0, None
+        for packet in container.demux(stream):
+            if packet.pts is not None:
+                packets.append((packet.pts, packet.is_keyframe, packet.is_discard, packet.is_corrupt))
+                checksum, last = zlib.crc32(memoryview(packet)[:_SAMPLED_BYTES], checksum), packet
         whole = sum(not corrupt for *_, corrupt in packets)
-        if whole < max(stream.frames, len(packets), 1):
+        if last is None or whole < max(stream.frames, len(packets)):
             raise _damaged(path, f"it holds {whole} of its {stream.frames} frames")
+        if stream.codec_context.name != "rawvideo" and not any(bytes(last)):
+            raise _damaged(path, "it ends in zeros")
         shown = sorted((pts, is_key) for pts, is_key, discarded, _ in packets if not discarded)
         return VideoIndex(
             timestamps=np.array([pts for pts, _ in shown], dtype=np.int64),
             keyframes=np.union1d([0], np.flatnonzero([is_key for _, is_key in shown])),
             seconds_per_tick=float(stream.time_base),
             size=(stream.height, stream.width),
+            checksum=checksum,
         )
 
 
 def iter_video(path: str | Path, numbers: Iterable[int] | None = None) -> Iterator[np.ndarray]:
-    """RGB frames as uint8 (height, width, 3): those with these increasing `numbers`, or all."""
-    path = Path(path)
+    """RGB frames as uint8 (height, width, 3): those with these `numbers`, which must not decrease, or all."""
     index = video_index(path)
     wanted = list(range(len(index)) if numbers is None else numbers)
     with _opened(path) as (container, stream):
@@ -86,14 +131,19 @@ def iter_video(path: str | Path, numbers: Iterable[int] | None = None) -> Iterat
             stream.thread_type = "AUTO"
         else:
             stream.thread_count = 1
-        decoded, upcoming = container.decode(stream), 0
+        decoded, upcoming, frame = container.decode(stream), 0, None
         for number in wanted:
+            if frame is not None and number == upcoming - 1:
+                yield frame.to_ndarray(format="rgb24").copy()
+                continue
+            if number >= len(index):
+                raise _damaged(path, f"it has no frame {number}")
             timestamp = int(index.timestamps[number])
             keyframe = index.keyframes[np.searchsorted(index.keyframes, number, side="right") - 1]
             if keyframe > upcoming:
                 container.seek(int(index.timestamps[keyframe]), stream=stream)
                 decoded = container.decode(stream)
-            frame = next((frame for frame in decoded if frame.pts >= timestamp), None)
+            frame = next((frame for frame in decoded if (frame.pts or 0) >= timestamp), None)
             if frame is None or frame.pts != timestamp or frame.is_corrupt:
                 raise _damaged(path, f"frame {number} does not decode")
             upcoming = number + 1

@@ -9,7 +9,7 @@ from robostage.core.progress import say
 from robostage.preprocess.encoding.encoder import Encoder
 from robostage.preprocess.encoding.vae import split_moments
 from robostage.preprocess.layout import VIEWS, Entry, read_latents
-from robostage.preprocess.reading.states import holds_quaternions
+from robostage.preprocess.reading.states import holds_quaternions, mirror_each_other, pose_width
 from robostage.preprocess.reading.suites import Job
 from robostage.preprocess.settings import PreprocessSettings
 from robostage.preprocess.writing.pending import ChangedSourceError, prepare_episode
@@ -20,21 +20,31 @@ _EPISODES_TO_TRY = 5
 
 
 def check_first_episode(jobs: Sequence[Job], settings: PreprocessSettings) -> None:
-    """Refuse an undeclared quaternion in a suite's first readable episode, and note a missing instruction."""
+    """Refuse an undeclared quaternion in a suite's first readable episode, and doubt fingers that are not alike."""
     for job in jobs[:_EPISODES_TO_TRY]:
         try:
             episode = job.open()
-            raw, task = job.suite.mapping.raw_state(episode), episode.task
+            raw = job.suite.mapping.raw_state(episode)
         except DatasetError:
             continue
-        if settings.rotation is None and holds_quaternions(raw):
+        mapping = job.suite.mapping
+        if settings.rotation is None and mapping.rotation == "quaternion" and not holds_quaternions(raw):
+            raise SettingsError(
+                f"The state of {job.suite.source.path} is named as if it held a quaternion, and those four numbers are "
+                "not of unit length. Some copies of LIBERO give such names to an axis-angle and two fingers.",
+                "Say what it holds with --rotation, and --state-dims if need be.",
+            )
+        if settings.rotation is None and mapping.rotation != "quaternion" and holds_quaternions(raw):
             raise SettingsError(
                 f"The state of {job.suite.source.path} seems to hold a quaternion, not an axis-angle and two fingers.",
                 "Give --rotation quaternion (in the order x, y, z, w; reorder with --state-dims), or --rotation "
                 "axis-angle if it does not.",
             )
-        if not (task or settings.instruction):
-            say(f"Note: {episode} has no instruction, so its text is empty. --instruction gives one to all such.")
+        if raw.shape[1] == pose_width(mapping.rotation) + 2 and not mirror_each_other(raw[:, -2], raw[:, -1]):
+            say(
+                f"Warning: the last two numbers of the state of {job.suite.source.path} are taken for two fingers, but "
+                "they do not mirror each other as LIBERO's do. If they are something else, choose with --state-dims."
+            )
         return
 
 

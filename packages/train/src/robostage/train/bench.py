@@ -108,7 +108,7 @@ def _open_loader(config: TrainConfig, options: RunOptions, ranks: Ranks) -> tupl
             "text. --data.repo-id prices a real dataset, with the time to load it."
         )
         return config, cast(Loader, stand_in)
-    demos = ranks.on_all(lambda: Demonstrations.open(config.data))
+    demos = ranks.on_all(lambda: Demonstrations.open(config.data, options.project_root))
     ranks.say(f"Data: {demos.describe()}")
     tokenizer = ranks.on_all(lambda: load_tokenizer(config.model, options.tokenizer))
     transforms = Transforms(demos.config, config.model, compute_statistics(demos), tokenizer)

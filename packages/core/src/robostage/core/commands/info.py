@@ -10,7 +10,7 @@ from robostage.core import cli
 @click.argument("path", type=Path)
 @click.option("--episodes", type=cli.EpisodeList(), help="Describe only these, such as 0-39 45.")
 @click.option("--cameras", type=cli.ValueList(), help="Describe only these.")
-@click.option("--check", is_flag=True, help="Also read every column and decode every frame.")
+@click.option("--check", is_flag=True, help="Also read every column, decode every frame, and fail on wrong metadata.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
     path: Path, episodes: tuple[int, ...] | None, cameras: tuple[str, ...] | None, check: bool, as_json: bool
@@ -33,3 +33,8 @@ def command(
         )
     if summary.faults:
         raise DatasetError(f"{source.path} cannot be read in full:{abridge(summary.faults)}")
+    if check and summary.contradictions:
+        raise DatasetError(
+            f"The metadata of {source.path} contradicts its data:{abridge(summary.contradictions)}",
+            "robostage follows the data, but other tools may not. `robostage convert` writes a consistent copy.",
+        )

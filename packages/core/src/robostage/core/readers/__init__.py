@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from robostage.core import limits
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge, import_extra
 from robostage.core.files import refuse_lfs_pointer
+from robostage.core.read_errors import read_error
 from robostage.core.readers.rlds import RldsSource, find_rlds
 
 
@@ -31,7 +33,7 @@ class Reader:
         return pkgutil.resolve_name(f"{__name__}.{self.source}")(path)
 
 
-_HDF5 = Reader("hdf5:Hdf5Source", "h5py", "a robomimic or LIBERO HDF5 file", (), (".hdf5", ".h5"), b"\x89HDF")
+_HDF5 = Reader("hdf5:Hdf5Source", "h5py", "a robomimic, LIBERO or ALOHA HDF5 file", (), (".hdf5", ".h5"), b"\x89HDF")
 # RLDS is not listed, since `find_rlds` has to search version folders for it.
 READERS = [
     Reader("lerobot:LeRobotSource", "pyarrow", "a LeRobot folder (with meta/info.json)", ("meta/info.json",)),
@@ -45,6 +47,9 @@ def open_dataset(path: str | Path, episodes: Iterable[int] | None = None) -> Epi
     source = _open(Path(path).expanduser().absolute())
     if not len(source):
         raise DatasetError(f"{source.path} is empty: it has no episodes.", "Give a dataset with at least one.")
+    limits.require_within(limits.EPISODES, len(source), "episodes", source.path)
+    for name, size in source.cameras.items():
+        limits.require_frame_size(size, f"Camera {name!r} of {source.path}")
     if episodes is not None:
         source.indices = _selection(source, [int(index) for index in episodes])
     return source
@@ -64,6 +69,8 @@ def _selection(source: EpisodeSource, wanted: list[int]) -> list[int]:
 
 
 def _open(path: Path) -> EpisodeSource:
+    if path.is_symlink() and not path.exists():
+        raise read_error(path, FileNotFoundError())
     if not path.exists():
         raise DatasetError(f"There is no dataset at {path}: that path does not exist.", "Check its spelling.")
     start = b""
@@ -90,7 +97,7 @@ def _open_contents(folder: Path) -> EpisodeSource:
     children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
     rlds = list(find_rlds(folder).values())
     others = [child for child in children if any(reader.recognises(child) for reader in READERS)]
-    if others and not rlds and all(child.is_file() and _HDF5.recognises(child) for child in others):
+    if others and not rlds and all(not child.is_dir() and _HDF5.recognises(child) for child in others):
         return _HDF5.open(folder)
     if len(found := rlds + others) > 1:
         raise DatasetError(f"{folder} holds {len(found)} datasets:{abridge(found)}", "Give the path of one.")

@@ -9,7 +9,8 @@ import numpy as np
 from robostage.core.episodes import Episode
 from robostage.core.errors import DatasetError
 from robostage.core.fingerprints import file_fingerprint
-from robostage.core.video import iter_video, video_index
+from robostage.core.read_errors import read_error
+from robostage.core.video import iter_video, probe_video, video_index
 
 SIDECAR_CAMERA = "video"
 
@@ -32,12 +33,19 @@ def sidecar_camera(dataset: Path) -> dict[str, tuple[int, int]]:
 
 def has_extra_frame(video: Path, steps: int, episode: object = "its episode") -> bool:
     """Whether the video ends with a picture taken after the last action. Any other surplus or shortfall raises."""
-    if (count := len(video_index(video))) not in (steps, steps + 1):
+    if (count := probe_video(video).frames) not in (steps, steps + 1):
         raise DatasetError(
             f"The video {video} has {count} frames, but {episode} has {steps} steps.",
             "It needs one frame a step, and may have one more at the end. Check that it is this episode's video.",
         )
     return count > steps
+
+
+def video_fingerprint(video: str | Path) -> str:
+    try:
+        return file_fingerprint(video)
+    except OSError as error:
+        raise read_error(video, error, "The video ") from error
 
 
 class EpisodeWithVideos(Episode):
@@ -51,6 +59,13 @@ class EpisodeWithVideos(Episode):
 
     @abstractmethod
     def _stored_fingerprint(self, camera: str) -> str: ...
+
+    def _probe_stored(self, camera: str) -> int:
+        return 0
+
+    def probe_camera(self, camera: str) -> int:
+        video = self._checked_video(camera)
+        return probe_video(video).checksum if video else self._probe_stored(camera)
 
     def extra_frame(self, camera: str) -> np.ndarray | None:
         self.source.require_cameras([camera])
@@ -66,7 +81,7 @@ class EpisodeWithVideos(Episode):
 
     def _camera_fingerprint(self, camera: str) -> str:
         video = self._checked_video(camera)
-        return file_fingerprint(video) if video else self._stored_fingerprint(camera)
+        return video_fingerprint(video) if video else self._stored_fingerprint(camera)
 
     def _checked_video(self, camera: str) -> Path | None:
         if video := self._episode_video(camera):

@@ -19,6 +19,7 @@ _CODECS = {"UNCOMPRESSED": None, "SNAPPY": "snappy", "ZSTD": "zstd", "GZIP": "gz
 _SNAPPY_BLOCK = 1 << 16
 # Past this, unpacking a block for each value costs about as much as reading the row group.
 _LARGEST_BLOCK = 4 << 20
+_LARGEST_PAGE = 1 << 31
 _LENGTH_PREFIX = 4
 
 # Field numbers in parquet's PageHeader and DataPageHeaderV2.
@@ -60,6 +61,8 @@ class ValueIndex:
             stored = os.pread(descriptor, stored_size, offset)
         finally:
             os.close(descriptor)
+        if len(stored) != stored_size:
+            raise OSError("it ends before that picture")
         return memoryview(_unpack(stored, plain_size, self.codec) if plain_size else stored)[start : start + size]
 
 
@@ -67,14 +70,23 @@ def index_values(path: Path, column: pq.ColumnChunkMetaData | None, values: Sequ
     """The index of `column`, whose rows pyarrow read as `values`."""
     if column is not None and column.compression in _CODECS and all(values):
         codec = _CODECS[column.compression]
-        first = min(offset for offset in (column.dictionary_page_offset, column.data_page_offset) if offset)
-        with path.open("rb") as file:
-            file.seek(first)
-            chunk = file.read(column.total_compressed_size)
         try:
+            first = min(offset for offset in (column.dictionary_page_offset, column.data_page_offset) if offset)
+            with path.open("rb") as file:
+                file.seek(first)
+                chunk = file.read(min(column.total_compressed_size, os.fstat(file.fileno()).st_size))
             places = _locate(chunk, codec, list(dict.fromkeys(filter(None, values))))
             return ValueIndex(codec, np.array([places[value] for value in values]) + np.array([first, 0, 0, 0, 0]))
-        except (ValueError, LookupError, OSError, pa.ArrowException):
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            OverflowError,
+            RecursionError,
+            OSError,
+            pa.ArrowException,
+        ):
             pass  # an unusual layout, which pyarrow still reads
     return ValueIndex(None, np.empty((0, 5), np.int64))
 
@@ -113,6 +125,8 @@ def _pages(chunk: bytes, codec: str | None) -> Iterator[list[_Block]]:
         version_2 = header.get(_V2_HEADER, {})
         levels = sum(version_2.get(field, 0) for field in _V2_LEVEL_SIZES)  # these come first, and are never packed
         start, plain_size = start + levels, header[_PLAIN_SIZE] - levels
+        if not (0 <= levels <= header[_STORED_SIZE] and 0 <= plain_size <= _LARGEST_PAGE and stop <= len(chunk)):
+            raise ValueError("a page has impossible sizes")
         packed = codec is not None and version_2.get(_V2_IS_COMPRESSED, True)
         if plain_size and packed and codec == "snappy":
             yield _snappy_blocks(chunk, start, stop)
@@ -139,6 +153,8 @@ def _snappy_blocks(data: bytes, start: int, stop: int) -> list[_Block]:
         else:
             position += 3 if kind == 2 else 5
             produced += length + 1
+        if position > stop:
+            raise ValueError("a snappy element runs past its page")
         if produced >= _SNAPPY_BLOCK or position >= stop:
             blocks.append(_Block(start, position, produced, packed=True))
             start, produced = position, 0
@@ -184,6 +200,8 @@ def _read_varint(data: bytes, position: int) -> tuple[int, int]:
         value, shift, position = value | (byte & 127) << shift, shift + 7, position + 1
         if byte < 128:
             return value, position
+        if shift > 63:
+            raise ValueError("a number is too long")
 
 
 def _varint(value: int) -> bytes:

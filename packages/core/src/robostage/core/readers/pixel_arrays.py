@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from robostage.core import limits
 from robostage.core.errors import DatasetError
 
 _SMALLEST_SIDE = 8  # below this, an array that ends in 3 is more likely points than pixels
@@ -18,7 +19,7 @@ class PixelLayout:
     scale: int  # the factor that brings the stored values to 0..255
 
     @classmethod
-    def of(cls, array: Any) -> Self | None:
+    def of(cls, array: Any, where: str) -> Self | None:
         """The layout of an array with time first, or None if it does not hold colour pictures."""
         if array.ndim != 4 or np.dtype(array.dtype).kind not in "uif":
             return None
@@ -26,6 +27,7 @@ class PixelLayout:
         height, width = array.shape[2:] if channels_first else array.shape[1:3]
         if (channels_first and array.shape[1] != 3) or min(height, width) < _SMALLEST_SIDE:
             return None
+        limits.require_frame_size((height, width), where)
         scale = 1
         if np.dtype(array.dtype).kind == "f" and array.shape[0]:
             probes = np.linspace(0, array.shape[0] - 1, _PROBED_FRAMES).astype(int)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,12 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from robostage.core import limits
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError
 from robostage.core.files import read_json
-from robostage.core.fingerprints import bytes_fingerprint
+from robostage.core.fingerprints import stream_fingerprint
+from robostage.core.pictures import picture_shape
 from robostage.core.readers import rlds_features
 from robostage.core.readers.rlds_features import Schema, decode_pictures, step_count, values_of
+from robostage.core.readers.tf_example import example_class
 from robostage.core.readers.tfrecord import Record, scan_shard
 
 _SHARD = re.compile(r"(?P<stem>[^.].*)-(?P<split>[^-]+)\.tfrecord-(?P<number>\d+)-of-(?P<count>\d+)")
@@ -26,7 +30,14 @@ _INSTRUCTIONS = (
     "steps/language_instruction",
     "steps/observation/natural_language_instruction",
     "steps/observation/language_instruction",
+    "steps/natural_language_instruction",
+    "steps/language_instruction_2",  # DROID has up to three, and the first may be empty
+    "steps/language_instruction_3",
+    "episode_metadata/language_instruction",
 )
+# The parts of an action that is a map, as Open X-Embodiment names them: each tuple is one part's names.
+_ACTION_PARTS = (("world_vector",), ("rotation_delta",), ("gripper", "gripper_closedness_action", "open_gripper"))
+_MOST_SHARDS = 100_000
 
 
 def _version_folder(folder: Path) -> Path | None:
@@ -73,6 +84,7 @@ def _list_shards(folder: Path, lengths: Mapping[tuple[str, int], int]) -> list[t
                 f"{folder} mixes {len(sets[split])} sets of {split} shards.", "Keep one set in each folder."
             )
         ((stem, total, digits),) = sets[split]
+        limits.require_within(_MOST_SHARDS, int(total), "shards", folder)
         for number in range(int(total)):
             shards.append((split, number, folder / f"{stem}-{split}.tfrecord-{number:0{digits}d}-of-{total}"))
     return shards
@@ -87,7 +99,7 @@ def _shard_lengths(folder: Path) -> dict[tuple[str, int], int]:
 
 
 def _parse(record: Record) -> Mapping[str, Any]:
-    example = rlds_features.tensorflow().train.Example
+    example = example_class()
     from google.protobuf.message import DecodeError
 
     try:
@@ -109,9 +121,31 @@ class RldsSource(EpisodeSource):
         self.indices = range(len(self.entries))
         self.schema = rlds_features.declared_schema(path / "features.json") or self._infer_schema()
         self.columns, self.cameras = self.schema.columns, self.schema.cameras
+        if "action" not in self.columns:
+            self._join_action()
+
+    def _join_action(self) -> None:
+        known = [name for name in self.columns if name.startswith("action/")]
+        found = [next((f"action/{name}" for name in names if f"action/{name}" in known), "") for names in _ACTION_PARTS]
+        if all(found):
+            self.join_columns("action", found)
+            others = ", ".join(name for name in known if name not in found)
+            message = f"The action of {self.path} is a map, and is read as {'+'.join(found)}"
+            self.note("action", f"{message}, without {others}." if others else f"{message}.")
+
+    def record_checksum(self, episode: int) -> int:
+        """Of the episode's whole record, as its shard has it stored."""
+        record = self.entries[episode].record
+        return zlib.crc32(record.checksum) if isinstance(record, Record) else 0
+
+    def lost_episodes(self) -> list[str]:
+        """Why selected episodes cannot be read, as far as the shards' framing tells."""
+        records = (self.entries[index].record for index in self.indices)
+        return list(dict.fromkeys(str(record) for record in records if isinstance(record, DatasetError)))
 
     def _list_episodes(self) -> Iterator[_Entry]:
         lengths = _shard_lengths(self.path)
+        limits.require_within(limits.EPISODES, sum(map(abs, lengths.values())), "episodes", self.path)
         shards = _list_shards(self.path, lengths)
         for split, number, shard in shards:
             records, fault = scan_shard(shard)
@@ -183,9 +217,9 @@ class RldsEpisode(Episode):
 
     @property
     def task(self) -> str:
-        texts: Any = next((self._values(key) for key in _INSTRUCTIONS if key in self.features), [])
+        texts = (text for key in _INSTRUCTIONS for text in self._values(key) if isinstance(text, bytes))
         try:
-            return texts[0].decode() if texts else ""
+            return next((text for text in texts if text.strip()), b"").decode()
         except UnicodeDecodeError as error:
             raise DatasetError(f"The instruction of {self} is not UTF-8.", "Export it again.") from error
 
@@ -217,8 +251,18 @@ class RldsEpisode(Episode):
         spec = self.source.columns[name]
         return np.array(self._per_step(name, math.prod(spec.shape)), spec.dtype).reshape(self.length, *spec.shape)
 
+    def probe_camera(self, camera: str) -> int:
+        for step, picture in enumerate(self._per_step(camera, 1)):
+            if not (isinstance(picture, bytes) and picture_shape(picture)):
+                problem = f"Frame {step} of camera {camera!r} of {self} is not a JPEG or PNG."
+                raise DatasetError(problem, "Export that episode again, or choose other cameras.")
+        return 0
+
+    def encoded_frames(self, camera: str) -> Iterator[bytes]:
+        return iter(self._per_step(camera, 1))
+
     def _frames(self, camera: str, indices: np.ndarray) -> Iterator[np.ndarray]:
         yield from decode_pictures(self._per_step(camera, 1), indices.tolist(), f"camera {camera!r} of {self}")
 
     def _camera_fingerprint(self, camera: str) -> str:
-        return bytes_fingerprint(*self._per_step(camera, 1))
+        return stream_fingerprint(self._per_step(camera, 1))

@@ -14,8 +14,8 @@ import numpy as np
 from robostage.core.episodes import ColumnSpec
 from robostage.core.errors import DatasetError, import_extra
 from robostage.core.files import read_json
+from robostage.core.pictures import JPEG, PNG, is_depth, picture_shape, require_picture_size
 
-_JPEG, _PNG = b"\xff\xd8", b"\x89PNG"
 _GROUP = 16
 
 
@@ -23,7 +23,7 @@ _GROUP = 16
 def tensorflow() -> Any:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # oneDNN is unused here, and prints a notice
-    tf = import_extra("tensorflow", "core[rlds]", "Reading RLDS")
+    tf = import_extra("tensorflow", "core[rlds]", "Decoding the pictures of RLDS")
     if tf.config.list_physical_devices("GPU"):
         tf.config.set_visible_devices([], "GPU")  # its GPU build would take the memory that torch needs
     return tf
@@ -32,7 +32,7 @@ def tensorflow() -> Any:
 def decode_picture(encoded: bytes, where: str) -> np.ndarray:
     tf = tensorflow()
     try:
-        return (tf.io.decode_png if encoded.startswith(_PNG) else tf.io.decode_jpeg)(encoded, channels=3).numpy()
+        return (tf.io.decode_png if encoded.startswith(PNG) else tf.io.decode_jpeg)(encoded, channels=3).numpy()
     except tf.errors.OpError as error:
         raise DatasetError(f"{where} is a corrupt JPEG or PNG.", "Download or export that shard again.") from error
 
@@ -51,7 +51,9 @@ def decode_pictures(encoded: Sequence[bytes], numbers: Iterable[int], where: str
     tf = tensorflow()
     for group in itertools.batched(numbers, _GROUP):
         pictures, decoded = [encoded[number] for number in group], None
-        if len(group) == _GROUP and all(picture.startswith(_JPEG) for picture in pictures):
+        for picture in pictures:
+            require_picture_size(picture, f"A frame of {where}")
+        if len(group) == _GROUP and all(picture.startswith(JPEG) for picture in pictures):
             with contextlib.suppress(tf.errors.OpError):  # decoding them one by one then names the corrupt one
                 decoded = _group_decoder()(tf.constant(pictures))
         if decoded is None:
@@ -110,8 +112,9 @@ def declared_schema(path: Path) -> Schema | None:
         steps = read_json(path)["featuresDict"]["features"]["steps"]["sequence"]["feature"]
         for key, feature in _leaves(steps, "steps"):
             if "image" in feature and feature["image"]["dtype"] == "uint8":
-                height, width, _ = _shape(feature["image"])
-                schema.cameras[schema.name(key)] = (height, width)
+                height, width, channels = _shape(feature["image"])
+                if channels == 3 or not is_depth(key):
+                    schema.cameras[schema.name(key)] = (height, width)
             elif (tensor := feature.get("tensor")) and _is_plain_numbers(tensor):
                 schema.columns[schema.name(key)] = ColumnSpec(_shape(tensor), tensor["dtype"])
     except (DatasetError, KeyError, TypeError, ValueError):
@@ -125,9 +128,9 @@ def inferred_schema(features: Mapping[str, Any], where: str) -> Schema:
     for key in sorted(key for key in features if key.startswith("steps/")):
         kind, values = features[key].WhichOneof("kind"), values_of(features[key])
         if kind == "bytes_list":
-            if picture := next((value for value in values if value.startswith((_JPEG, _PNG))), None):
-                height, width, _ = decode_picture(picture, f"{key} in {where}").shape
-                schema.cameras[schema.name(key)] = (height, width)
+            shape = next(filter(None, map(picture_shape, values)), None)
+            if shape and not is_depth(key):  # TFDS also packs float depth into the four channels of a PNG
+                schema.cameras[schema.name(key)] = shape[:2]
         elif values:
             if not steps or len(values) % steps:
                 raise DatasetError(f"{key} in {where} has {len(values)} values for {steps} steps.", "Export it again.")

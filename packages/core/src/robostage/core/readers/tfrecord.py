@@ -5,13 +5,18 @@ A record is its length (8 bytes), a checksum of that (4), the payload, and a che
 
 import struct
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+from robostage.core import limits
 from robostage.core.errors import DatasetError, import_extra
 from robostage.core.files import refuse_lfs_pointer
+from robostage.core.read_errors import read_error
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
+_LARGEST_RECORD = (1 << 31) - 1  # protobuf's own limit
 _REMEDY = "Download that shard again."
 
 
@@ -20,18 +25,28 @@ class Record:
     shard: Path
     offset: int  # of the payload
     size: int
+    checksum: bytes  # the payload's, as it was when the shard was listed
 
     def read(self) -> bytes:
-        with self.shard.open("rb") as file:
-            file.seek(self.offset)
-            payload, footer = file.read(self.size), file.read(_FOOTER.size)
+        limits.require_within(_LARGEST_RECORD, self.size, "bytes", f"The record at byte {self.offset} of {self.shard}")
+        try:
+            with self.shard.open("rb") as file:
+                file.seek(self.offset)
+                payload, footer = file.read(self.size), file.read(_FOOTER.size)
+        except (OSError, MemoryError) as error:
+            raise read_error(self.shard, error, "The shard ") from error
         if footer != _FOOTER.pack(_checksum(payload)):
             raise DatasetError(f"The record at byte {self.offset} of {self.shard} fails its checksum.", _REMEDY)
         return payload
 
 
+@cache
+def _crc32c() -> Any:
+    return import_extra("google_crc32c", "core[tfrecord]", "Reading RLDS").value
+
+
 def _checksum(data: bytes) -> int:
-    crc = import_extra("google_crc32c", "core[rlds]", "Reading RLDS").value(data)
+    crc = _crc32c()(data)
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -41,8 +56,14 @@ def scan_shard(shard: Path) -> tuple[list[Record], DatasetError | None]:
         return [], DatasetError(f"The shard {shard} is missing.", _REMEDY)
     try:
         refuse_lfs_pointer(shard)
+        return _scan(shard)
     except DatasetError as error:
         return [], error
+    except OSError as error:
+        return [], read_error(shard, error, "The shard ")
+
+
+def _scan(shard: Path) -> tuple[list[Record], DatasetError | None]:
     records: list[Record] = []
     end, offset = shard.stat().st_size, 0
     with shard.open("rb", buffering=0) as file:
@@ -54,10 +75,11 @@ def scan_shard(shard: Path) -> tuple[list[Record], DatasetError | None]:
             size, checksum = _HEADER.unpack(header)
             if checksum != _checksum(header[:8]):
                 return records, DatasetError(f"The shard {shard} is damaged at byte {offset}.", _REMEDY)
-            record = Record(shard, offset + _HEADER.size, size)
-            offset = record.offset + size + _FOOTER.size
+            start = offset + _HEADER.size
+            offset = start + size + _FOOTER.size
             if offset <= end:
-                records.append(record)
+                file.seek(start + size)
+                records.append(Record(shard, start, size, file.read(_FOOTER.size)))
     if offset != end:
         return records, DatasetError(f"The shard {shard} is truncated after {len(records)} records.", _REMEDY)
     return records, None

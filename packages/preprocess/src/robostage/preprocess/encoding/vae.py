@@ -18,6 +18,7 @@ from robostage.preprocess.settings import HUB_SVD, LOCAL_SVD, STAND_IN
 STAND_IN_NOTICE = "the stand-in VAE, whose latents are for trial runs and are of no use to Ctrl-World"
 
 _CLASS = "AutoencoderKLTemporalDecoder"
+_FRAMES_AT_ONCE = 64
 _WEIGHTS = {None: "diffusion_pytorch_model.safetensors", "fp16": "diffusion_pytorch_model.fp16.safetensors"}
 _DOWNLOAD = f"Run `hf download {HUB_SVD} --include 'vae/*' --local-dir {LOCAL_SVD}`, and give that as --svd-path."
 _SHRINK = 8
@@ -62,13 +63,18 @@ def split_moments(moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.exp(0.5 * np.clip(log_variance, -30, 20))
 
 
-def sample_latents(moments: np.ndarray, scaling_factor: float, seed: int, episode_id: str, view: int) -> np.ndarray:
-    """A scaled sample of the posterior. The noise depends on the seed, id and view, never on the device or rank."""
-    mean, deviation = split_moments(moments)
+def sample_latents(moments: Any, scaling_factor: float, seed: int, episode_id: str, view: int) -> np.ndarray:
+    """A scaled sample of the posterior. The noise depends on the seed, id and view, never on the device or rank.
+
+    `moments` is an array, or anything else that gives one for a slice of frames.
+    """
     generator = np.random.default_rng(int(fingerprint([seed, episode_id, view]), 16))
-    latents = generator.standard_normal(mean.shape, np.float32)
-    latents *= deviation
-    latents += mean
+    latents = generator.standard_normal((len(moments), *split_moments(moments[:1])[0].shape[1:]), np.float32)
+    for start in range(0, len(latents), _FRAMES_AT_ONCE):
+        frames = slice(start, start + _FRAMES_AT_ONCE)
+        mean, deviation = split_moments(moments[frames])
+        latents[frames] *= deviation
+        latents[frames] += mean
     latents *= np.float32(scaling_factor)
     return latents
 

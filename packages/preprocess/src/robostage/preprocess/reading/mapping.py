@@ -12,6 +12,7 @@ from robostage.core.roles import choose_cameras, choose_column, find_column
 from robostage.preprocess.layout import CAMERA_VIEWS
 from robostage.preprocess.reading.geometry import HEIGHT, WIDTH, fit_frame
 from robostage.preprocess.reading.panda import moves_like_a_panda, with_flange_poses
+from robostage.preprocess.reading.state_names import are_informative, read_names
 from robostage.preprocess.reading.states import (
     PANDA_GRIPPER_RANGE,
     STATE_WIDTH,
@@ -88,6 +89,7 @@ def choose_mapping(source: EpisodeSource, settings: PreprocessSettings, fps: flo
     cameras = choose_cameras(source, settings.cameras, "--cameras")
     columns = settings.state_column or (choose_column(source, "state", None, "--state-column"),)
     source.require_columns(columns)
+    settings = _following_names(source, columns, settings)
     rotation = settings.rotation or "axis-angle"
     width = state_width(source, columns, settings.state_dims)
     fingers = width - pose_width(rotation)
@@ -128,6 +130,38 @@ def _is_panda(mapping: SourceMapping, source: EpisodeSource) -> bool:
         except DatasetError:
             continue
     return mapping.joints_column is not None
+
+
+def _following_names(
+    source: EpisodeSource, columns: tuple[str, ...], settings: PreprocessSettings
+) -> PreprocessSettings:
+    """`settings` with the state's numbers and rotation that its names give, where the flags leave them open."""
+    names = [name for column in columns for name in source.names.get(column, ())]
+    if settings.state_dims or len(names) != state_width(source, columns, None) or not are_informative(names):
+        return settings
+    named = read_names(names)
+    if named is None or (named.rotation == "quaternion" and len(named.dims) == pose_width("quaternion")):
+        if len(names) > STATE_WIDTH and settings.rotation is None:
+            raise SettingsError(
+                f"The state of {source.path} has {len(names)} numbers, and their names do not give one position, "
+                f"orientation and gripper: {', '.join(f'{place} {name}' for place, name in enumerate(names))}.",
+                "Choose up to 7 with --state-dims, or other columns with --state-column.",
+            )
+        return settings
+    if settings.rotation and pose_width(settings.rotation) != pose_width(named.rotation):
+        return settings  # the user says that the names are wrong
+    if named.dims != tuple(range(len(names))):
+        source.note("state", f"By their names, the state is made of {', '.join(names[dim] for dim in named.dims)}.")
+        settings = replace(settings, state_dims=named.dims)
+    if settings.rotation is None and settings.preset and named.rotation == "euler" and len(named.dims) == 8:
+        raise SettingsError(
+            f"The state of {source.path} is named as Euler angles and two fingers. Copies of LIBERO give those names "
+            "to an axis-angle.",
+            "Say which it is with --rotation.",
+        )
+    # Without a preset three angles are copied, whatever they mean.
+    matters = settings.preset or named.rotation == "quaternion"
+    return replace(settings, rotation=named.rotation) if matters and settings.rotation is None else settings
 
 
 def describe_mapping(mapping: SourceMapping, source: EpisodeSource) -> str:

@@ -47,6 +47,11 @@ def holds_quaternions(raw: np.ndarray) -> bool:
     return raw.shape[1] > STATE_WIDTH and bool(np.allclose(np.linalg.norm(raw[:, 3:7], axis=1), 1, atol=1e-3))
 
 
+def mirror_each_other(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two numbers are about equal and opposite, as the fingers of a parallel gripper are."""
+    return bool(np.abs(first + second).mean() <= 0.5 * np.abs(first - second).mean())
+
+
 def _continuous_axis_angles(xyzw: np.ndarray) -> np.ndarray:
     # q and -q are the same rotation. In the first step, choose the sign that makes the largest component positive.
     # Unlike w > 0, that is stable for a gripper that points down. Later steps take the sign nearer the step before.

@@ -9,6 +9,7 @@ from pathlib import Path
 from robostage.core import open_dataset
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge, choices_hint
+from robostage.core.progress import say
 from robostage.core.readers.rlds import RldsSource, find_rlds
 from robostage.preprocess.layout import Entry
 from robostage.preprocess.reading.mapping import SourceMapping, choose_mapping
@@ -114,6 +115,9 @@ def plan_jobs(suite: Suite, settings: PreprocessSettings) -> list[Job]:
             f"Give --episodes from {min(source.indices)} to {max(source.indices)}.",
         )
     own = [episode.split for episode in source]
+    if source.format == "hdf5" and _was_split_by_ratio(suite, own, settings):
+        say(f"Note: {settings.output_dir} was begun without the masks of {source.path}, so it is split by --val-ratio.")
+        own = [None] * len(own)
     splits = choose_splits(own, settings.val_ratio)
     # If the last shard is damaged, the suite may have more episodes than it seems to. Those at its end, which the ratio
     # holds out, might then really be train episodes.
@@ -134,6 +138,15 @@ def plan_jobs(suite: Suite, settings: PreprocessSettings) -> list[Job]:
         for position, (episode, split) in enumerate(zip(source, splits, strict=True))
         if episode.index in selected
     ]
+
+
+def _was_split_by_ratio(suite: Suite, own: Sequence[str | None], settings: PreprocessSettings) -> bool:
+    """Release 0.1 did not read robomimic's masks, and an output that it began keeps its splits."""
+    by_mask, by_ratio = (choose_splits(each, settings.val_ratio) for each in (own, [None] * len(own)))
+    return any(
+        mask != ratio and Entry(settings.output_dir, ratio, f"{suite.name}_{index:04d}").annotation.exists()
+        for index, mask, ratio in zip(suite.source.indices, by_mask, by_ratio, strict=True)
+    )
 
 
 def split_id(episode_id: str) -> tuple[str, int] | None:

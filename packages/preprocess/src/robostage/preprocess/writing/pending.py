@@ -14,7 +14,6 @@ from robostage.core.fingerprints import bytes_fingerprint, fingerprint
 from robostage.core.video import video_index
 from robostage.preprocess.encoding.vae import sample_latents
 from robostage.preprocess.layout import (
-    LATENT_SHAPE,
     SOURCE_KEY,
     VIEWS,
     Entry,
@@ -25,6 +24,7 @@ from robostage.preprocess.layout import (
 )
 from robostage.preprocess.reading.suites import Job
 from robostage.preprocess.settings import PreprocessSettings
+from robostage.preprocess.writing.moments import StoredMoments
 
 
 class ChangedSourceError(DatasetError):
@@ -38,7 +38,7 @@ class PendingEpisode:
     unchanged: bool  # whether the annotation on disk is this one
     missing_latents: list[int]
     missing_videos: list[int]
-    moments: dict[int, np.ndarray] = field(default_factory=dict)  # the encoder's output so far, by view
+    moments: dict[int, StoredMoments] = field(default_factory=dict)  # the encoder's output so far, by view
 
     @property
     def length(self) -> int:
@@ -54,8 +54,8 @@ class PendingEpisode:
 
     def store(self, view: int, start: int, moments: np.ndarray) -> None:
         if view not in self.moments:
-            self.moments[view] = np.empty((self.length, 2 * LATENT_SHAPE[0], *LATENT_SHAPE[1:]), np.float32)
-        self.moments[view][start : start + len(moments)] = moments
+            self.moments[view] = StoredMoments(self.length, self.job.entry.root)
+        self.moments[view].store(start, moments)
 
 
 def prepare_episode(job: Job, episode: Episode, settings: PreprocessSettings, *, legacy: bool) -> PendingEpisode:
@@ -67,6 +67,9 @@ def prepare_episode(job: Job, episode: Episode, settings: PreprocessSettings, *,
     if missing := episode.missing_files(mapping.cameras):
         raise DatasetError(f"Missing: {', '.join(map(str, missing))}.", "Finish the download, or use --episodes.")
     states, joints, text = mapping.states(episode), mapping.joints(episode), episode.task or mapping.instruction
+    if not text.strip():
+        message = f"{episode} has no instruction, so its text is empty. --instruction gives one to all such."
+        episode.source.note("no instruction", message)
     columns = filter(None, [*mapping.state_column, mapping.joints_column])
     numbers = bytes_fingerprint(*(episode.column(name).tobytes() for name in columns))
     source = fingerprint([text, numbers, *(episode.camera_fingerprint(camera) for camera in mapping.cameras)])
@@ -97,13 +100,12 @@ def prepare_episode(job: Job, episode: Episode, settings: PreprocessSettings, *,
 
 def write_episode(pending: PendingEpisode, scaling_factor: float, seed: int) -> None:
     entry = pending.job.entry
-    latents = {
-        view: sample_latents(moments, scaling_factor, seed, entry.id, view) for view, moments in pending.moments.items()
-    }
-    if not all(np.isfinite(values).all() for values in latents.values()):
+    if not all(moments.finite for moments in pending.moments.values()):
         raise DatasetError("The VAE gave NaN or infinite latents.", "Check the weights at --svd-path.")
     for view in pending.missing_latents:
-        values = torch.from_numpy(latents[view]) if view in latents else blank_latents(pending.length)
+        values = blank_latents(pending.length)  # which also frees the view before
+        if view in pending.moments:
+            values = torch.from_numpy(sample_latents(pending.moments.pop(view), scaling_factor, seed, entry.id, view))
         write_latents(entry.latent_path(view), values)
     if not pending.unchanged:
         write_json(entry.annotation, pending.annotation, indent=None)

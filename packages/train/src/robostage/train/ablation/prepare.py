@@ -27,7 +27,7 @@ def prepare(settings: AblationSettings, jobs: Sequence[Job], to_train: Sequence[
     for job in jobs:
         if trains := job in to_train:
             job = replace(job, config=as_recorded(job.config, job.options))
-        demos = _demonstrations(job.config.data, opened)
+        demos = _demonstrations(job.config.data, job.options.project_root, opened)
         path = statistics_path(job.options.project_root, job.config.name, demos.config)
         if settings.stage == "train":
             statistics = require_statistics(demos, path)
@@ -43,13 +43,15 @@ def prepare(settings: AblationSettings, jobs: Sequence[Job], to_train: Sequence[
         ensure_statistics(demos, path, force=True)
 
 
-def _demonstrations(config: "DataConfig", opened: dict[tuple[Any, ...], "Demonstrations"]) -> "Demonstrations":
+def _demonstrations(
+    config: "DataConfig", project_root: Path, opened: dict[tuple[Any, ...], "Demonstrations"]
+) -> "Demonstrations":
     """Jobs that read the same data share one reading of it."""
     from robostage.train.data.demonstrations import READ_WITH, Demonstrations
 
     key = tuple(getattr(config, name) for name in READ_WITH)
     if key not in opened:
-        opened[key] = Demonstrations.open(config)
+        opened[key] = Demonstrations.open(config, project_root)
         return opened[key]
     return opened[key].with_config(replace(config, **{name: getattr(opened[key].config, name) for name in READ_WITH}))
 

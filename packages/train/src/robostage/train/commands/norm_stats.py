@@ -30,7 +30,7 @@ def command(
     from robostage.train.data import Demonstrations, ensure_statistics, statistics_path
 
     config = resolve_config(get_config(config_name).updated(resolved.get("config", {})), changes)
-    demos = Demonstrations.open(config.data)
+    demos = Demonstrations.open(config.data, project_root)
     say(f"Data: {demos.describe()}")
     path = statistics_path(project_root, config.name, demos.config)
     ensure_statistics(demos, path, force)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -13,16 +14,18 @@ import numpy as np
 from robostage.core import open_dataset
 from robostage.core.devices import usable_cores
 from robostage.core.episodes import Episode, EpisodeSource
-from robostage.core.errors import DatasetError, SettingsError, abridge
-from robostage.core.fingerprints import bytes_fingerprint, fingerprint
+from robostage.core.errors import SettingsError, name_episodes
+from robostage.core.fingerprints import fingerprint, stream_fingerprint
 from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress, say
+from robostage.core.readers.rlds import RldsSource
 from robostage.core.roles import choose_cameras, choose_column
 from robostage.core.sample import is_sample, sample_path
 from robostage.train.data import mixture, points
 from robostage.train.data.config import DATASET_STRIDE, DataConfig
 from robostage.train.data.conventions import settle_conventions
 from robostage.train.data.dims import spell_places
+from robostage.train.data.reading import Demonstration, note_own_splits, prompt_of, read_episodes
 
 # Changing any of these changes what has to be read.
 READ_WITH = (
@@ -42,16 +45,7 @@ READ_WITH = (
 )
 _MOST_READERS = 8
 _QUIET_EPISODES = 200
-
-
-@dataclass(frozen=True)
-class Demonstration:
-    """One episode without its pixels. With `query_points`, its states are those points."""
-
-    number: int  # the dataset's own
-    prompt: str
-    states: np.ndarray  # (T, state_dim) float32
-    actions: np.ndarray  # (T, action_dim) float32
+_EVIDENCE_FRAMES = 300_000  # all of LIBERO
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +60,14 @@ class Demonstrations:
     memo: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def open(cls, config: DataConfig) -> Self:
-        """Read and check every state and action. Decodes no image."""
+    def open(cls, config: DataConfig, project_root: Path | None = None) -> Self:
+        """Read and check every state and action, and every video's header. Decodes no video.
+
+        RLDS is read through a copy, which is made once under `project_root`, or else in the user's cache.
+        """
         read: list[Self] = []
         for own in mixture.each_dataset(config):
-            read.append(cls._read(own, read[0].config if read else None)._with_dims())
+            read.append(cls._read(own, read[0].config if read else None, project_root)._with_dims())
         demos = cls._joined(config, read) if config.extra_repo_ids else read[0]
         mixture.require_tasks(config.tasks, (episode.prompt for episode in demos.episodes))
         return demos.with_config(demos.config)
@@ -80,7 +77,7 @@ class Demonstrations:
         return cls(config, source, tuple(episodes), np.concatenate([episode.states for episode in episodes]))
 
     @classmethod
-    def _read(cls, config: DataConfig, first: DataConfig | None) -> Self:
+    def _read(cls, config: DataConfig, first: DataConfig | None, project_root: Path | None) -> Self:
         source = open_dataset(_dataset_path(config.repo_id), episodes=config.episodes)
         if config.exclude_episodes:
             if unknown := sorted(set(config.exclude_episodes).difference(config.episodes or source.indices)):
@@ -90,11 +87,16 @@ class Demonstrations:
         if config.tasks is not None:
             source.indices = mixture.episodes_of_tasks(source, config.tasks)
         config = mixture.named_like(config, first, source)
-        if not source.random_access:
-            raise DatasetError(
-                f"{source.path} is {source.format}, which cannot give one frame without reading its whole episode.",
-                "Train on a LeRobot, HDF5 or zarr copy of it.",
-            )
+        if not len(source):
+            raise SettingsError(f"No episode of {source.path} is left to train on.", "Exclude fewer.")
+        note_own_splits(source)
+        if isinstance(source, RldsSource):
+            from robostage.train.data.converted import random_access_copy  # which loads pyarrow and OpenCV
+
+            choose_column(source, "action", config.action_column, "--data.action-column")
+            choose_column(source, "state", config.state_column, "--data.state-column")
+            config = dataclasses.replace(config, cameras=choose_cameras(source, config.cameras, "--data.cameras"))
+            source = random_access_copy(source, config.cameras or (), project_root)
         config = dataclasses.replace(
             config,
             repo_id=str(Path(source.path).absolute()),
@@ -104,7 +106,6 @@ class Demonstrations:
         )
         if config.query_points:
             points.require_columns(source, config)
-        source.require_files(config.cameras)
         episodes, robot_states = _read_episodes(source, config)
         return cls(config, source, episodes, robot_states)
 
@@ -132,15 +133,30 @@ class Demonstrations:
         paths = tuple(str(each.config.repo_id) for each in read[1:])
         return cls.from_episodes(dataclasses.replace(config, extra_repo_ids=paths, **names), source, episodes)
 
-    def evidence(self) -> tuple[np.ndarray, np.ndarray]:
-        """The robot's states and the actions of whole episodes, for working out what they mean."""
-        return self._robot_states, np.concatenate([episode.actions for episode in self.episodes])
-
     def with_config(self, config: DataConfig) -> Self:
         """The same episodes under other speeds, retiming or statistics settings, with nothing read again."""
         if changed := [name for name in READ_WITH if getattr(config, name) != getattr(self.config, name)]:
             raise SettingsError(f"{', '.join(changed)} cannot change without a new read.", "Use Demonstrations.open.")
         return dataclasses.replace(self, config=settle_conventions(config, *self.evidence(), self.source))
+
+    def evidence(self) -> tuple[np.ndarray, np.ndarray]:
+        """The robot's states and the actions of whole episodes, evenly spread over a large dataset."""
+        stride = -(-len(self._robot_states) // _EVIDENCE_FRAMES)
+        starts = itertools.accumulate((len(episode.actions) for episode in self.episodes), initial=0)
+        chosen = list(itertools.islice(zip(starts, self.episodes, strict=False), 0, None, stride))
+        states = [self._robot_states[start : start + len(episode.actions)] for start, episode in chosen]
+        return np.concatenate(states), np.concatenate([episode.actions for _, episode in chosen])
+
+    def with_recorded_prompts(self, recorded: Mapping[str, Any]) -> Self:
+        """Release 0.1 took tasks from the list of episodes. A run that it began on those goes on with them."""
+        if recorded["prompts"] == fingerprint([episode.prompt for episode in self.episodes]):
+            return self
+        listed = [prompt_of(self.handle(episode.number).listed_task, self.config) for episode in self.episodes]
+        if recorded["prompts"] != fingerprint(listed):
+            return self
+        say("Warning: this run keeps the prompts that it began with. A new one would take others, from the task table.")
+        episodes = (dataclasses.replace(one, prompt=prompt) for one, prompt in zip(self.episodes, listed, strict=True))
+        return dataclasses.replace(self, episodes=tuple(episodes))
 
     @property
     def action_dim(self) -> int:
@@ -152,7 +168,7 @@ class Demonstrations:
 
     @property
     def frame_count(self) -> int:
-        return sum(len(episode.actions) for episode in self.episodes)
+        return len(self._robot_states)
 
     def handle(self, number: int) -> Episode:
         """A fresh handle on an episode, by the dataset's own number."""
@@ -162,8 +178,8 @@ class Demonstrations:
         """A digest of every state and action, and of where the episodes end."""
         if "columns" not in self.memo:
             shapes = np.array([(*episode.states.shape, *episode.actions.shape) for episode in self.episodes])
-            arrays = [array for episode in self.episodes for array in (episode.states, episode.actions)]
-            self.memo["columns"] = bytes_fingerprint(*(array.tobytes() for array in (shapes, *arrays)))
+            arrays = (array for episode in self.episodes for array in (episode.states, episode.actions))
+            self.memo["columns"] = stream_fingerprint(map(np.ascontiguousarray, itertools.chain([shapes], arrays)))
         return self.memo["columns"]
 
     def fingerprint(self) -> dict[str, Any]:
@@ -173,6 +189,7 @@ class Demonstrations:
             "frames": self.frame_count,
             "states_and_actions": self.columns_fingerprint(),
             "prompts": fingerprint([episode.prompt for episode in self.episodes]),
+            "pictures": fingerprint([episode.pictures for episode in self.episodes]),
             "files": self.source.fingerprint(),
         }
 
@@ -195,8 +212,8 @@ class Demonstrations:
             parts.append(f"speeds {config.describe_speeds()}, {config.retime_settings().describe()}")
         else:
             parts.append("not retimed")
-        if unnamed := sum(not episode.prompt for episode in self.episodes):
-            parts.append(f"{unnamed} episodes have an empty prompt (--data.default-prompt gives them one)")
+        if unnamed := [episode.number for episode in self.episodes if not episode.prompt]:
+            parts.append(f"an empty prompt in {name_episodes(unnamed)} (--data.default-prompt gives one)")
         return "; ".join(parts)
 
     @functools.cached_property
@@ -227,38 +244,9 @@ def _dataset_path(repo_id: str | None) -> Path:
 
 
 def _read_episodes(source: EpisodeSource, config: DataConfig) -> tuple[tuple[Demonstration, ...], np.ndarray]:
-    def read(position: int) -> tuple[Demonstration, np.ndarray] | None:
-        episode = source[position]
-        if not episode.length:
-            return None
-        robot_states = _numbers(episode, config.state_column, "--data.state-column")
-        states = points.read_queries(episode) if config.query_points else robot_states
-        prompt = episode.task if episode.task.strip() else config.default_prompt or ""
-        actions = _numbers(episode, config.action_column, "--data.action-column")
-        return Demonstration(episode.index, prompt, states, actions), robot_states
-
-    found = [result for result in read_each("Reading actions", read, range(len(source))) if result is not None]
-    if not found:
-        raise DatasetError(f"{source.path} has no frames to train on.", "Choose a dataset with recorded episodes.")
-
-    faults = [
-        f"episode {episode.number}, step {np.argmin(finite)}, column {name!r}"
-        for episode, robot_states in found
-        for name, values in ((config.action_column, episode.actions), (config.state_column, robot_states))
-        if not (finite := np.isfinite(values).all(axis=1)).all()
-    ]
-    if faults:
-        raise DatasetError(
-            f"{source.path} has NaN or infinite values, which would ruin the loss. They start at:{abridge(faults)}",
-            "Repair those episodes, or choose the others with --data.episodes.",
-        )
-    return tuple(episode for episode, _ in found), np.concatenate([states for _, states in found])
-
-
-def _numbers(episode: Episode, name: str | None, flag: str) -> np.ndarray:
-    assert name is not None
-    values = episode.column(name)
-    if values.dtype.kind not in "fiub" or not values.size:
-        raise DatasetError(f"In {episode}, column {name!r} holds no numbers.", f"Name another with {flag}.")
-    with np.errstate(over="ignore"):
-        return np.ascontiguousarray(values.reshape(len(values), -1), dtype=np.float32)
+    episodes, robot_states = read_episodes(source, config)
+    if config.query_points:
+        handles = dict(zip(source.indices, range(len(source)), strict=True))
+        queries = read_each("Reading points", lambda one: points.read_queries(source[handles[one.number]]), episodes)
+        episodes = [dataclasses.replace(one, states=states) for one, states in zip(episodes, queries, strict=True)]
+    return tuple(episodes), robot_states

@@ -7,7 +7,7 @@ record, the run checks that the other episodes are the same, and keeps the stati
 import zlib
 from pathlib import Path
 
-from robostage.core.errors import SettingsError, abridge
+from robostage.core.errors import SettingsError, abridge, name_episodes
 from robostage.core.files import read_json, write_json
 from robostage.train.checkpoint import Checkpoint, CheckpointError
 from robostage.train.data import Demonstrations, Loader
@@ -17,13 +17,29 @@ _FILE = "episodes.json"
 
 def _checksums(demos: Demonstrations) -> dict[str, int]:
     return {
-        str(one.number): zlib.crc32(one.states.tobytes() + one.actions.tobytes() + one.prompt.encode(errors="replace"))
+        str(one.number): zlib.crc32(
+            one.states.tobytes() + one.actions.tobytes() + one.prompt.encode(errors="replace"), one.pictures
+        )
         for one in demos.episodes
     }
 
 
 def write_episode_record(folder: Path, loader: Loader) -> None:
     write_json(folder / _FILE, {"held_out": loader.split.held_out, "checksums": _checksums(loader.demos)}, indent=None)
+
+
+def require_same_videos(checkpoint: Checkpoint, demos: Demonstrations) -> None:
+    """Name the episodes whose videos were replaced, where nothing else about the dataset has changed."""
+    recorded, found = checkpoint.identity["dataset"], demos.fingerprint()
+    changed = [name for name in recorded if recorded[name] != found.get(name)]
+    if changed == ["pictures"] and (checkpoint.path / _FILE).is_file():
+        saved = read_json(checkpoint.path / _FILE)["checksums"]
+        numbers = [int(number) for number, checksum in _checksums(demos).items() if saved.get(number) != checksum]
+        raise SettingsError(
+            f"{checkpoint.path} cannot be resumed: in {demos.source.path}, the pictures of {name_episodes(numbers)} "
+            "are not those that it was trained on.",
+            "Put the same videos back, or add those episodes to --data.exclude-episodes.",
+        )
 
 
 def recorded_held_out(checkpoint: Checkpoint, demos: Demonstrations) -> list[int]:

@@ -1,5 +1,6 @@
 """Every check that can be made before the model is built, so that a mistake costs seconds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from robostage.train.objectives import objective_class
 from robostage.train.objectives.base import Objective
 from robostage.train.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
 from robostage.train.tracks import CalibrationSet, read_calibrations
-from robostage.train.training.episode_record import recorded_held_out
+from robostage.train.training.episode_record import recorded_held_out, require_same_videos
 from robostage.train.training.options import RunOptions
 
 _SAMPLED_PLACES, _SAMPLED_BYTES = 64, 4096
@@ -38,6 +39,7 @@ class Inputs:
     objective: Objective[Any]
     narrows: Checkpoint | None = None
     """The checkpoint from which the run goes on with more episodes excluded, if it does."""
+    recorded_dataset: Mapping[str, Any] | None = None
 
     def identity(self) -> dict[str, Any]:
         """What makes this the same run as one that saved a checkpoint."""
@@ -52,6 +54,10 @@ class Inputs:
     def identity_to_resume(self) -> dict[str, Any]:
         """What a checkpoint must match. Where episodes are newly excluded, the others were compared one by one."""
         identity = self.identity()
+        if self.recorded_dataset and "pictures" not in self.recorded_dataset:
+            # Release 0.1 had no digest of the videos, and its digest of the files counted depth as a camera.
+            del identity["dataset"]["pictures"]
+            identity["dataset"]["files"] = self.recorded_dataset["files"]
         if self.narrows is not None:
             identity["dataset"] = self.narrows.identity["dataset"]
             identity["data"]["exclude_episodes"] = list(self.narrows.config.data.exclude_episodes)
@@ -130,6 +136,10 @@ def check_batch(config: TrainConfig, processes: int) -> None:
 def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations, statistics: Statistics) -> Inputs:
     run_dir = run_folder(options.project_root, config.name, options.exp_name)
     saved = Checkpoint.open(run_dir) if not options.overwrite and saved_steps(run_dir) else None
+    recorded_dataset = saved.identity["dataset"] if saved else None
+    if saved is not None:
+        demos = demos.with_recorded_prompts(saved.identity["dataset"])
+        require_same_videos(saved, demos)
     config = _fitted_warmup(replace(config, data=demos.config), options, saved.config if saved else None)
     base = _base_weights(config, options, run_dir, resumable=saved is not None)
     nearby = [saved.tokenizer_path] if saved else []
@@ -151,7 +161,9 @@ def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations
     calibrations = read_calibrations(demos.source.path) if config.data.query_points else None
     objective = objective_class(config.objective_name)(config, loader)
     objective.check_base(base)
-    return Inputs(config, demos, statistics, tokenizer, loader, base, calibrations, objective, narrows)
+    return Inputs(
+        config, demos, statistics, tokenizer, loader, base, calibrations, objective, narrows, recorded_dataset
+    )
 
 
 def _base_weights(config: TrainConfig, options: RunOptions, run_dir: Path, resumable: bool) -> BaseWeights | None:

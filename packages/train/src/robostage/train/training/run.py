@@ -85,7 +85,7 @@ def _open_inputs(config: TrainConfig, options: RunOptions, ranks: Ranks) -> tupl
     """The inputs, and where their statistics have yet to be written. A launch that is refused must replace none."""
     ranks.on_all(lambda: check_batch(config, ranks.world_size))
     config = ranks.on_rank_0(functools.partial(as_recorded, config, options))
-    demos = ranks.on_all(lambda: Demonstrations.open(config.data))
+    demos = ranks.on_all(lambda: Demonstrations.open(config.data, options.project_root))
     path = statistics_path(options.project_root, config.name, demos.config)
     stored = ranks.on_rank_0(lambda: usable_statistics(demos, path))
     statistics = stored or ranks.on_rank_0(lambda: compute_statistics(demos))

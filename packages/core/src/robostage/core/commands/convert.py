@@ -1,0 +1,22 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from robostage.core import cli
+from robostage.core.conversion.settings import ConvertSettings
+from robostage.core.flags import settings_flags
+
+
+@cli.command("convert")
+@click.argument("source", metavar="SRC", type=Path)
+@click.argument("out", type=Path)
+@settings_flags(ConvertSettings, "changes")
+def command(source: Path, out: Path, changes: dict[str, Any]) -> None:
+    """Write the dataset at SRC, in any format that robostage reads, to the folder OUT as LeRobot v3.0.
+
+    If it is stopped, the same command goes on where it was.
+    """
+    from robostage.core.conversion.run import convert_dataset
+
+    click.echo(convert_dataset(source, out, ConvertSettings.from_dict(changes)))

@@ -1,0 +1,1 @@
+"""Writing any dataset that robostage reads as LeRobot v3.0."""

@@ -1,0 +1,108 @@
+"""What each column and camera of the source becomes."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from robostage.core.conversion.settings import ConvertSettings
+from robostage.core.episodes import EpisodeSource
+from robostage.core.errors import SettingsError
+from robostage.core.pictures import is_depth
+from robostage.core.roles import ColumnRole, choose_column, find_column
+
+ASSUMED_FPS = 10
+_LIBERO_FPS = 20
+# The writer makes these afresh, since episodes and rows are numbered anew.
+BOOKKEEPING = {
+    "timestamp": "float32",
+    **dict.fromkeys(("frame_index", "episode_index", "index", "task_index"), "int64"),
+}
+_LEROBOT_NAMES: dict[ColumnRole, str] = {"state": "observation.state", "action": "action", "reward": "next.reward"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each map goes from a name in the output to the name in the source."""
+
+    columns: dict[str, str]
+    images: dict[str, str]
+    videos: dict[str, str]
+    fps: float | None
+
+    @property
+    def cameras(self) -> dict[str, str]:
+        return self.images | self.videos
+
+    @property
+    def bookkeeping(self) -> list[str]:
+        return [name for name in BOOKKEEPING if self.fps or name != "timestamp"]
+
+    def features(self, source: EpisodeSource) -> dict[str, Any]:
+        features: dict[str, Any] = {}
+        for name, camera in self.cameras.items():
+            (height, width), kind = source.cameras[camera], "video" if name in self.videos else "image"
+            features[name] = {"dtype": kind, "shape": [height, width, 3], "names": ["height", "width", "channels"]}
+            if kind == "video":
+                pixels = "yuv444p" if height % 2 or width % 2 else "yuv420p"
+                details = {"height": height, "width": width, "channels": 3, "codec": "h264", "pix_fmt": pixels}
+                features[name]["info"] = {f"video.{key}": value for key, value in (details | {"fps": self.fps}).items()}
+        for name, column in self.columns.items():
+            spec, names = source.columns[column], source.names.get(column)
+            features[name] = {"dtype": spec.dtype, "shape": list(spec.shape) or [1], "names": names and list(names)}
+        return features | {name: {"dtype": BOOKKEEPING[name], "shape": [1], "names": None} for name in self.bookkeeping}
+
+    def describe(self) -> str:
+        renamed = [f"{old} as {new}" for new, old in (self.columns | self.cameras).items() if new != old]
+        stored = [
+            f"{len(names)} as {kind}" for kind, names in (("images", self.images), ("video", self.videos)) if names
+        ]
+        return f"Cameras: {', '.join(stored) or 'none'}." + (f" Renamed: {', '.join(renamed)}." if renamed else "")
+
+
+def make_plan(source: EpisodeSource, settings: ConvertSettings) -> Plan:
+    cameras = list(source.cameras if settings.cameras is None else settings.cameras)
+    source.require_cameras(cameras)
+    images, videos = {}, {}
+    for camera in cameras:
+        is_video = settings.pictures == "video" or (settings.pictures == "auto" and not _is_encoded(source, camera))
+        name = camera if settings.verbatim else f"observation.images.{_bare_camera(camera)}"
+        if name in images | videos:
+            raise SettingsError(f"Two cameras of {source.path} would be {name}.", "Leave one out with --cameras.")
+        (videos if is_video else images)[name] = camera
+    return Plan(_columns(source, settings), images, videos, _rate(source, settings))
+
+
+def _is_encoded(source: EpisodeSource, camera: str) -> bool:
+    return source[0].encoded_frames(camera) is not None
+
+
+def _bare_camera(name: str) -> str:
+    return re.sub(r"^(observation\.)?(images?\.|video\.)?", "", name.replace("/", "."))
+
+
+def _columns(source: EpisodeSource, settings: ConvertSettings) -> dict[str, str]:
+    chosen = {"state": settings.state_column, "action": settings.action_column}
+    roles = {}
+    for role, name in _LEROBOT_NAMES.items():
+        given = chosen.get(role)
+        if found := choose_column(source, role, given, f"--{role}-column") if given else find_column(source, role):
+            roles[found if settings.verbatim else name] = found
+        elif role in chosen and not settings.verbatim:
+            source.note(role, f"{source.path} has no {role} under a usual name. --{role}-column makes one {name}.")
+    columns = dict(roles)
+    for column, spec in source.columns.items():
+        if is_depth(column) and len(spec.shape) >= 2:
+            source.note(column, f"{column!r} holds depth, and is left out.")
+        elif column not in roles.values() and column not in BOOKKEEPING and source.width(column):
+            name = column if settings.verbatim else column.replace("/", ".")  # lerobot keeps the slash for itself
+            columns[f"source.{name}" if name in columns else name] = column
+    return columns
+
+
+def _rate(source: EpisodeSource, settings: ConvertSettings) -> float | None:
+    fps = settings.fps or source.fps
+    if fps is None and not settings.verbatim:
+        is_libero = any(part.startswith("libero_") for part in source.path.parts[-2:])
+        fps = _LIBERO_FPS if is_libero else ASSUMED_FPS
+        source.note("rate", f"{source.path} does not record its rate, so {fps} a second is assumed. --fps gives it.")
+    return fps and (int(fps) if float(fps).is_integer() else fps)
