@@ -329,12 +329,14 @@ def contradictions(config: DataConfig, states: np.ndarray, actions: np.ndarray, 
 
 def _first_release_faults(config: DataConfig, actions: np.ndarray, motion: tuple[int, ...]) -> list[str]:
     faults, settings = [], config.retime_settings()
-    for column in config.gripper_columns or ():
-        values = actions[:, column]
-        if np.ptp(values) and not is_two_valued(values):
-            faults.append(f"the continuous gripper at {column} is copied, and any large change of it is a switch")
-        elif 0 < np.ptp(values) <= settings.switch_threshold:
-            faults.append(f"the switches of the gripper at {column} are too small to be seen")
+    spans = {column: np.ptp(actions[:, column]) for column in config.gripper_columns or ()}
+    continuous = [column for column, span in spans.items() if span and not is_two_valued(actions[:, column])]
+    if continuous:
+        faults.append(
+            f"the continuous gripper at {spell_places(continuous)} is copied, and any large change is a switch"
+        )
+    if small := [c for c, span in spans.items() if 0 < span <= settings.switch_threshold and c not in continuous]:
+        faults.append(f"the switches of the gripper at {spell_places(small)} are too small to be seen")
     if config.action_space == "absolute":
         for part in find_rotations(actions, motion) or find_wrapping_angles(actions, motion):
             faults.append(f"the rotation at {spell_places(part.columns)} is blended through zero")
