@@ -8,8 +8,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, choices_hint
 from robostage.core.files import read_json
@@ -28,8 +26,7 @@ class Layout:
     @classmethod
     def of(cls, source: EpisodeSource, column: str | None, role: str) -> Self:
         assert column is not None
-        width = sum(int(np.prod(source.columns[name].shape)) for name in _joined(source, column))
-        names = getattr(source, "names", {}).get(column) or _listed_names(source, column)
+        width, names = source.width(column), source.names.get(column, ())
         usable = len(set(names)) == len(names) == width
         return cls(tuple(range(width)), tuple(names) if usable else (), _groups(source, column, role, width))
 
@@ -72,15 +69,6 @@ def spell_places(places: Iterable[int]) -> str:
     """Such as "0-6,14"."""
     runs = [[place for _, place in run] for _, run in groupby(enumerate(places), lambda pair: pair[1] - pair[0])]
     return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-
-
-def _listed_names(source: EpisodeSource, column: str) -> list[str]:
-    names = getattr(source, "info", {}).get("features", {}).get(column, {}).get("names")
-    return [str(name) for name in np.ravel(names)] if isinstance(names, list) else []
-
-
-def _joined(source: EpisodeSource, column: str) -> list[str]:
-    return [column] if column in source.columns else column.split("+")
 
 
 def _groups(source: EpisodeSource, column: str, role: str, width: int) -> dict[str, tuple[int, ...]]:

@@ -118,7 +118,7 @@ class JoinedSource(EpisodeSource):
     def __init__(self, sources: Sequence[EpisodeSource], cameras: Sequence[Sequence[str]]) -> None:
         first = sources[0]
         self.format, self.path, self.columns, self.fps = first.format, first.path, first.columns, first.fps
-        self.names = getattr(first, "names", {})
+        self.names = first.names
         self.cameras = {name: first.cameras[name] for name in cameras[0]}
         self.indices = [place * DATASET_STRIDE + n for place, source in enumerate(sources) for n in source.indices]
         self._sources = sources

@@ -34,10 +34,10 @@ class DataSpeeds:
         causes = {
             "--data.action-limit": settings.action_limit is not None,
             "--data.gripper-dwell": settings.gripper_dwell > 0 and bool(settings.gripper_columns),
-            "the action's parts, since no step spans a change of a copied one": True,
+            "the action's copied parts, whose every change ends a step": True,
         }
         named = [name for name, applies in causes.items() if applies]
-        return cls(realised, "--data.retime-scheme" if settings.scheme == "blocks" else ", ".join(named))
+        return cls(realised, "--data.retime-scheme" if settings.scheme == "blocks" else " and ".join(named))
 
     def describe(self) -> str:
         return " ".join(f"{speed:g}x={realised:.2f}x" for speed, realised in self.realised.items())
