@@ -22,7 +22,7 @@ Trainer flags win over the defaults. A restart, or the same command again, resum
   ASSET_ID       the statistics (online_sliding_speed_embed_0p75_1p0_1p25_1p5_pi05)
   PROJECT_ROOT   holds assets/, checkpoints/ and logs/, on a disk that all nodes share (.)
   MAX_RESTARTS   (3)
-  LAUNCHER       torchrun, or dlrover, which on several nodes needs DLROVER_MASTER_ADDR and NODE_RANK (torchrun)
+  LAUNCHER       torchrun, or dlrover, which needs DLROVER_MASTER_ADDR and, on several nodes, NODE_RANK (torchrun)
   PYTHON         the interpreter that has robostage-train (the checkout's .venv, else python3)
   ENV_FILE       the site's settings (scripts/multinode.env, if it exists; see multinode.env.example)
   DRY_RUN=1      print the command and stop
@@ -131,11 +131,10 @@ torchrun)
     ;;
 dlrover | dlrover-run)
     [[ -n ${DRY_RUN:-} ]] || command -v dlrover-run >/dev/null || fail "dlrover-run is not on PATH. Install DLRover, or unset LAUNCHER."
-    # DLRover's nodes meet at its own master, and ignore MASTER_ADDR. On one node it can start that master itself.
+    # DLRover's nodes meet at its own master, and ignore MASTER_ADDR. Its --standalone, which would start one, fails
+    # with this torch.
     launcher=(dlrover-run --network-check)
-    if [[ -z ${DLROVER_MASTER_ADDR:-} ]] && ((WORKER_NUM == 1)); then
-        launcher+=(--standalone)
-    elif [[ ! ${DLROVER_MASTER_ADDR:-} =~ ^[^:]+:[0-9]+$ ]]; then
+    if [[ ! ${DLROVER_MASTER_ADDR:-} =~ ^[^:]+:[0-9]+$ ]]; then
         fail "DLROVER_MASTER_ADDR is '${DLROVER_MASTER_ADDR:-}'. Set it to the HOST:PORT of DLRover's master, as its ElasticJob does, or unset LAUNCHER."
     elif ((WORKER_NUM > 1)) && [[ -z ${NODE_RANK:-}${WORKER_RANK:-} ]]; then
         fail "NODE_RANK is not set, so DLRover would take every node for the first. Number them from 0."

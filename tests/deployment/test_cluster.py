@@ -139,12 +139,15 @@ def test_a_job_saves_before_its_time_limit_requeues_and_resumes(slurm, tmp_path,
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="DLRover imports telnetlib, which Python 3.13 lacks")
-def test_dlrover_trains_on_one_node_with_no_master_given(inside, tmp_path):
+def test_dlrover_trains_through_its_master(inside, tmp_path):
     packages = tmp_path / "dlrover"
-    install = ["uv", "pip", "install", "--python", sys.executable, "--target", packages, "dlrover==0.6.1", "tornado"]
+    install = ["uv", "pip", "install", "--python", sys.executable, "--target", packages, "dlrover[k8s]==0.6.1"]
     subprocess.run(install, cwd=tmp_path, check=True)
-    variables = {"PATH": f"{packages}/bin:{os.environ['PATH']}", "PYTHONPATH": str(packages), "LAUNCHER": "dlrover"}
-    variables |= {"NGPU": "1", "MAX_RESTARTS": "0", "DATA_ROOT": str(sample_path()), "PROJECT_ROOT": str(tmp_path)}
+    variables = os.environ | {"PATH": f"{packages}/bin:{os.environ['PATH']}", "PYTHONPATH": str(packages)}
+    variables |= {"LAUNCHER": "dlrover", "DLROVER_MASTER_ADDR": "127.0.0.1:7100", "NGPU": "1", "MAX_RESTARTS": "0"}
+    variables |= {"DATA_ROOT": str(sample_path()), "PROJECT_ROOT": str(tmp_path)}
+    master = [sys.executable, "-m", "dlrover.python.master.main", "--platform=local", "--port=7100", "--job_name=job"]
     script = [ROOT / "scripts/run_train_multinode.sh", "job", "pi05_tiny", "run", "--num-train-steps=2", *TINY.split()]
-    subprocess.run([*inside, *script], cwd=tmp_path, env=os.environ | variables, check=True, timeout=PATIENCE)
+    with started([*inside, *master], cwd=tmp_path, env=variables):
+        subprocess.run([*inside, *script], cwd=tmp_path, env=variables, check=True, timeout=PATIENCE)
     assert (tmp_path / "checkpoints/pi05_tiny/run/2/model.safetensors").exists()

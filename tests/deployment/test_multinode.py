@@ -45,8 +45,8 @@ def test_the_node_behind_an_alias_hosts_the_rendezvous(dry_run):
     assert "is_host=1" in dry_run(**site, NODE_RANK="0").stdout
 
 
-def test_dlrover_gets_a_master_or_says_that_it_needs_one(dry_run):
-    assert "--standalone" in dry_run(LAUNCHER="dlrover").stdout
+def test_dlrover_needs_its_own_master(dry_run):
+    assert "DLROVER_MASTER_ADDR is ''" in dry_run(LAUNCHER="dlrover").stderr
     site = {"LAUNCHER": "dlrover", "WORKER_NUM": "2"}
     assert "DLROVER_MASTER_ADDR is ''" in dry_run(**site, MASTER_ADDR="127.0.0.1").stderr
     site["DLROVER_MASTER_ADDR"] = "127.0.0.1:1107"
