@@ -230,6 +230,14 @@ def test_overwrite_clears_once_for_a_launch(config, tmp_path, monkeypatch):
     assert launch(1, "died before it cleared", restarts=1) == [1]
 
 
+def test_a_restart_with_overwrite_keeps_what_the_run_recorded(config, tmp_path, monkeypatch):
+    config = replace(config, lr_schedule=get_config("pi05_tiny").lr_schedule, num_train_steps=3)
+    run(config, tmp_path, overwrite=True)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    resumed = run(replace(config, num_train_steps=6), tmp_path, overwrite=True).checkpoint
+    assert (resumed.step, resumed.config.lr_schedule.warmup_steps) == (6, 1)
+
+
 def test_overwrite_touches_nothing_else(config, tmp_path):
     neighbour = run(config, tmp_path, exp_name="run2").checkpoint.path
     first = run(config, tmp_path).checkpoint

@@ -3,6 +3,7 @@
 import functools
 import math
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -29,7 +30,7 @@ from robostage.train.training.preflight import Inputs, check_batch, check_inputs
 from robostage.train.training.ranks import Ranks, joined_ranks
 from robostage.train.training.recorded import as_recorded
 from robostage.train.training.result import RunResult
-from robostage.train.training.run_folder import Claim, claim_folder
+from robostage.train.training.run_folder import Claim, claim_folder, overwrite_is_due
 from robostage.train.training.saver import Saver, require_space, space_for_run
 from robostage.train.training.tuning import check_fit, trainable_model, tune
 
@@ -46,7 +47,10 @@ def train(config: TrainConfig, options: RunOptions) -> RunResult:
         torch.random.fork_rng(devices=[]),  # each step seeds torch's global generator, which belongs to the caller
         ExitStack() as held,
     ):
-        inputs, new_statistics = _open_inputs(config, options, ranks)
+        is_due = functools.partial(overwrite_is_due, run_dir, ranks.launch_ids(), ranks.is_restart())
+        # A restart resumes despite --overwrite, and must then keep what the run recorded as any resumed run does.
+        starts_afresh = options.overwrite and ranks.on_rank_0(is_due)
+        inputs, new_statistics = _open_inputs(config, replace(options, overwrite=starts_afresh), ranks)
         ranks.say("\n".join(inputs.notes()))
         footprint = check_fit(trainable_model(inputs.config), inputs.config, options, ranks)
         ranks.say(footprint.describe())

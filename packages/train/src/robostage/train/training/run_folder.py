@@ -78,26 +78,37 @@ class Claim:
         write_json(self.run_dir / _RECORD_FILE, record)
 
 
+def _record_of_launch(run_dir: Path, launch_ids: Sequence[str]) -> dict[str, Any]:
+    """What the folder has recorded of this same launch, before its workers were restarted. Empty for a new launch."""
+    path = run_dir / _RECORD_FILE
+    record = read_json(path) if path.exists() else {}
+    check_version(path, record.get("format_version", _RECORD_VERSION), _RECORD_VERSION, CheckpointError)
+    return {} if set(record.get("launches", ())).isdisjoint(launch_ids) else record
+
+
+def overwrite_is_due(run_dir: Path, launch_ids: Sequence[str], is_restart: bool) -> bool:
+    """--overwrite must not clear the folder again when torchrun or Slurm restarts the same command.
+
+    torchrun does not count a restart that follows a node joining or leaving, so the folder records its launches too.
+    """
+    record = _record_of_launch(run_dir, launch_ids)
+    return not record["cleared"] if record else not is_restart
+
+
 def claim_folder(
     run_dir: Path, identity: Mapping[str, Any], *, overwrite: bool, launch_ids: Sequence[str], is_restart: bool
 ) -> Claim:
     """Decide how a launch starts. The caller holds the folder's lock."""
-    path = run_dir / _RECORD_FILE
-    record = read_json(path) if path.exists() else {}
-    check_version(path, record.get("format_version", _RECORD_VERSION), _RECORD_VERSION, CheckpointError)
-    # --overwrite must not clear the folder again when torchrun restarts its workers. torchrun does not count a restart
-    # that follows a node joining or leaving, so the folder also records which launches it has seen.
-    earlier = record.get("launches", ())
-    seen_before = not set(earlier).isdisjoint(launch_ids)
-    if seen_before and record["failure"]:
+    record = _record_of_launch(run_dir, launch_ids)
+    if record.get("failure"):
         raise RobostageError(f"This launch is not restarted. {record['failure']}")
-    clears = overwrite and (not record["cleared"] if seen_before else not is_restart)
+    clears = overwrite and overwrite_is_due(run_dir, launch_ids, is_restart)
     if overwrite and not clears:
         say("This is a restart, so --overwrite clears nothing and the run resumes.")
     resumed = None if clears else checkpoint_to_resume(run_dir, identity)
     if resumed:
         drop_old_states(run_dir)  # a kill may have come just after a save
-    launches = tuple(sorted({*launch_ids, *(earlier if seen_before else ())}))
+    launches = tuple(sorted({*launch_ids, *record.get("launches", ())}))
     made = Claim(run_dir, resumed.run_id if resumed else uuid.uuid4().hex[:12], launches, clears, resumed)
     if overwrite:
         made.record(cleared=not clears)
