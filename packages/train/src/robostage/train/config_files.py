@@ -62,7 +62,8 @@ class ConfigFile:
 
 
 def _changes(table: Mapping[str, Any], settings: type, folder: Path) -> Changes:
-    known, changes = _keys(settings), {}
+    known = _keys(settings)
+    changes: Changes = {}
     for key, value in _flattened(table):
         key = _SHORT_KEYS.get(key, key)
         if key not in known:
@@ -90,7 +91,7 @@ def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 def _keys(settings: type, prefix: str = "") -> dict[str, tuple[str, Setting]]:
     """Each setting's place in the config and its declaration, under that place and under each of its flags."""
-    keys = {}
+    keys: dict[str, tuple[str, Setting]] = {}
     for name, declared in declared_settings(settings).items():
         if prefix + name in _NOT_IN_FILES:
             continue

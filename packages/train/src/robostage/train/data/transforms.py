@@ -122,6 +122,7 @@ class Transforms:
         valid: np.ndarray,
         moves: np.ndarray | None = None,
         visible: np.ndarray | None = None,
+        *,
         states: np.ndarray | None = None,
     ) -> Targets:
         """A batch from raw (..., T, action_dim) chunks, and how far the points move from the query, (..., T, 39, 2)."""

@@ -125,7 +125,7 @@ class Retimer:
         poses = before + (after - before) * share[:, None]
         if self._rotations and len(rows := np.flatnonzero((share > _ROUNDING) & (share < 1 - _ROUNDING))):
             for part in self._rotations:
-                own = np.ix_(rows, part.columns)
+                own = np.ix_(rows, np.array(part.columns))
                 poses[own] = rotations.between(part, before[own], after[own], share[rows])
         deltas = poses[1:] - poses[:-1]
         if self._limit is not None:
