@@ -4,6 +4,7 @@ It decodes no video. A large dataset is shared among processes, and its result i
 """
 
 import contextlib
+import gc
 import itertools
 import json
 import multiprocessing
@@ -137,8 +138,13 @@ class _Job:
 _inherited: list[_Job] = []  # a forked process has the open source already, which is slow to pickle
 
 
+def _inherit(job: _Job) -> None:
+    gc.freeze()  # or each collection would walk, and so copy, all of the parent's objects
+    job.source.quiet = True
+    _inherited.append(job)
+
+
 def _in_process(positions: range) -> Scan:
-    _inherited[0].source.quiet = True
     return _inherited[0](positions)
 
 
@@ -152,7 +158,7 @@ def _scanned(job: _Job, batches: Sequence[range]) -> Iterator[Scan]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # the children use none of our threads
         context = multiprocessing.get_context("fork")
-        pool = ProcessPoolExecutor(processes, context, initializer=_inherited.append, initargs=(job,))
+        pool = ProcessPoolExecutor(processes, context, initializer=_inherit, initargs=(job,))
         results = pool.map(_in_process, batches[1:])
     try:
         yield first

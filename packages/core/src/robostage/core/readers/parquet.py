@@ -205,11 +205,15 @@ def as_numbers(values: pa.Array) -> np.ndarray | None:
     while isinstance(values, pa.FixedSizeListArray | pa.ListArray | pa.LargeListArray):
         if values.null_count or not len(values):
             return None
-        if not isinstance(values, pa.FixedSizeListArray):
+        if isinstance(values, pa.FixedSizeListArray):
+            width = values.type.list_size
+            start = values.offset * width
+        else:
             offsets = values.offsets.to_numpy()
-            if ((sizes := offsets[1:] - offsets[:-1]) != sizes[0]).any():
+            start, width = offsets.item(0), offsets.item(1) - offsets.item(0)
+            if (offsets[1:] - offsets[:-1] != width).any():
                 return None
-        values = values.flatten()
+        values = values.values.slice(start, width * len(values))  # as `flatten`, in a tenth of the time
     if values.null_count or not len(values) or not isinstance(values, pa.NumericArray | pa.BooleanArray):
         return None
     return values.to_numpy(zero_copy_only=False).reshape(count, -1)

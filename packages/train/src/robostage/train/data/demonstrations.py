@@ -141,6 +141,11 @@ class Demonstrations:
 
     def evidence(self) -> tuple[np.ndarray, np.ndarray]:
         """The robot's states and the actions of whole episodes, evenly spread over a large dataset."""
+        if "evidence" not in self.memo:
+            self.memo["evidence"] = self._spread()
+        return self.memo["evidence"]
+
+    def _spread(self) -> tuple[np.ndarray, np.ndarray]:
         stride = -(-len(self._robot_states) // _EVIDENCE_FRAMES)
         starts = itertools.accumulate((len(episode.actions) for episode in self.episodes), initial=0)
         chosen = list(itertools.islice(zip(starts, self.episodes, strict=False), 0, None, stride))

@@ -15,7 +15,7 @@ MOST_NUMBERS = 1 << 34
 _HELD_OUT_SPLITS = ("val", "valid", "validation", "eval", "test")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Demonstration:
     """One episode without its pixels. With `query_points`, its states are those points."""
 
