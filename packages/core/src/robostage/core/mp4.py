@@ -82,7 +82,8 @@ def _top_boxes(descriptor: int) -> dict[bytes, tuple[int, int]]:
 
 def _parse(movie: bytes, ends: bytes) -> Mp4Header | None:
     # The boxes of the movie itself, then those of each track. Stepping into a container lists its children next.
-    groups: list[dict[bytes, bytes]] = [boxes := {}]
+    boxes: dict[bytes, bytes] = {}
+    groups = [boxes]
     position, end = 0, len(movie)
     while position < end:
         size, kind = _BOX.unpack_from(movie, position)

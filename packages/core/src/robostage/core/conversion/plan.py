@@ -62,7 +62,8 @@ class Plan:
 def make_plan(source: EpisodeSource, settings: ConvertSettings) -> Plan:
     cameras = list(source.cameras if settings.cameras is None else settings.cameras)
     source.require_cameras(cameras)
-    images, videos = {}, {}
+    images: dict[str, str] = {}
+    videos: dict[str, str] = {}
     for camera in cameras:
         is_video = settings.pictures == "video" or (settings.pictures == "auto" and not _is_encoded(source, camera))
         name = camera if settings.verbatim else f"observation.images.{_bare_camera(camera)}"

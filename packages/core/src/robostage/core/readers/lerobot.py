@@ -126,15 +126,13 @@ class LeRobotSource(EpisodeSource):
 
     def file_name(self, template: str, episode: int, prefix: str, camera: str = "") -> str:
         """A file's path as text, since making a `Path` costs more than the rest of an episode's bookkeeping."""
-        chunk = file = episode // self._chunk_size
+        chunk, file = episode // self._chunk_size, episode
         if self.shares_files:
             row, keys = self.table.rows[episode], (f"{prefix}/chunk_index", f"{prefix}/file_index")
             numbers = whole_number(self.table.column(keys[0])[row]), whole_number(self.table.column(keys[1])[row])
             if numbers[0] is None or numbers[1] is None:
                 raise self.table.fault(episode, keys[numbers[0] is not None])
-            chunk, file = numbers
-        else:
-            file = episode
+            chunk, file = numbers[0], numbers[1]
         name = self._templates[template].format(
             episode_index=episode, episode_chunk=chunk, chunk_index=chunk, file_index=file, video_key=camera
         )
@@ -199,7 +197,7 @@ class LeRobotEpisode(Episode):
         return self.source.table.column(key)[self.source.table.rows[self.index]]
 
     @cached_property
-    def length(self) -> int:  # type: ignore[override]
+    def length(self) -> int:
         if (known := self.source.known_lengths.get(self.index)) is not None:
             return known
         try:
@@ -221,7 +219,7 @@ class LeRobotEpisode(Episode):
         return tasks if isinstance(tasks, str) else str(tasks[0] or "") if isinstance(tasks, list) else ""
 
     @cached_property
-    def task(self) -> str:  # type: ignore[override]
+    def task(self) -> str:
         """That of the first row, by the task table. The episode's own list is in no order, and often stale."""
         source = self.source
         table, tasks = source.task_table

@@ -108,7 +108,8 @@ class ParquetRows:
         If `name` is among `together`, all those columns are read with it, from several small row groups at once.
         """
         names, firsts = (together, self._block_firsts) if name in together else ((name,), self._group_numbers)
-        pieces, row = [], rows.start
+        pieces: list[Any] = []
+        row = rows.start
         while row < rows.stop:
             place = bisect.bisect_right(firsts, self.group_of(row))
             groups = range(firsts[place - 1], firsts[place])
@@ -144,7 +145,7 @@ class ParquetRows:
     def empty_rows(self, name: str, field: str) -> list[int]:
         """The rows in which a column of structs is null, found by reading one small field of it."""
         if name not in self._empty_rows:
-            rows = []
+            rows: list[int] = []
             if len(self) and (leaf := self.leaf_number(name, field)) is not None:
                 cells = self._read_leaves(range(len(self.group_starts) - 1), [leaf]).column(0)
                 rows = np.flatnonzero(cells.is_null().to_numpy()).tolist() if cells.null_count else []

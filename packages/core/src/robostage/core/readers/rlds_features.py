@@ -128,9 +128,9 @@ def inferred_schema(features: Mapping[str, Any], where: str) -> Schema:
     for key in sorted(key for key in features if key.startswith("steps/")):
         kind, values = features[key].WhichOneof("kind"), values_of(features[key])
         if kind == "bytes_list":
-            shape = next(filter(None, map(picture_shape, values)), None)
-            if shape and not is_depth(key):  # TFDS also packs float depth into the four channels of a PNG
-                schema.cameras[schema.name(key)] = shape[:2]
+            picture = next(filter(None, map(picture_shape, values)), None)
+            if picture and not is_depth(key):  # TFDS also packs float depth into the four channels of a PNG
+                schema.cameras[schema.name(key)] = picture[:2]
         elif values:
             if not steps or len(values) % steps:
                 raise DatasetError(f"{key} in {where} has {len(values)} values for {steps} steps.", "Export it again.")

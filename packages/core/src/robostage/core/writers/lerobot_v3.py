@@ -78,7 +78,8 @@ def _column_blocks(files: Sequence[Path], name: str) -> Iterable[np.ndarray]:
 
 def _statistics(blocks: Iterable[np.ndarray], stride: int, shape: Sequence[int]) -> dict[str, Any]:
     """Exact, but for the quantiles, which come from every `stride`th row."""
-    count, sample = 0, []
+    count = 0
+    sample: list[np.ndarray] = []
     low: Any = np.inf
     high: Any = -np.inf
     total: Any = 0

@@ -19,7 +19,7 @@ class StoredMoments:
 
     def __init__(self, frames: int, folder: Path) -> None:
         self._frames = frames
-        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY, dir=folder)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY, dir=str(folder))  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self.finite = True
 
