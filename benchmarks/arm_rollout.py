@@ -6,6 +6,7 @@ is lerobot's default, which waits for each chunk. Run it on a quiet machine.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ import numpy as np
 
 from benchmarks.common import hardware, print_table
 from robostage.core import open_dataset
+from robostage.core.progress import say
 from robostage.train import Policy, RunOptions, get_config, train
 from robostage.train.export import export_checkpoint
 from robostage.train.serving import PolicyServer
@@ -55,12 +57,14 @@ def _drive(exported: Path, url: str, arm: dict[str, Any], rate: float, inference
         "return_to_initial_position": "false",
     }
     command = [Path(sys.executable).with_name("lerobot-rollout"), *(f"--{name}={flag}" for name, flag in flags.items())]
-    if (finished := subprocess.run(command, capture_output=True, text=True)).returncode:
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}  # for lerobot to find the mock arm
+    if (finished := subprocess.run(command, env=environment, capture_output=True, text=True)).returncode:
         sys.exit(finished.stderr)
     ticks = json.loads(log.read_text())
     moved = [index for index, tick in enumerate(ticks) if tick["targets"]]
     gaps = np.diff([ticks[index]["time"] for index in moved])
     dry = len(ticks) - moved[0] - len(moved)
+    say(f"{inference}: {len(moved)} actions, and {dry} ticks with none")
     return [inference, seconds, len(moved), dry, 1 / gaps.mean(), 1000 * gaps.max()]
 
 
