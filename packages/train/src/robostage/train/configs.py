@@ -218,7 +218,7 @@ _TINY_POLICY = replace(
     time_alpha=4.0,
     sampling_steps=2,
 )
-# Chosen for pushing a block to a pose from pixels, with few demonstrations and under a core-hour.
+# For pushing a block to a pose, from pixels. docs/benchmarks.md has what it has reached.
 _TINY_PUSHT = replace(
     _TINY,
     name="pi05_tiny_pusht",
