@@ -10,12 +10,16 @@ toolkit_remedy="Install the NVIDIA Container Toolkit. Then, for Docker, run \`su
 RUNTIME=local uses the GPUs with no container, and an empty CUDA_VISIBLE_DEVICES uses the container with no GPU."
 
 infiniband_arguments() { # ENGINE ROOTLESS
-  local folder=${INFINIBAND_DEVICES-/dev/infiniband} limit=unlimited
+  local folder=${INFINIBAND_DEVICES-/dev/infiniband} limit=memlock=-1:-1
   [ -d "$folder" ] && [ -n "$(ls -A -- "$folder")" ] || return 0
   # NCCL pins its buffers, and an engine's default limit is a few megabytes. Only a root daemon can exceed our own.
-  if [ "$1" = podman ] || "$2"; then limit=$(ulimit -l unlimited 2>/dev/null || true; ulimit -Hl); fi
-  if [ "$limit" = unlimited ]; then limit=-1; else limit=$((limit * 1024)); fi
-  devices+=(--device "$folder:/dev/infiniband" --ulimit "memlock=$limit:$limit")
+  ulimit -l unlimited 2>/dev/null || ulimit -Sl hard
+  if [ "$1" = podman ]; then
+    limit=host # naming one limit would discard those in containers.conf
+  elif "$2" && [ "$(ulimit -l)" != unlimited ]; then
+    limit=memlock=$(($(ulimit -l) * 1024))
+  fi
+  devices+=(--device "$folder:/dev/infiniband" --ulimit "$limit")
 }
 
 device_arguments() {
