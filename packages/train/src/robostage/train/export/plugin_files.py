@@ -18,9 +18,9 @@ def write_plugin_files(checkpoint: Checkpoint, folder: Path, speed: float) -> No
         files[Path(FROZEN_FILE)] = find_frozen_file(checkpoint.weights_path)
     needed = sum(file.stat().st_size for file in files.values())
     require_disk_space(folder.parent, needed, "Free some space, or choose another folder.")
-    for name, file in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, folder / name)
+    for place, file in files.items():
+        (folder / place).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, folder / place)
 
     model, data, statistics = checkpoint.config.model, checkpoint.config.data, checkpoint.statistics()
     cameras = data.cameras or ()
