@@ -12,6 +12,7 @@ from robostage.core.errors import DatasetError, SettingsError, abridge, import_e
 from robostage.core.files import refuse_lfs_pointer
 from robostage.core.read_errors import read_error
 from robostage.core.readers.rlds import RldsSource, find_rlds
+from robostage.core.readers.video import VideoSource, find_videos
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ def _open(path: Path) -> EpisodeSource:
     by_magic = [reader for reader in READERS if reader.magic and start.startswith(reader.magic)]
     if readers := by_magic or [reader for reader in READERS if reader.recognises(path)]:
         return readers[0].open(path)
+    if path.is_file() and find_videos(path):
+        return VideoSource(path)
     if path.is_file():
         is_part = ".tfrecord" in path.name or path.suffix == ".parquet"
         raise DatasetError(f"{path} is not a dataset.", "Give the folder that holds it." if is_part else _formats())
@@ -101,6 +104,8 @@ def _open_contents(folder: Path) -> EpisodeSource:
         return _HDF5.open(folder)
     if len(found := rlds + others) > 1:
         raise DatasetError(f"{folder} holds {len(found)} datasets:{abridge(found)}", "Give the path of one.")
+    if not found and find_videos(folder):
+        return VideoSource(folder)
     if not found:
         raise DatasetError(f"{folder} is {'not a dataset' if children else 'empty'}.", _formats())
     return RldsSource(rlds[0]) if rlds else _open(others[0])
@@ -108,4 +113,4 @@ def _open_contents(folder: Path) -> EpisodeSource:
 
 def _formats() -> str:
     listed = ", ".join(reader.description for reader in READERS)
-    return f"robostage reads {listed}, or an RLDS folder (with *.tfrecord shards)."
+    return f"robostage reads {listed}, a folder of videos, or an RLDS folder (with *.tfrecord shards)."
