@@ -5,7 +5,7 @@ Recordings and features are kept in the feature cache's folder, so only the firs
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -16,13 +16,14 @@ from benchmarks.common import hardware, print_table
 from robostage.core.errors import RobostageError
 from robostage.pbrl import ReplayBuffer, VideoSettings, sampling, selection
 from robostage.pbrl.features import FeatureCache, default_cache_dir
-from robostage.pbrl.labelling import shortest
 from robostage.pbrl.pairs import segments
 from robostage.pbrl.pools import Pool
+from robostage.pbrl.references import shortest
 from robostage.pbrl.scorers import SCORERS, Features, Scorer, curves_on_threads, segment_scores
+from robostage.pbrl.videos import Video
 
 LENGTH, REFERENCES, PAIRS, KEEP, GAMMA, CUTS = 32, 10, 5000, 0.5, 0.999, 3
-ENCODER = "timm:resnet18.a1_in1k"
+ENCODER, SHIFT, ABORTED = "timm:resnet18.a1_in1k", 0.05, 2
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,34 @@ class Clip:
         return Clip(self.task, self.features[start : start + length], self.reward[start : start + length])
 
 
-def read_clips(path: Path, episodes: Sequence[int] | None = None) -> list[Clip]:
+class ShiftedVideo(Video):
+    """As if the camera had been nudged: the picture moves down and right, and its edge is repeated."""
+
+    _has_extra_frame = False
+
+    def __init__(self, video: Video) -> None:
+        super().__init__(video.name, video.steps)
+        self._video = video
+
+    def frames(self, numbers: Sequence[int]) -> Iterator[np.ndarray]:
+        for frame in self._video.frames(numbers):
+            down, right = (round(SHIFT * side) for side in frame.shape[:2])
+            yield np.pad(frame, ((down, 0), (right, 0), (0, 0)), mode="edge")[:-down, :-right]
+
+    def _content(self) -> str:
+        self._video.check()
+        return f"{self._video.content}_shifted_{SHIFT}"
+
+
+def read_clips(path: Path, episodes: Sequence[int] | None = None, *, shifted: bool = False) -> list[Clip]:
     pool, cache = (
         Pool(ReplayBuffer.open(path, episodes=episodes)),
         FeatureCache(VideoSettings(feature_extractor=ENCODER)),
     )
-    videos = [pool.video(place) for place in range(len(pool))]
+    videos = [ShiftedVideo(pool.video(place)) if shifted else pool.video(place) for place in range(len(pool))]
     cache.fill(videos)
     parts = zip(pool.buffer.tasks, videos, pool.buffer.episodes, strict=True)
-    return [Clip(task, cache.load(video, maps=True), episode["reward"]) for task, video, episode in parts]
+    return [Clip(task, cache.load(video), episode["reward"]) for task, video, episode in parts]
 
 
 def split_references(clips: Sequence[Clip]) -> tuple[dict[str, list[Features]], list[Clip]]:
@@ -66,6 +86,9 @@ class ElapsedShare(Scorer):
 
     def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
         return sampling.with_initial_value(np.linspace(0, 1, len(episode))[None])
+
+
+KINDS = {**SCORERS, "elapsed_share": ElapsedShare}
 
 
 def agreements(scorers: dict[str, Scorer], pools: Sequence[Sequence[Clip]], seed: int) -> list[float]:
@@ -100,30 +123,50 @@ def agreements(scorers: dict[str, Scorer], pools: Sequence[Sequence[Clip]], seed
     return percents
 
 
-def compare(title: str, demonstrations: Sequence[Clip], rollouts: Sequence[Clip] | None = None) -> None:
+def with_some_aborted(references: Sequence[Features]) -> list[Features]:
+    rng = np.random.default_rng(0)
+    aborted = rng.permutation(len(references))[:ABORTED]
+    return [
+        video[: max(round(len(video) * rng.uniform(0.3, 0.7)), 2)] if number in aborted else video
+        for number, video in enumerate(references)
+    ]
+
+
+def compare(
+    title: str,
+    names: Sequence[str],
+    demonstrations: Sequence[Clip],
+    rollouts: Sequence[Clip] | None = None,
+    shifted: Sequence[Clip] | None = None,
+) -> None:
     references, others = split_references(demonstrations)
-    whole, cuts = (others, rollouts or others), []
-    for rng in map(np.random.default_rng, range(CUTS)):
-        first = [clip.cut(rng) for clip in others]
-        cuts.append((first, [clip.cut(rng) for clip in rollouts] if rollouts else first))
+    aborted = {task: with_some_aborted(videos) for task, videos in references.items()}
+    cases = [(name, name, references, rollouts) for name in names]
+    if "progress" in names:
+        cases.append((f"progress, {ABORTED} references aborted", "progress", aborted, rollouts))
+        cases += [(f"progress, rollouts shifted by {SHIFT:.0%}", "progress", references, shifted)] if shifted else []
     rows = []
-    for name, kind in {**SCORERS, "elapsed share (no pixels)": ElapsedShare}.items():
-        scorers = {task: kind(features) for task, features in references.items()}
+    for label, name, videos, second in cases:
+        whole, cuts = (others, second or others), []
+        for rng in map(np.random.default_rng, range(CUTS)):
+            first = [clip.cut(rng) for clip in others]
+            cuts.append((first, [clip.cut(rng) for clip in second] if second else first))
+        scorers = {task: KINDS[name](features) for task, features in videos.items()}
         on_cuts = np.array([agreements(scorers, pools, seed) for seed, pools in enumerate(cuts)])
         cut_cells = [f"{column.mean():.1f} ({column.min():.1f} to {column.max():.1f})" for column in on_cuts.T]
-        rows.append([name, *cut_cells, *(f"{percent:.1f}" for percent in agreements(scorers, whole, 42))])
+        rows.append([label, *cut_cells, *(f"{percent:.1f}" for percent in agreements(scorers, whole, 42))])
     columns = product(("cut", "whole"), ("level", "gain"), ("clearer half", "all"))
     print_table(title, ["scorer", *map(", ".join, columns)], rows)
 
 
-def robosuite_clips(seed: int) -> tuple[list[Clip], list[Clip]]:
+def robosuite_clips(seed: int) -> tuple[list[Clip], list[Clip], list[Clip]]:
     from robostage.sim import RecordSettings, record
 
-    look = {"cameras": ("agent",), "image_size": 128}
-    folder = default_cache_dir().parent / "benchmarks" / f"pbrl_seed_{seed}"
+    look = {"image_size": 128}
+    folder = default_cache_dir().parent / "benchmarks" / f"pbrl_two_cameras_seed_{seed}"
     demonstrations = record(folder / "demos", RecordSettings(episodes=REFERENCES + 8, seed=seed, **look))
     rollouts = record(folder / "rollouts", RecordSettings.rollouts(episodes=20, seed=seed + 1, **look))
-    return read_clips(demonstrations), read_clips(rollouts)
+    return read_clips(demonstrations), read_clips(rollouts), read_clips(rollouts, shifted=True)
 
 
 def main() -> None:
@@ -131,18 +174,22 @@ def main() -> None:
     parser.add_argument("--develop", action="store_true", help="Push-T's episodes 0-39 and other robosuite seeds.")
     parser.add_argument("--demos", type=Path, help="Your own demonstrations, with rewards, in place of both.")
     parser.add_argument("--rollouts", type=Path, help="Their second pool. Without it, both pools are --demos.")
+    parser.add_argument("--scorers", nargs="+", choices=KINDS, default=list(KINDS))
     arguments = parser.parse_args()
     print(f"{hardware()}. {ENCODER}, L = {LENGTH}, {REFERENCES} references, {PAIRS} pairs.")
     print(f"Percent agreement, true ties left out. For cut episodes, the mean and range of {CUTS} random cuts.")
     if arguments.demos:
         compare(
-            str(arguments.demos), read_clips(arguments.demos), arguments.rollouts and read_clips(arguments.rollouts)
+            str(arguments.demos),
+            arguments.scorers,
+            read_clips(arguments.demos),
+            arguments.rollouts and read_clips(arguments.rollouts),
         )
         return
     if data := os.environ.get("ROBOSTAGE_TEST_DATA"):
         episodes = range(40) if arguments.develop else range(40, 80)
         title = f"Push-T, episodes {episodes[0]}-{episodes[-1]}"
-        compare(title, read_clips(Path(data) / "pusht.zarr", episodes))
+        compare(title, arguments.scorers, read_clips(Path(data) / "pusht.zarr", episodes))
     else:
         print("Leaving out Push-T: set ROBOSTAGE_TEST_DATA to the folder that holds pusht.zarr.")
     try:
@@ -150,7 +197,7 @@ def main() -> None:
     except (ImportError, RobostageError) as error:
         print(f"Leaving out robosuite: {error}")
     else:
-        compare("robosuite, demonstrations against rollouts", *clips)
+        compare("robosuite, demonstrations against rollouts", arguments.scorers, *clips)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,16 @@
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robostage.pbrl.scorers import SCORERS, Features, curves_on_threads, segment_scores
+from robostage.pbrl.scorers import SCORERS, Features, curves_on_threads, distances, orca, segment_scores
 from robostage.pbrl.scorers.alignment import transport_plan, warping_path
 from robostage.pbrl.scorers.hmm import forward_backward, transitions
+from robostage.pbrl.scorers.registration import Background
+from robostage.pbrl.scorers.screening import ends_otherwise
 from tests.pbrl.support import scene
 
 
@@ -36,13 +39,15 @@ def test_orca_equals_a_plain_loop(episode_lengths, reference_lengths, context, l
         [Features(np.float32(rng.normal(likeness, 1, (frames, 8)))) for frames in lengths]
         for lengths in (episode_lengths, reference_lengths)
     )
-    orca = SCORERS["orca"](references, context)
-    for episode, logs in zip(episodes, orca.log_coverage(episodes), strict=True):
+    scorer = SCORERS["orca"](references, context)
+    for episode, logs in zip(episodes, scorer.log_coverage(episodes), strict=True):
         g = np.array([plain_orca(episode.pooled, reference.pooled, context) for reference in references])
         np.testing.assert_allclose(logs, np.log(g), atol=1e-4)
         starts = range(max(len(episode) - length, 0) + 1)
         scores = [max(row[min(s + length, len(row)) - 1] - (row[s - 1] if s else 0) for row in g) for s in starts]
-        np.testing.assert_allclose(segment_scores(orca.curves(episode), "gain", length, 1), scores, atol=1e-3 * g.max())
+        np.testing.assert_allclose(
+            segment_scores(scorer.curves(episode), "gain", length, 1), scores, atol=1e-3 * g.max()
+        )
 
 
 def test_orca_keeps_its_logs_where_coverage_underflows():
@@ -54,12 +59,12 @@ def test_orca_keeps_its_logs_where_coverage_underflows():
 def test_warping_finds_the_cheapest_path(steps, frames, seed):
     cost = np.random.default_rng(seed).random((steps, frames))
     paths = [p for p in itertools.product(range(frames), repeat=steps) if set(np.diff(p)) <= {0, 1, 2}]
-    assert tuple(warping_path(cost)) == min(paths, key=lambda path: cost[range(steps), path].sum())
+    assert tuple(warping_path(cost)[0]) == min(paths, key=lambda path: cost[range(steps), path].sum())
 
 
 @pytest.mark.parametrize(("steps", "frames"), [(40, 60), (60, 40), (1, 50), (2, 90), (50, 2)])
 def test_transport_has_even_marginals_and_stays_near_the_diagonal(steps, frames):
-    plan = transport_plan(np.random.default_rng(0).random((steps, frames)) * 0.03)
+    plan = transport_plan(np.random.default_rng(0).random((steps, frames)) * 0.03)[0].toarray()
     np.testing.assert_allclose(plan.sum(axis=1), 1)
     np.testing.assert_allclose(plan.sum(axis=0), steps / frames, rtol=0.02)
     assert plan[0, -1] == 0 or min(steps, frames) <= 2
@@ -103,9 +108,57 @@ def test_progress_follows_the_scene_and_not_the_clock(progress, truth):
 
 def test_an_arm_that_goes_on_without_its_object_loses_to_one_that_keeps_it(progress):
     dropped, whole = progress(scene(WAY, np.minimum(WAY, 0.3), seed=9)), progress(scene(WAY, seed=9))
-    # The gap is less than the block's 0.7, since this arm always ends in one place and so counts towards the goal.
-    assert dropped[-1] < whole[-1] - 0.2
+    assert dropped[-1] < whole[-1] - 0.3
     assert (dropped[30:] < whole[30:]).all()
+
+
+def test_progress_is_taken_back_when_the_object_falls_back_to_its_start(progress):
+    curve = progress(scene(WAY, np.where(WAY < 0.8, WAY, 0), seed=9))
+    assert curve[36] > 0.5 and curve[-1] < curve[36] - 0.2
+
+
+def test_a_shifted_camera_is_found_and_undone():
+    texture = np.random.default_rng(0).integers(-40, 40, (16, 16, 1)).repeat(2, axis=0).repeat(2, axis=1)
+
+    def video(seed, down=0, right=0):
+        frames = scene(WAY, seed=seed)
+        frames = np.where(np.abs(frames - 90.0).max(axis=3, keepdims=True) < 15, frames + texture, frames)
+        return features(np.pad(frames.astype(np.uint8), ((0, 0), (down, 0), (right, 0), (0, 0)), "edge")[:, :32, :32])
+
+    background = Background(video(0).maps["pixels"])
+    assert background.shift_of(video(9).maps["pixels"]) == (0, 0)
+    assert background.shift_of(video(9, 2, 1).maps["pixels"]) == (2 / 32, 1 / 32)
+    scorer = SCORERS["progress"]([video(seed) for seed in range(5)])
+    np.testing.assert_allclose(scorer.curves(video(9, 4))[0], scorer.curves(video(9))[0], atol=0.15)
+
+
+def test_aborted_references_are_found_and_change_nothing(progress):
+    mixed = [REFERENCES[0][:20], *REFERENCES, REFERENCES[1][:20]]
+    assert np.flatnonzero(ends_otherwise(mixed)).tolist() == [0, 6] and not ends_otherwise(REFERENCES).any()
+    scorer, frames = SCORERS["progress"](mixed), scene(WAY, seed=9)
+    np.testing.assert_array_equal(scorer.curves(features(frames))[0, 1:], progress(frames))
+    np.testing.assert_array_equal(scorer.curves(mixed[2], 2), SCORERS["progress"](REFERENCES).curves(mixed[2], 1))
+
+
+@pytest.mark.parametrize("name", ["orca", "dtw", "temporal_ot"])
+def test_working_in_blocks_changes_no_curve(name, monkeypatch):
+    scorer, episode = SCORERS[name](REFERENCES), features(scene(WAY, seed=9))
+    whole = scorer.curves(episode)
+    monkeypatch.setattr(distances, "_CELLS_AT_ONCE", 300)
+    monkeypatch.setattr(orca, "_MOST_CELLS", 0)
+    np.testing.assert_allclose(scorer.curves(episode), whole, rtol=2e-3, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["orca", "dtw", "temporal_ot"])
+def test_long_videos_never_have_all_their_distances_in_memory(name, monkeypatch):
+    monkeypatch.setattr(distances, "_CELLS_AT_ONCE", 100_000)
+    episode, reference = (Features(np.random.default_rng(seed).random((3000, 4), np.float32)) for seed in (0, 1))
+    tracemalloc.start()
+    try:
+        SCORERS[name]([reference]).curves(episode)
+        assert tracemalloc.get_traced_memory()[1] < 3000 * 3000 * 4 / 3
+    finally:
+        tracemalloc.stop()
 
 
 def test_progress_is_the_same_under_other_lighting(progress):
@@ -116,12 +169,13 @@ def test_progress_is_the_same_under_other_lighting(progress):
 @pytest.mark.parametrize("name", SCORERS)
 def test_a_reference_that_is_left_out_has_no_say(name):
     odd = features(scene(WAY, seed=7)[:, ::-1].copy())
-    scorer = SCORERS[name]([*REFERENCES, odd])
-    with_itself, without = curves_on_threads(scorer, [(odd, None), (odd, 5)])
+    others = REFERENCES[:2]  # with more, `progress` would see that this one is odd, and drop it
+    scorer = SCORERS[name]([*others, odd])
+    with_itself, without = curves_on_threads(scorer, [(odd, None), (odd, 2)])
     assert with_itself[:, -1].max() > 0.8
     assert np.abs(with_itself.max(axis=0) - without.max(axis=0)).max() > 0.05
-    if name != "progress":
-        np.testing.assert_allclose(without, SCORERS[name](REFERENCES).curves(odd), rtol=1e-2, atol=1e-6)
+    if not name.startswith("progress"):
+        np.testing.assert_allclose(without, SCORERS[name](others).curves(odd), rtol=1e-2, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", SCORERS)

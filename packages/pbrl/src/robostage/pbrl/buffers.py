@@ -55,6 +55,8 @@ class ReplayBuffer:
         With `abs_action`, actions of 7 numbers an arm are taken as absolute poses and given 6-D rotations.
         """
         source = open_dataset(path, episodes)
+        if not (source.columns or obs_keys or action_key or reward_key):
+            return cls._without_columns(source)
         if not obs_keys:
             obs_keys = ["obs" if "obs" in source.columns else choose_column(source, "state", None, "--obs-keys")]
         action = choose_column(source, "action", action_key, "--action-key")
@@ -77,8 +79,11 @@ class ReplayBuffer:
 
     @classmethod
     def of_videos(cls, path: str | Path, episodes: Sequence[int] | None = None) -> Self:
-        """A buffer with no columns, for references: only their frames and tasks are ever read."""
-        source = open_dataset(path, episodes)
+        """A buffer with no columns, of which only the frames and tasks are ever read."""
+        return cls._without_columns(open_dataset(path, episodes))
+
+    @classmethod
+    def _without_columns(cls, source: EpisodeSource) -> Self:
         found = [(np.empty((episode.length, 0)), episode.task) for episode in source]
         empty = ({"obs": steps, "action": steps} for steps, _ in found)
         return cls(empty, tasks=[task for _, task in found], source=source, name=str(source.path))
@@ -105,6 +110,10 @@ class ReplayBuffer:
     def number(self, position: int) -> int:
         """The dataset's own number for an episode, which is not its position when only some were read."""
         return position if self.source is None else int(self.source.indices[position])
+
+    @property
+    def has_columns(self) -> bool:
+        return any(episode["obs"].size or episode["action"].size for episode in self.episodes)
 
     @property
     def has_rewards(self) -> bool:

@@ -13,11 +13,13 @@ from robostage.core.fingerprints import bytes_fingerprint, fingerprint, to_jsona
 from robostage.core.outputs import claim_output, require_same_settings
 from robostage.core.pairs import FILES, MANIFEST, Arrays
 from robostage.core.progress import say
-from robostage.pbrl import storage
+from robostage.pbrl import recorded, selection, storage
 from robostage.pbrl.buffers import ReplayBuffer
+from robostage.pbrl.labelling import VideoLabeller, drawn_episodes
 from robostage.pbrl.pairs import PairMaker, Queries, segments
 from robostage.pbrl.pools import Pool
 from robostage.pbrl.previews import preview_arrays
+from robostage.pbrl.progress_file import PROGRESS_FILES, progress_parquet
 from robostage.pbrl.settings import PairSettings, VideoSettings
 from robostage.pbrl.storage import SavedPairs
 
@@ -41,6 +43,9 @@ def build_pairs(
     A folder that already holds these pairs is left alone. One built with other settings needs `overwrite`.
     """
     folder, camera = Path(output_dir).expanduser(), video.camera if video else None
+    is_new = overwrite or not recorded.recorded_video(folder)
+    if video is not None and not is_new:
+        video = recorded.as_recorded(video, folder)
     first = Pool(pool_1, camera=camera)
     pools = first, first if pool_2 is None or pool_2 is pool_1 else Pool(pool_2, camera=camera)
     maker = PairMaker(pools, settings or PairSettings(), video, None if expert is None else Pool(expert, camera=camera))
@@ -53,18 +58,25 @@ def build_pairs(
     # Partial files are swept only before saving, since they show that a killed build, and nobody else, wrote here.
     with claim_output(folder, sweep=False):
         earlier = _earlier_build(folder, manifest["settings"], overwrite)
+        if is_new:
+            recorded.mark_started(folder)
         drawn = maker.draw(), maker.draw(validation=True)
         episodes = storage.episode_arrays([pool.buffer for pool in pools])
         manifest["inputs"] = _inputs_fingerprint(maker, episodes, np.concatenate(drawn))
         if earlier is not None and _is_current(earlier, manifest):
             say(f"{folder} already holds these pairs.")
             return earlier.manifest
+        files: dict[str, Arrays | bytes] = {"episodes.npz": episodes}
+        if (labeller := maker.labeller) is not None:
+            curves = labeller.progress(pools, labeller.every_episode(pools), check=True)
+            for side, pool in enumerate(pools[: 1 if pools[0] is pools[1] else 2]):
+                own = {place: curve for (of_side, place), curve in curves.items() if of_side == side}
+                files[PROGRESS_FILES[side]] = progress_parquet(pool.buffer, own)
+            manifest["references"] |= _references(labeller, maker.settings)
+            manifest["warnings"] = labeller.warnings
         training, validation = maker.training_pairs(drawn[0]), maker.validation_pairs(drawn[1])
         length, buffers = maker.settings.sequence_length, [pool.buffer for pool in pools]
-        files = {
-            "episodes.npz": episodes,
-            "previews.npz": preview_arrays(training, pools, length, video.target if video else "level"),
-        }
+        files["previews.npz"] = preview_arrays(training, pools, length, video.target if video else "level")
         for prefix, name, queries in (("", "training", training), ("val_", "validation", validation)):
             files[f"{prefix}pairs.npz"] = storage.kept_arrays(queries, buffers, length)
             files[f"{prefix}queries.npz"] = storage.query_arrays(queries)
@@ -79,7 +91,8 @@ def build_pairs(
 
 def summary(manifest: dict[str, Any]) -> list[str]:
     """What was built, in a few lines for the screen and the report."""
-    video, training, validation = manifest["settings"]["video"], manifest["training"], manifest["validation"]
+    video = recorded.in_todays_terms(manifest["settings"])["video"]
+    training, validation = manifest["training"], manifest["validation"]
     votes = "rewards"
     if video:
         votes = f"video (scorer {video['scorer']}, target {video['target']}, encoder {video['feature_extractor']})"
@@ -96,6 +109,11 @@ def summary(manifest: dict[str, Any]) -> list[str]:
             lines.append(
                 f"Agreement with {TRUTHS[target]} ({asked}): {percent}; true ties left out: {found['ties']:,}."
             )
+    if video and (estimate := manifest["references"].get("estimated_accuracy")) is not None:
+        lines.append(
+            f"Estimated from cut and reversed references, each left out in turn: {estimate:.1f}%. "
+            "They hold no failures, so this may be high."
+        )
     if validation["drawn"]:
         lines.append(f"Validation: kept {validation['kept']:,} of {validation['drawn']:,} pairs of held-out episodes.")
     return lines
@@ -107,19 +125,14 @@ def _describe(maker: PairMaker, task_name: str) -> dict[str, Any]:
         video = dataclasses.asdict(maker.video)
         del video["device"], video["cache_dir"], video["encoder_weights"]  # the weights count by content, not by path
         video["encoder_weights"] = maker.labeller.cache.identity.get("weights")
-        expert = maker.labeller.expert
-        references = {
-            "path": expert.name,
-            "episodes": {
-                task: list(map(expert.buffer.number, places)) for task, places in maker.labeller.references.items()
-            },
-        }
+        references = {"path": maker.labeller.expert.name}
     pools = [
         {
             "path": pool.name,
             "training_episodes": count,
             "episodes": list(map(pool.buffer.number, range(len(pool)))),
             "tasks": pool.buffer.tasks,
+            **_video_files(pool.buffer),
         }
         for pool, count in zip(maker.pools, maker.counts, strict=True)
     ]
@@ -127,10 +140,31 @@ def _describe(maker: PairMaker, task_name: str) -> dict[str, Any]:
     return to_jsonable({"task_name": task_name, "settings": settings, "pools": pools, "references": references})
 
 
+def _video_files(buffer: ReplayBuffer) -> dict[str, list[str]]:
+    if buffer.source is None or buffer.source.format != "videos":
+        return {}
+    return {"files": [episode.metadata["file"] for episode in buffer.source]}
+
+
+def _references(labeller: VideoLabeller, settings: PairSettings) -> dict[str, Any]:
+    number, tasks = labeller.expert.buffer.number, sorted(labeller.references.items())
+    estimate = math.nan
+    if checks := [found.self_check for _, found in tasks if found.self_check is not None]:
+        scores, truths = (np.concatenate(part) for part in zip(*checks, strict=True))
+        kept = selection.select(scores, keep=settings.keep, margin=settings.seg_margin, floor=settings.min_progress)
+        estimate = selection.agreement(scores[kept], truths[kept]).percent
+    return {
+        "episodes": {task: list(map(number, found.places)) for task, found in tasks},
+        "passed_over": {task: list(map(number, found.passed_over)) for task, found in tasks},
+        "camera_weights": {task: found.camera_weights for task, found in tasks},
+        "estimated_accuracy": None if math.isnan(estimate) else estimate,
+    }
+
+
 def _earlier_build(folder: Path, settings: dict[str, Any], overwrite: bool) -> SavedPairs | None:
     """The dataset in `folder`, if it has these settings. Without `overwrite`, anything else there is refused."""
     if not (folder / MANIFEST).exists():
-        taken = [file for file in FILES if (folder / file).exists()]
+        taken = [file for file in (*FILES, *PROGRESS_FILES) if (folder / file).exists()]
         # A build that was killed while it moved its files in also leaves its staged manifest.
         if taken and not overwrite and not any(folder.glob(f".partial-*/{MANIFEST}")):
             raise RobostageError(f"{folder} already has a file {taken[0]}, and no {MANIFEST} to say whose.", _REPLACE)
@@ -140,7 +174,7 @@ def _earlier_build(folder: Path, settings: dict[str, Any], overwrite: bool) -> S
     earlier = SavedPairs.open(folder)  # which refuses another tool's manifest, even with `overwrite`
     if overwrite:
         return None
-    require_same_settings(folder, earlier.manifest["settings"], settings, _REPLACE)
+    require_same_settings(folder, recorded.in_todays_terms(earlier.manifest["settings"]), settings, _REPLACE)
     return earlier
 
 
@@ -149,7 +183,8 @@ def _is_current(earlier: SavedPairs, manifest: dict[str, Any]) -> bool:
     same_inputs = earlier.manifest["inputs"] == manifest["inputs"]
     if not same_inputs:
         require_same_settings(earlier.folder, _paths(earlier.manifest), _paths(manifest), _REPLACE)
-    if same_inputs and earlier.manifest["task_name"] == manifest["task_name"] and all(map(earlier.is_intact, FILES)):
+    is_same = same_inputs and earlier.manifest["task_name"] == manifest["task_name"]
+    if is_same and all(map(earlier.is_intact, {*FILES, *earlier.manifest["files"]})):
         return True
     say(f"The inputs or the files of {earlier.folder} have changed, so it is built again.")
     return False
@@ -163,9 +198,11 @@ def _paths(manifest: dict[str, Any]) -> dict[str, str | None]:
 def _inputs_fingerprint(maker: PairMaker, episodes: Arrays, drawn: np.ndarray) -> str:
     parts: list[object] = [(name, array.shape, bytes_fingerprint(array.tobytes())) for name, array in episodes.items()]
     parts += [(pool.buffer.tasks, list(map(pool.buffer.number, range(len(pool))))) for pool in maker.pools]
-    if maker.labeller is not None:
-        sides = [segments(drawn, side) for side in (0, 1)]
-        parts += [maker.labeller.cache.identity, maker.labeller.contents(maker.pools, sides)]
+    if maker.video is not None and (labeller := maker.labeller) is not None:
+        scored = labeller.every_episode(maker.pools)
+        if not maker.video.screen_references:  # a folder of the first release, whose digest left out undrawn episodes
+            scored = drawn_episodes([segments(drawn, side) for side in (0, 1)])
+        parts += [labeller.cache.identity, labeller.contents(maker.pools, scored)]
     return fingerprint(parts)
 
 

@@ -16,7 +16,7 @@ from robostage.pbrl.weights import Checkpoint, download_failed, load_strictly
 
 # Changing these or any preprocessing changes the features: raise features.FEATURES_VERSION with them.
 _PIXEL_GRID = 32
-_DEEP_GRID, _DEEP_CHANNELS = 8, 64
+_DEEP_GRID, _SHALLOW_GRID, _CHANNELS = 8, 16, 64
 _LARGEST_USEFUL_SIDE = 256
 
 
@@ -109,29 +109,36 @@ class Encoder:
     def __call__(self, frames: np.ndarray) -> dict[str, np.ndarray]:
         pixels = torch.from_numpy(frames).to(self.device).permute(0, 3, 1, 2).float()
         inputs = self._preprocess(pixels)
-        pooled, deep = self._forward(inputs)
+        pooled, shallow, deep = self._forward(inputs)
         if self._half and not pooled.isfinite().all():
             say(f"{self.name} overflows in half precision, so it goes on in float32.")
             self._half = False
-            pooled, deep = self._forward(inputs)
+            pooled, shallow, deep = self._forward(inputs)
         if not pooled.isfinite().all():
             raise RobostageError(f"{self.name} gives NaN or infinity.", "Check its weights, or use another encoder.")
-        arrays = {"pooled": pooled, "pixels": _cells(pixels, _PIXEL_GRID).round().byte(), "deep": _compact(deep).half()}
+        arrays = {
+            "pooled": pooled,
+            "pixels": _cells(pixels, _PIXEL_GRID).round().byte(),
+            "shallow": _compact(shallow, _SHALLOW_GRID).half(),
+            "deep": _compact(deep, _DEEP_GRID).half(),
+        }
         return {name: array.contiguous().cpu().numpy() for name, array in arrays.items()}
 
-    def _forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The network's own feature, and a feature map from three quarters of its depth, for locating things."""
+    def _forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The network's own feature, and maps from a quarter and three quarters of its depth, for locating things."""
         network = self._network
         try:
             with torch.autocast(self.device.type, torch.float16, enabled=self._half):
                 if hasattr(network, "forward_intermediates"):
                     last, maps = network.forward_intermediates(inputs)
                     pooled, deep = network.forward_head(last), maps[(len(maps) - 1) * 3 // 4]
+                    shallow = maps[(len(maps) - 1) // 4]
                 else:
                     deep = network.forward_features(inputs)
                     pooled = network.forward_head(deep)
                     if deep.ndim != 4 or deep.shape[1] != network.num_features:
                         deep = pooled[..., None, None]
+                    shallow = deep
         except torch.OutOfMemoryError as error:
             raise RobostageError(f"{self.device} has no room for {self.name}.", "Choose another device.") from error
         except (RuntimeError, AssertionError) as error:
@@ -139,7 +146,7 @@ class Encoder:
                 f"{self.name} cannot encode frames of {tuple(inputs.shape[-2:])} pixels: {error}.",
                 "Choose another --feature-extractor.",
             ) from error
-        return pooled.float(), deep.float()
+        return pooled.float(), shallow.float(), deep.float()
 
 
 def _cells(maps: torch.Tensor, grid: int) -> torch.Tensor:
@@ -147,13 +154,13 @@ def _cells(maps: torch.Tensor, grid: int) -> torch.Tensor:
     return functional.adaptive_avg_pool2d(maps, grid).flatten(2).transpose(1, 2)
 
 
-def _compact(maps: torch.Tensor) -> torch.Tensor:
+def _compact(maps: torch.Tensor, grid: int) -> torch.Tensor:
     """Unit vectors on a small grid. A fixed random projection keeps their distances and bounds the cache's size."""
-    cells = functional.normalize(_cells(maps, _DEEP_GRID), dim=-1)
-    if cells.shape[-1] <= _DEEP_CHANNELS:
+    cells = functional.normalize(_cells(maps, grid), dim=-1)
+    if cells.shape[-1] <= _CHANNELS:
         return cells
     # RandomState, because numpy promises that its stream will never change.
-    projection = np.random.RandomState(0).standard_normal((cells.shape[-1], _DEEP_CHANNELS)) / _DEEP_CHANNELS**0.5
+    projection = np.random.RandomState(0).standard_normal((cells.shape[-1], _CHANNELS)) / _CHANNELS**0.5
     return cells @ cells.new_tensor(projection)
 
 

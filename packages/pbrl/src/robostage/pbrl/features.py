@@ -1,15 +1,18 @@
 """Each video's features, computed once and cached under a digest of the video and the encoder."""
 
 import itertools
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import cv2
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import save_file
 
 from robostage.core.devices import usable_cores
 from robostage.core.errors import DatasetError, SettingsError
@@ -17,13 +20,18 @@ from robostage.core.files import atomic_file
 from robostage.core.fingerprints import file_fingerprint, fingerprint
 from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress, say, track
-from robostage.pbrl.scorers import Features
-from robostage.pbrl.settings import TIMM_PREFIX, VideoSettings
+from robostage.pbrl.scorers import SCORERS, Features
+from robostage.pbrl.settings import MOST_FRAMES, TIMM_PREFIX, VideoSettings
 from robostage.pbrl.videos import Video
+
+if TYPE_CHECKING:
+    from robostage.pbrl.encoders import Encoder
 
 FEATURES_VERSION = 1  # of the preprocessing and of the stored arrays
 _PIXELS_PER_BATCH = 128 * 256 * 256
 _FRAMES_PER_BATCH = {"cuda": 128, "cpu": 16}  # a CPU is fastest when a batch's maps fit its cache
+_DETAIL = "shallow"  # the largest map, which is stored only if it will be used
+_TYPES = {"U8": np.uint8, "F16": np.float16, "F32": np.float32}
 
 
 def default_cache_dir() -> Path:
@@ -41,6 +49,8 @@ def encoder_identity(settings: VideoSettings) -> dict[str, object]:
         identity["timm"] = version("timm")  # timm's version decides which weights a name without a tag gets
     if name == "r3m_resnet18":
         identity["divided_by_255"] = not settings.published
+    if settings.frame_size is not None:
+        identity["frame_size"] = settings.frame_size
     return identity
 
 
@@ -52,52 +62,88 @@ class FeatureCache:
         self.identity = encoder_identity(settings)
         root = default_cache_dir() if settings.cache_dir is None else Path(settings.cache_dir).expanduser()
         self.folder = root.absolute() / fingerprint(self.identity)
+        self._detail = SCORERS[settings.scorer].uses_detail or settings.screens_references
+        self._encoder: Encoder | None = None
 
-    def fill(self, videos: Sequence[Video]) -> None:
+    def check(self, videos: Sequence[Video]) -> None:
+        """Raise for the first video that is too long, missing or damaged, and set each one's `content`."""
+        for video in videos:
+            if video.steps > MOST_FRAMES * self._settings.frame_stride:
+                raise SettingsError(
+                    f"There are {video.steps:,} frames in {video.name}, and at most {MOST_FRAMES:,} can be scored.",
+                    f"Use --frame-stride {-(-video.steps // MOST_FRAMES)} or more.",
+                )
+        unchecked = [video for video in dict.fromkeys(videos) if not video.content]
+        workers = min(usable_cores(), 8)
+        checked = prefetch(Video.check, unchecked, workers=workers, ahead=workers)
+        list(track(checked, "Checking videos", len(unchecked), "videos"))
+
+    def fill(self, videos: Sequence[Video], *, quiet: bool = False) -> None:
         """Check every video, then encode those that are not in the cache. If there are none, load no encoder."""
-        check_videos(videos)
-        distinct = {self._path(video): video for video in videos}
-        missing = [video for path, video in distinct.items() if not self._is_whole(path, video)]
+        self.check(videos)
+        distinct = {self._path(video, self._detail): video for video in videos}
+        missing = [video for video in distinct.values() if self._entry(video) is None]
         if not missing:
-            say(f"The features of all {len(distinct)} videos are in the cache, {self.folder}.")
+            if not quiet:
+                say(f"The features of all {len(distinct)} videos are in the cache, {self.folder}.")
             return
-        from robostage.pbrl.encoders import Encoder
+        from robostage.pbrl import encoders
 
-        encoder = Encoder(self._settings)
+        encoder = self._encoder = self._encoder or encoders.Encoder(self._settings)
         self._require_writable()
         total = sum(map(self._count, distinct.values()))
         done = total - sum(map(self._count, missing))
         batches = self._batches(missing, _FRAMES_PER_BATCH.get(encoder.device.type, 128))
-        parts: list[dict[str, np.ndarray]] = []
+        arrays: dict[str, np.ndarray] = {}
         with (
             Progress(f"Encoding with {encoder.name} on {encoder.device}", total, "frames", done=done) as progress,
             closing(prefetch(lambda _: next(batches, None), itertools.count(), ahead=4)) as decoded,
         ):
-            for video, frames, is_last in iter(decoded.__next__, None):
-                parts.append(encoder(frames))
+            for video, start, frames in iter(decoded.__next__, None):
+                count = self._count(video)
+                for name, part in encoder(frames).items():
+                    if self._detail or name != _DETAIL:
+                        if not start:
+                            arrays[name] = np.empty((count, *part.shape[1:]), part.dtype)
+                        arrays[name][start : start + len(part)] = part
                 progress.advance(len(frames))
-                if is_last:
-                    with atomic_file(self._path(video)) as partial:
-                        partial.write_bytes(save({key: np.concatenate([p[key] for p in parts]) for key in parts[0]}))
-                    parts.clear()
+                if start + len(frames) == count:
+                    with atomic_file(self._path(video, self._detail)) as partial:
+                        _save(arrays, partial)
+                    arrays.clear()
 
-    def load(self, video: Video, *, maps: bool) -> Features:
-        with safe_open(self._path(video), "np") as file:
-            names = set(file.keys()) - {"pooled"} if maps else set()
-            return Features(file.get_tensor("pooled"), {name: file.get_tensor(name) for name in sorted(names)})
+    def release_encoder(self) -> None:
+        """Give back its memory, which may be that of a GPU on which a trainer is about to start."""
+        self._encoder = None
+
+    def load(self, video: Video) -> Features:
+        """The arrays are mapped from the file, so only the frames that are used are read."""
+        path = self._entry(video)
+        if path is None:
+            raise DatasetError(f"The features of {video.name} have gone from {self.folder}.", "Run the build again.")
+        arrays = _mapped(path)
+        return Features(arrays.pop("pooled"), arrays)
+
+    def frame_numbers(self, video: Video) -> list[int]:
+        """The frames that are encoded. The last always is, since it shows how the episode ended."""
+        count = video.frame_count(with_extra=self._settings.published)
+        return [*range(0, count - 1, self._settings.frame_stride), count - 1]
 
     def _count(self, video: Video) -> int:
-        return video.frame_count(with_extra=self._settings.published)
+        return len(self.frame_numbers(video))
 
-    def _path(self, video: Video) -> Path:
-        return self.folder / f"{video.content}-{self._count(video)}.safetensors"
+    def _path(self, video: Video, detail: bool) -> Path:
+        stride, count = self._settings.frame_stride, video.frame_count(with_extra=self._settings.published)
+        options = (f"-every{stride}" if stride > 1 else "") + ("-detail" if detail else "")
+        return self.folder / f"{video.content}-{count}{options}.safetensors"
 
-    def _is_whole(self, path: Path, video: Video) -> bool:
-        try:
-            with safe_open(path, "np") as file:
-                return file.get_slice("pooled").get_shape()[0] == self._count(video)
-        except (OSError, SafetensorError):
-            return False
+    def _entry(self, video: Video) -> Path | None:
+        """A whole file with at least the maps that the scorer uses."""
+        for path in (self._path(video, detail) for detail in (True, self._detail)):
+            with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
+                if file.get_slice("pooled").get_shape()[0] == self._count(video):
+                    return path
+        return None
 
     def _require_writable(self) -> None:
         remedy = "Choose another folder with --cache-dir."
@@ -108,22 +154,45 @@ class FeatureCache:
         if not os.access(self.folder, os.W_OK):
             raise SettingsError(f"The feature cache {self.folder} cannot be written.", remedy)
 
-    def _batches(self, videos: Iterable[Video], most: int) -> Iterator[tuple[Video, np.ndarray, bool]]:
-        """Each video's frames in batches, with whether the batch is its last."""
+    def _batches(self, videos: Iterable[Video], most: int) -> Iterator[tuple[Video, int, np.ndarray]]:
+        """Each video's frames in batches, with the number of frames before the batch."""
         for video in videos:
-            frames, left = video.frames(range(self._count(video))), self._count(video)
+            frames, start = (
+                (shrunk(frame, self._settings.frame_size) for frame in video.frames(self.frame_numbers(video))),
+                0,
+            )
             for first in frames:
                 size = min(most, _PIXELS_PER_BATCH // first[..., 0].size)
                 batch = [first, *itertools.islice(frames, max(size - 1, 0))]
                 if any(frame.shape != first.shape for frame in batch):
                     raise DatasetError(f"The frames of {video.name} differ in size.", "Export that episode again.")
-                left -= len(batch)
-                yield video, np.stack(batch), left == 0
+                yield video, start, np.stack(batch)
+                start += len(batch)
 
 
-def check_videos(videos: Sequence[Video]) -> None:
-    """Raise for the first video that is missing, damaged or of the wrong length, and set each one's `content`."""
-    unchecked = [video for video in dict.fromkeys(videos) if not video.content]
-    workers = min(usable_cores(), 8)
-    checked = prefetch(Video.check, unchecked, workers=workers, ahead=workers)
-    list(track(checked, "Checking videos", len(unchecked), "videos"))
+def shrunk(frame: np.ndarray, short_side: int | None) -> np.ndarray:
+    if short_side is None or min(frame.shape[:2]) <= short_side:
+        return frame
+    height, width = (round(side * short_side / min(frame.shape[:2])) for side in frame.shape[:2])
+    return cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA)
+
+
+def _save(arrays: dict[str, np.ndarray], path: Path) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors makes its file private, and several users may share the cache
+    try:
+        save_file(arrays, path)
+    except SafetensorError as error:
+        raise SettingsError(f"The feature cache cannot be written: {error}.", "Choose another --cache-dir.") from error
+    path.chmod(mode)
+
+
+def _mapped(path: Path) -> dict[str, np.ndarray]:
+    """A safetensors file's arrays. The library's numpy reader would copy each into memory."""
+    content = np.asarray(np.memmap(path, np.uint8, "c"))
+    start = 8 + int(content[:8].view("<u8")[0])
+    header, data = json.loads(content[8:start].tobytes()), content[start:]
+    return {
+        name: data[slice(*entry["data_offsets"])].view(_TYPES[entry["dtype"]]).reshape(entry["shape"])
+        for name, entry in header.items()
+    }

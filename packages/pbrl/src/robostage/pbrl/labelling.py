@@ -1,20 +1,29 @@
 """Scores from video: choose the references, make a scorer of them, and score each drawn segment."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from robostage.core.errors import DatasetError
 from robostage.core.progress import Progress, say
-from robostage.pbrl.features import FeatureCache, check_videos
+from robostage.pbrl import self_check
+from robostage.pbrl.familiarity import UNFAMILIAR, unfamiliarity
+from robostage.pbrl.features import FeatureCache
 from robostage.pbrl.pools import Pool
+from robostage.pbrl.references import Candidates
 from robostage.pbrl.sampling import look_up
-from robostage.pbrl.scorers import SCORERS, curves_on_threads, segment_scores
+from robostage.pbrl.scorers import SCORERS, Features, Scorer, curves_on_threads, segment_scores
 from robostage.pbrl.settings import PairSettings, VideoSettings
 from robostage.pbrl.videos import Video
 
 _FEWEST_FRAMES = 2
+_COMPARED_EPISODES = 12  # of a pool, with the references
+_HALFWAY = 0.5
+
+type Key = tuple[int, int]  # a side, and a position in its pool
 
 
 class _Scored(NamedTuple):
@@ -22,11 +31,14 @@ class _Scored(NamedTuple):
     curve: np.ndarray
 
 
-def shortest(lengths: np.ndarray, count: int, *, published: bool = False) -> np.ndarray:
-    """The positions of the `count` shortest. `published` breaks ties as PGPG's code does, by argpartition."""
-    if published and count < len(lengths):
-        return np.argpartition(lengths, count)[:count]
-    return np.argsort(lengths, kind="stable")[:count]
+@dataclass
+class TaskReferences:
+    """A task's references, by position in the expert's pool, and what was found out about them."""
+
+    places: list[int]
+    passed_over: list[int]
+    camera_weights: list[float] = field(default_factory=list)
+    self_check: tuple[np.ndarray, np.ndarray] | None = None  # the scores and truths of pairs cut from them
 
 
 class VideoLabeller:
@@ -44,83 +56,166 @@ class VideoLabeller:
         self.expert, self._video, self._settings = expert, video, settings
         self._by_task = tasks is not None
         self.cache = FeatureCache(video)
-        candidates = [
-            place for place in range(len(expert)) if video.published or expert.identity(place) not in held_out
-        ]
-        self.references = {
-            task: self._choose([place for place in candidates if self._task(expert, place) == task], task)
+        allowed = [place for place in range(len(expert)) if video.published or expert.identity(place) not in held_out]
+        self._candidates = {
+            task: self._candidates_among([place for place in allowed if self._task(expert, place) == task], task)
             for task in tasks or [""]
         }
+        self.references: dict[str, TaskReferences] = {}  # filled as tasks are scored
+        self.warnings: list[str] = []
+        self._scored: dict[Key, _Scored] = {}
 
-    def contents(self, pools: Sequence[Pool], segments: Sequence[np.ndarray]) -> list[str]:
-        """Digests of all the videos that scoring these segments reads."""
-        videos = self._videos(pools, self._episodes(segments))
-        check_videos(videos)
+    def every_episode(self, pools: Sequence[Pool]) -> list[Key]:
+        """All that can be scored: an episode of a task that is in no pair has no references."""
+        return [
+            (side, place)
+            for side, pool in enumerate(pools)
+            for place in range(len(pool))
+            if self._task(pool, place) in self._candidates
+        ]
+
+    def contents(self, pools: Sequence[Pool], episodes: Sequence[Key]) -> list[str]:
+        """Digests of all the videos that scoring these episodes may read."""
+        candidates = [place for candidates in self._candidates.values() for place in candidates.in_turn]
+        videos = self._videos(pools, candidates, episodes)
+        self.cache.check(videos)
         return [video.content for video in videos]
 
-    def score(
-        self, pools: Sequence[Pool], segments: Sequence[np.ndarray]
-    ) -> tuple[np.ndarray, dict[tuple[int, int], np.ndarray]]:
-        """The (pairs, 2) scores of each side's [episode, start] rows, and each (side, episode)'s progress."""
-        episodes = self._episodes(segments)
-        if not episodes:
-            return np.empty((0, 2)), {}
-        self.cache.fill(self._videos(pools, episodes))
-        scored: dict[tuple[int, int], _Scored] = {}
-        with Progress(f"Scoring with {self._video.scorer}", len(episodes), "episodes") as progress:
-            for task in self.references:
-                videos = {
-                    (side, place): pools[side].video(place)
-                    for side, place in episodes
-                    if self._task(pools[side], place) == task
-                }
-                scored |= zip(videos, self._score_task(task, list(videos.values()), progress), strict=True)
+    def score(self, pools: Sequence[Pool], segments: Sequence[np.ndarray]) -> tuple[np.ndarray, dict[Key, np.ndarray]]:
+        """The (pairs, 2) scores of each side's [episode, start] rows, and each of those episodes' progress."""
+        curves = self.progress(pools, drawn_episodes(segments))
 
         def of_side(side: int) -> np.ndarray:
-            return look_up(lambda place: scored[side, place].per_start, segments[side])
+            return look_up(lambda place: self._scored[side, place].per_start, segments[side])
 
-        return np.stack([of_side(0), of_side(1)], axis=1), {key: result.curve for key, result in scored.items()}
+        return np.stack([of_side(0), of_side(1)], axis=1), curves
 
-    def _score_task(self, task: str, videos: Sequence[Video], progress: Progress) -> list[_Scored]:
-        if not videos:
-            return []
-        kind, settings = SCORERS[self._video.scorer], self._settings
+    def progress(self, pools: Sequence[Pool], episodes: Sequence[Key], *, check: bool = False) -> dict[Key, np.ndarray]:
+        """Each episode's progress at every step. With `check`, the references are also scored against each other."""
+        if new := [key for key in episodes if key not in self._scored]:
+            needed = [place for candidates in self._candidates.values() for place in candidates.first_needed]
+            self.cache.fill(self._videos(pools, needed, new))
+            for task in self._candidates.keys() - self.references.keys():
+                self.references[task] = self._choose(task)
+            self.cache.release_encoder()
+            with Progress(f"Scoring with {self._video.scorer}", len(new), "episodes") as progress:
+                for task in self._candidates:
+                    if own := [(side, place) for side, place in new if self._task(pools[side], place) == task]:
+                        self._score_task(task, pools, own, progress, check)
+        return {key: self._scored[key].curve for key in episodes}
+
+    def _score_task(
+        self, task: str, pools: Sequence[Pool], episodes: Sequence[Key], progress: Progress, check: bool
+    ) -> None:
         # Keyed by content, so that a copy of a reference, in any dataset, is not scored against that reference.
-        references = {(video := self.expert.video(place)).content: video for place in self.references[task]}
+        references = _by_content([self.expert.videos(place) for place in self.references[task].places])
         numbers = {} if self._video.published else {content: number for number, content in enumerate(references)}
-        if len(numbers) == 1 and any(video.content in numbers for video in videos):
+        distinct = _by_content([pools[side].videos(place) for side, place in episodes])
+        if len(numbers) == 1 and numbers.keys() & distinct.keys():
             raise DatasetError(
-                f"The only reference{self._of(task)}, {next(iter(references.values())).name}, is also in a pool, "
+                f"The only reference{self._of(task)}, {next(iter(references.values()))[0].name}, is also in a pool, "
                 "and an episode is not scored against itself.",
                 "Use two references or more (--n-demos-for-preference), or give separate ones with --expert."
                 + (" If the task texts are rewordings of one task, use --any-task." if self._by_task else ""),
             )
-        features = [self.cache.load(video, maps=kind.uses_maps) for video in references.values()]
-        scorer = kind(features, self._video.context_num)
-        distinct = {video.content: video for video in videos}
-        progress.advance(len(videos) - len(distinct))
-        episodes = ((self.cache.load(video, maps=kind.uses_maps), numbers.get(key)) for key, video in distinct.items())
-        results = {}
-        for video, curves in zip(distinct.values(), curves_on_threads(scorer, episodes), strict=True):
-            per_start = segment_scores(curves, self._video.target, settings.sequence_length, settings.gamma)
-            results[video.content] = _Scored(per_start, curves[:, 1:].max(axis=0).astype(np.float32))
-            progress.advance()
-        return [results[video.content] for video in videos]
+        by_camera = [list(map(self.cache.load, videos)) for videos in zip(*references.values(), strict=True)]
+        scorers = [SCORERS[self._video.scorer](features, self._video.context_num) for features in by_camera]
+        weights = self._weigh_cameras(self.references[task], scorers, by_camera, check)
+        progress.advance(len(episodes) - len(distinct))
 
-    def _choose(self, candidates: Sequence[int], task: str) -> list[int]:
-        lengths, wanted = self.expert.buffer.episode_lengths, self._video.n_demos_for_preference
-        usable = np.array([place for place in candidates if lengths[place] >= _FEWEST_FRAMES], np.int64)
+        def of_camera(camera: int) -> Iterator[np.ndarray]:
+            loaded = ((self.cache.load(videos[camera]), numbers.get(key)) for key, videos in distinct.items())
+            return curves_on_threads(scorers[camera], loaded)
+
+        totals: dict[str, np.ndarray] = {}
+        results = {}
+        for camera, weight in enumerate(weights):
+            for (key, videos), curves in zip(distinct.items(), of_camera(camera), strict=True):
+                totals[key] = totals.get(key, 0) + weight * curves
+                if camera == len(weights) - 1:
+                    results[key] = self._per_step(totals.pop(key), videos[0])
+                    progress.advance()
+        self._scored |= {(side, place): results[_content(pools[side].videos(place))] for side, place in episodes}
+        for side, pool in enumerate(pools[: 1 if pools[0] is pools[1] else 2]):
+            places = [place for of_side, place in episodes if of_side == side]
+            self._compare(
+                task, pool, [place for place in places if _content(pool.videos(place)) not in references], by_camera
+            )
+        if self._video.scorer == "progress" and max(result.curve.max() for result in results.values()) < _HALFWAY:
+            self._warn(
+                f"No episode{self._of(task)} gets halfway through what the references of {self.expert.name} do. "
+                "Either they all fail early, or the references are of another task: see --expert."
+            )
+
+    def _weigh_cameras(
+        self, found: TaskReferences, scorers: Sequence[Scorer], by_camera: Sequence[Sequence[Features]], check: bool
+    ) -> list[float]:
+        if not found.camera_weights:
+            found.camera_weights = [1 / len(scorers)] * len(scorers)
+            if len(by_camera[0]) > 1 and (check or len(scorers) > 1):
+                segment = math.ceil(self._settings.sequence_length / self._video.frame_stride)
+                clips = self_check.cut_clips(list(map(len, by_camera[0])), segment)
+                curves = [self_check.clip_curves(*camera, clips) for camera in zip(scorers, by_camera, strict=True)]
+                found.camera_weights = self_check.camera_weights(clips, curves).tolist()
+                joined = [np.tensordot(found.camera_weights, each, 1) for each in zip(*curves, strict=True)]
+                found.self_check = self_check.judged_pairs(clips, joined, self._video.target, segment)
+        return found.camera_weights
+
+    def _per_step(self, curves: np.ndarray, video: Video) -> _Scored:
+        """From the frames that were encoded to all, and to the score of a segment that starts at each."""
+        numbers = self.cache.frame_numbers(video)
+        if len(numbers) <= numbers[-1]:
+            curves = np.stack([[row[0], *np.interp(np.arange(numbers[-1] + 1), numbers, row[1:])] for row in curves])
+        per_start = segment_scores(curves, self._video.target, self._settings.sequence_length, self._settings.gamma)
+        return _Scored(per_start, curves[:, 1:].max(axis=0).astype(np.float32))
+
+    def _compare(self, task: str, pool: Pool, places: Sequence[int], by_camera: Sequence[Sequence[Features]]) -> None:
+        """Warn if the pool shows another scene than the references do."""
+        places = places[:: math.ceil(len(places) / _COMPARED_EPISODES) or 1]
+        for camera, references in enumerate(by_camera if places else ()):
+            if (
+                unfamiliarity([self.cache.load(pool.videos(place)[camera]) for place in places], references)
+                > UNFAMILIAR
+            ):
+                view = f" in camera {self._video.cameras[camera]}" if len(by_camera) > 1 else ""
+                self._warn(
+                    f"The episodes of {pool.name}{self._of(task)} do not look like the references of "
+                    f"{self.expert.name}{view}. If those are of another task, scene or camera, the labels mean "
+                    "nothing: see --expert and --camera."
+                )
+
+    def _warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            say(f"Warning: {message}")
+
+    def _candidates_among(self, places: Sequence[int], task: str) -> Candidates:
+        video, lengths = self._video, self.expert.buffer.episode_lengths
+        usable = np.array([place for place in places if lengths[place] >= _FEWEST_FRAMES], np.int64)
         if not len(usable):
             raise DatasetError(
                 f"{self.expert.name} has no episode to serve as a reference{self._of(task)}: "
                 f"one needs {_FEWEST_FRAMES} frames or more, and must not be held out.",
                 "Give demonstrations with --expert" + (", or ignore task texts with --any-task." if task else "."),
             )
-        if skipped := [self.expert.buffer.number(place) for place in candidates if lengths[place] < _FEWEST_FRAMES]:
+        if skipped := [self.expert.buffer.number(place) for place in places if lengths[place] < _FEWEST_FRAMES]:
             say(f"One frame shows no progress, so these episodes of {self.expert.name} are not references: {skipped}.")
-        if len(usable) < wanted:
+        if len(usable) < (wanted := video.n_demos_for_preference):
             say(f"{wanted} references were asked for{self._of(task)}; using the {len(usable)} that there are.")
-        return usable[shortest(lengths[usable], wanted, published=self._video.published)].tolist()
+        return Candidates.among(
+            usable, lengths[usable], wanted, screen=video.screens_references, published=video.published
+        )
+
+    def _choose(self, task: str) -> TaskReferences:
+        def load(places: Sequence[int]) -> list[Features]:
+            videos = [self.expert.videos(place) for place in places]
+            self.cache.fill([video for cameras in videos for video in cameras], quiet=True)
+            return [self.cache.load(cameras[0]) for cameras in videos]
+
+        found = TaskReferences(*self._candidates[task].choose(load))
+        if numbers := sorted(map(self.expert.buffer.number, found.passed_over)):
+            say(f"These episodes of {self.expert.name} do not end as the others do, so are not references: {numbers}.")
+        return found
 
     def _task(self, pool: Pool, place: int) -> str:
         return pool.buffer.tasks[place] if self._by_task else ""
@@ -128,10 +223,18 @@ class VideoLabeller:
     def _of(self, task: str) -> str:
         return f" for the task {task!r}" if self._by_task else ""
 
-    def _videos(self, pools: Sequence[Pool], episodes: Sequence[tuple[int, int]]) -> list[Video]:
-        references = [self.expert.video(place) for places in self.references.values() for place in places]
-        return references + [pools[side].video(place) for side, place in episodes]
+    def _videos(self, pools: Sequence[Pool], references: Sequence[int], episodes: Sequence[Key]) -> list[Video]:
+        places = [(self.expert, place) for place in references] + [(pools[side], place) for side, place in episodes]
+        return [video for pool, place in places for video in pool.videos(place)]
 
-    @staticmethod
-    def _episodes(segments: Sequence[np.ndarray]) -> list[tuple[int, int]]:
-        return [(side, place) for side, rows in enumerate(segments) for place in np.unique(rows[:, 0]).tolist()]
+
+def drawn_episodes(segments: Sequence[np.ndarray]) -> list[Key]:
+    return [(side, place) for side, rows in enumerate(segments) for place in np.unique(rows[:, 0]).tolist()]
+
+
+def _content(cameras: Sequence[Video]) -> str:
+    return "".join(video.content for video in cameras)
+
+
+def _by_content(episodes: Sequence[Sequence[Video]]) -> dict[str, Sequence[Video]]:
+    return {_content(cameras): cameras for cameras in episodes}

@@ -150,7 +150,7 @@ class PairMaker:
             except DatasetError as error:
                 if self.video is None:
                     raise
-                say(f"{error.problem} Labels from video need none, but their accuracy will be unknown.")
+                say(f"{error.problem} Labels from video need none, but their accuracy can then only be estimated.")
                 return False
         return True
 
@@ -229,7 +229,7 @@ def _require_alike(first: Pool, second: Pool) -> None:
     }
     for key, remedy in remedies.items():
         shapes = [pool.buffer.episodes[0][key].shape[1:] for pool in (first, second)]
-        if shapes[0] != shapes[1]:
+        if shapes[0] != shapes[1] and first.buffer.has_columns and second.buffer.has_columns:
             widths = ["x".join(map(str, shape)) for shape in shapes]
             raise DatasetError(
                 f"The pools differ in width: {key} has {widths[0]} numbers in {first.name} "

@@ -8,6 +8,7 @@ from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.readers.episode_videos import SIDECAR_CAMERA, sidecar_video
 from robostage.core.roles import choose_cameras
 from robostage.pbrl.buffers import ReplayBuffer
+from robostage.pbrl.settings import camera_names
 from robostage.pbrl.videos import DatasetVideo, FileVideo, Video
 
 
@@ -16,13 +17,13 @@ class Pool:
 
     def __init__(self, buffer: ReplayBuffer, path: str | Path | None = None, camera: str | None = None) -> None:
         self.buffer, self.name = buffer, buffer.name
-        self._camera = camera
+        self._cameras: tuple[str | None, ...] = camera_names(camera) or (None,)
         self._source = buffer.source
         self.path = None if self._source is None else self._source.path
         if path is not None and (self.path is None or Path(path).expanduser().resolve() != self.path.resolve()):
             self.path, self._source = Path(path).expanduser().absolute(), None
         self._origin = id(buffer) if self.path is None else self.path.resolve()
-        self._videos: dict[int, Video] = {}
+        self._videos: dict[int, list[Video]] = {}
 
     def __len__(self) -> int:
         return len(self.buffer)
@@ -32,11 +33,16 @@ class Pool:
         return self._origin, self.buffer.number(position)
 
     def video(self, position: int) -> Video:
+        """The first camera's, which is the one that is shown."""
+        return self.videos(position)[0]
+
+    def videos(self, position: int) -> list[Video]:
+        """One for each camera."""
         if position not in self._videos:
-            self._videos[position] = self._find_video(position)
+            self._videos[position] = [self._find_video(position, camera) for camera in self._cameras]
         return self._videos[position]
 
-    def _find_video(self, position: int) -> Video:
+    def _find_video(self, position: int, camera: str | None) -> Video:
         if self.path is None:
             raise SettingsError(
                 f"Labels from video need the frames of {self.name}, and no path to them was given.",
@@ -45,10 +51,10 @@ class Pool:
         steps, file = int(self.buffer.episode_lengths[position]), sidecar_video(self.path, self.buffer.number(position))
         if self._source is None:
             # The caller loaded the buffer, perhaps from a format that we cannot read, so sidecar videos come first.
-            if self._camera in (None, SIDECAR_CAMERA) and any(file.parent.glob("episode_*.mp4")):
+            if camera in (None, SIDECAR_CAMERA) and any(file.parent.glob("episode_*.mp4")):
                 return FileVideo(file, steps)
             self._source = self._open_for_frames(self.path, file)
-        return DatasetVideo(self._source, position, self._choose_camera(self._source), steps)
+        return DatasetVideo(self._source, position, self._choose_camera(self._source, camera), steps)
 
     def _open_for_frames(self, path: Path, expected: Path) -> EpisodeSource:
         try:
@@ -65,8 +71,8 @@ class Pool:
             )
         return source
 
-    def _choose_camera(self, source: EpisodeSource) -> str:
-        # --camera applies to both pools. A pool that has only sidecar videos uses them, whatever it names.
-        if SIDECAR_CAMERA in source.cameras and (self._camera is None or len(source.cameras) == 1):
+    def _choose_camera(self, source: EpisodeSource, camera: str | None) -> str:
+        # --camera applies to both pools. A pool that has only sidecar videos uses them, whichever one it names.
+        if SIDECAR_CAMERA in source.cameras and (camera is None or len(source.cameras) == len(self._cameras) == 1):
             return SIDECAR_CAMERA
-        return choose_cameras(source, [self._camera] if self._camera else None, "--camera")[0]
+        return choose_cameras(source, [camera] if camera else None, "--camera")[0]

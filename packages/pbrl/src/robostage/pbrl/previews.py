@@ -1,17 +1,21 @@
-"""What the report shows, taken while the videos are at hand: progress curves, and film strips of a few pairs."""
+"""What the report shows, taken while the videos are at hand: progress curves, clips, and film strips of pairs."""
 
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 import cv2
 import numpy as np
 
 from robostage.core.errors import RobostageError
 from robostage.core.progress import say
+from robostage.core.video import write_video
 from robostage.pbrl import selection
 from robostage.pbrl.pairs import Queries, segments
 from robostage.pbrl.pools import Pool
 
 _PAIRS_PER_GROUP, _FRAMES_PER_STRIP, _STRIP_HEIGHT = 3, 8, 112
+_CLIPS_PER_POOL, _MOST_CLIP_FRAMES, _CLIP_HEIGHT, _CLIP_RATE = 4, 120, 160, 15
 
 
 def featured_pairs(queries: Queries, target: str) -> dict[str, list[int]]:
@@ -31,6 +35,10 @@ def preview_arrays(queries: Queries, pools: Sequence[Pool], length: int, target:
     arrays = {f"curve/{side}/{episode}": curve for (side, episode), curve in queries.curves.items()}
     groups = featured_pairs(queries, target)
     arrays |= {f"rows/{name}": np.array(rows, np.int64) for name, rows in groups.items()}
+    for side, pool in enumerate(pools[: 1 if pools[0] is pools[1] else 2]):
+        endings = sorted((curve[-1], place) for (of_side, place), curve in queries.curves.items() if of_side == side)
+        for rank in np.unique(np.linspace(0, len(endings) - 1, min(_CLIPS_PER_POOL, len(endings))).round().astype(int)):
+            arrays[f"clip/{side}/{endings[rank][1]}"] = _clip(pool, endings[rank][1])
     try:
         arrays |= {
             f"strip/{side}/{row}": _strip(pool, segments(queries.indices, side)[row], length)
@@ -52,14 +60,25 @@ def _of_different_episodes(indices: np.ndarray, rows: np.ndarray) -> list[int]:
     return chosen
 
 
+def _clip(pool: Pool, episode: int) -> np.ndarray:
+    """The bytes of a small MP4 of the whole episode, with its frames evenly spaced."""
+    video = pool.video(episode)
+    numbers = np.linspace(0, video.steps - 1, min(video.steps, _MOST_CLIP_FRAMES)).round().astype(int).tolist()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "clip.mp4"
+        write_video(path, (_resized(frame, _CLIP_HEIGHT) for frame in video.frames(numbers)), _CLIP_RATE, crf=27)
+        return np.fromfile(path, np.uint8)
+
+
+def _resized(frame: np.ndarray, height: int) -> np.ndarray:
+    width = 2 * max(round(frame.shape[1] * height / frame.shape[0] / 2), 1)  # browsers play only even sizes
+    return cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA)
+
+
 def _strip(pool: Pool, segment: np.ndarray, length: int) -> np.ndarray:
     episode, start = map(int, segment)
     video = pool.video(episode)
     video.check()
     numbers = np.unique(np.linspace(start, min(start + length, video.steps) - 1, _FRAMES_PER_STRIP).round())
-    frames = []
-    for frame in video.frames(numbers.astype(int).tolist()):
-        width = max(round(frame.shape[1] * _STRIP_HEIGHT / frame.shape[0]), 1)
-        small = cv2.resize(frame, (width, _STRIP_HEIGHT), interpolation=cv2.INTER_AREA)
-        frames.append(np.pad(small, ((0, 0), (0, 2), (0, 0)), constant_values=255))
-    return np.hstack(frames)
+    frames = (_resized(frame, _STRIP_HEIGHT) for frame in video.frames(numbers.astype(int).tolist()))
+    return np.hstack([np.pad(frame, ((0, 0), (0, 2), (0, 0)), constant_values=255) for frame in frames])

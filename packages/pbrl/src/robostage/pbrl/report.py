@@ -1,5 +1,6 @@
 """A page that shows how far a preference dataset's labels can be trusted."""
 
+import base64
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from robostage.pbrl import selection
 from robostage.pbrl.buffers import ReplayBuffer
 from robostage.pbrl.build import TRUTHS, summary
 from robostage.pbrl.pairs import Queries
+from robostage.pbrl.recorded import in_todays_terms
 from robostage.pbrl.storage import REPORT, SavedPairs
 
 _CURVES_PER_POOL, _CURVE_COLUMNS = 12, 6
@@ -24,7 +26,7 @@ def write_report(folder: str | Path, out: str | Path | None = None) -> Path:
     """Write the page for the dataset in `folder`, by default as report.html inside it, and return its path."""
     saved = SavedPairs.open(folder)
     manifest, queries, previews = saved.manifest, saved.queries(), saved.arrays("previews.npz")
-    video, buffers = manifest["settings"]["video"], saved.buffers()
+    video, buffers = in_todays_terms(manifest["settings"])["video"], saved.buffers()
     target = video["target"] if video else "level"
     judged = video is not None and any(found["percent"] is not None for found in _agreements(manifest))
     path = saved.folder / REPORT if out is None else Path(out).expanduser()
@@ -43,6 +45,7 @@ def write_report(folder: str | Path, out: str | Path | None = None) -> Path:
             figure_uri(_curve_figure(side, buffers[side], manifest["pools"][side]["episodes"], previews))
             for side in range(1 if buffers[0] is buffers[1] else 2)
         ],
+        clips=[_clip(name, manifest, previews) for name in previews if name.startswith("clip/")],
         groups={
             name.removeprefix("rows/"): [_pair(row, queries, manifest, previews, target) for row in rows]
             for name, rows in previews.items()
@@ -129,6 +132,26 @@ def _curve_figure(side: int, buffer: ReplayBuffer, numbers: Sequence[int], previ
     return figure
 
 
+def _clip(name: str, manifest: dict[str, Any], previews: Arrays) -> dict[str, Any]:
+    side, place = map(int, name.split("/")[1:])
+    pool, curve = manifest["pools"][side], previews[f"curve/{side}/{place}"]
+    heights = np.interp(np.linspace(0, len(curve) - 1, 201), np.arange(len(curve)), curve.clip(0, 1))
+    return {
+        "pool": side + 1,
+        "episode": _episode_name(pool, place),
+        "task": pool["tasks"][place],
+        "steps": len(curve),
+        "peak": curve.max(),
+        "end": curve[-1],
+        "points": " ".join(f"{across},{100 - 100 * height:.1f}" for across, height in enumerate(heights)),
+        "video": f"data:video/mp4;base64,{base64.b64encode(previews[name].tobytes()).decode()}",
+    }
+
+
+def _episode_name(pool: dict[str, Any], place: int) -> str:
+    return f"{pool['episodes'][place]}" + (f" ({pool['files'][place]})" if "files" in pool else "")
+
+
 def _pair(row: int, queries: Queries, manifest: dict[str, Any], previews: Arrays, target: str) -> dict[str, Any]:
     truth, label = queries.truth(target), selection.labels(queries.scores[row, None])[0]
     sides = []
@@ -137,7 +160,7 @@ def _pair(row: int, queries: Queries, manifest: dict[str, Any], previews: Arrays
         strip = previews.get(f"strip/{side}/{row}")
         sides.append(
             {
-                "episode": pool["episodes"][place],
+                "episode": _episode_name(pool, place),
                 "task": pool["tasks"][place],
                 "start": start,
                 "score": queries.scores[row, side],

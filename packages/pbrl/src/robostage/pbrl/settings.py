@@ -9,8 +9,14 @@ from robostage.core.settings import Settings, setting
 
 NAMED_ENCODERS = ("imagenet_resnet18", "r3m_resnet18", "vip_resnet50", "liv_resnet50")
 TIMM_PREFIX = "timm:"
+COMMAND_ENCODER = "timm:resnet18.a1_in1k"
 DEFAULT_KEEP = 0.5
+MOST_FRAMES = 20_000  # that are encoded of one video
 PUBLISHED_MARGIN = 0.6
+
+
+def camera_names(camera: str | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip() for name in (camera or "").split(",") if name.strip()))
 
 
 @dataclass(frozen=True)
@@ -43,14 +49,29 @@ class VideoSettings(Settings):
 
     scorer: str = setting("progress", "How frames become progress, such as progress, orca, dtw or temporal_ot.")
     target: Literal["gain", "level"] = setting("gain", "Prefer the segment that advances more, or is further along.")
-    feature_extractor: str = setting("r3m_resnet18", f"{', '.join(NAMED_ENCODERS)} or timm:<name>.")
+    feature_extractor: str = setting(
+        "r3m_resnet18", f"{', '.join(NAMED_ENCODERS)} or timm:<name>.", shown_default=COMMAND_ENCODER
+    )
     encoder_weights: Path | str | None = setting(None, "A local file with that encoder's weights.")
-    camera: str | None = setting(None, "The camera to score. Default: videos beside the dataset, else the agent view.")
+    camera: str | None = setting(
+        None, "The camera to score, or several as a,b. Default: videos beside the dataset, else the agent view."
+    )
     context_num: int = setting(3, "Frames that are matched at once.", at_least=1)
     n_demos_for_preference: int = setting(10, "References for a task.", at_least=1)
     published: bool = setting(False, f"Label as PGPG's code does: its quirks, orca, a margin of {PUBLISHED_MARGIN}.")
     device: str = setting("auto", "auto, cpu or cuda:<number>.", flags=["--device", "--gpu-device"])
     cache_dir: Path | str | None = setting(None, "Where features are kept. Default: ~/.cache/robostage/pbrl.")
+    frame_stride: int = setting(1, "Encode every nth frame and the last, and interpolate between them.", at_least=1)
+    frame_size: int | None = setting(None, "Shrink frames to this shorter side before encoding.", at_least=32)
+    screen_references: bool = setting(True)  # whether an episode that ends unlike the others is passed over
+
+    @property
+    def cameras(self) -> tuple[str, ...]:
+        return camera_names(self.camera)
+
+    @property
+    def screens_references(self) -> bool:
+        return self.screen_references and not self.published
 
     def __post_init__(self) -> None:
         from robostage.pbrl.scorers import SCORERS  # not at the top, since it imports numpy and scipy

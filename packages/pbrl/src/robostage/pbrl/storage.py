@@ -10,11 +10,12 @@ import numpy as np
 from robostage.core import pairs
 from robostage.core.files import atomic_file, write_json
 from robostage.core.fingerprints import file_fingerprint
-from robostage.core.pairs import FILES, FORMAT, MANIFEST, VERSION, Arrays
+from robostage.core.pairs import FORMAT, MANIFEST, VERSION, Arrays
 from robostage.pbrl import selection
 from robostage.pbrl.buffers import ReplayBuffer
 from robostage.pbrl.pairs import Queries, segments
 from robostage.pbrl.pools import Pool
+from robostage.pbrl.progress_file import PROGRESS_FILES
 from robostage.pbrl.videos import DatasetVideo
 
 REPORT = "report.html"
@@ -54,24 +55,29 @@ def episode_digests(pool: Pool, side: int, kept: np.ndarray, *, from_video: bool
     source, digests = pool.buffer.source, {}
     for position in np.unique(segments(kept, side)[:, 0]).tolist():
         found = {} if source is None else pairs.state_digests(source, position)
-        if from_video and isinstance(video := pool.video(position), DatasetVideo):
-            video.check()
-            found[video.camera] = video.content
+        for video in pool.videos(position) if from_video else ():
+            if isinstance(video, DatasetVideo):
+                video.check()
+                found[video.camera] = video.content
         digests[str(pool.buffer.number(position))] = found
     return digests
 
 
-def save(folder: Path, manifest: Mapping[str, Any], files: Mapping[str, Mapping[str, Any]]) -> None:
+def save(folder: Path, manifest: Mapping[str, Any], files: Mapping[str, Mapping[str, Any] | bytes]) -> None:
     """Replace what `folder` holds. Until every new file is on the disk, an earlier dataset there stays whole."""
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
         staging = Path(name)
-        for file in FILES:
+        for file, content in files.items():
             with atomic_file(staging / file) as partial:
-                np.savez(partial, **files[file])
-        digests = {file: file_fingerprint(staging / file) for file in FILES}
+                if isinstance(content, bytes):
+                    partial.write_bytes(content)
+                else:
+                    np.savez(partial, **content)
+        digests = {file: file_fingerprint(staging / file) for file in files}
         write_json(staging / MANIFEST, {"format": FORMAT, "version": VERSION, **manifest, "files": digests})
-        (folder / REPORT).unlink(missing_ok=True)
-        for file in (*FILES, MANIFEST):
+        for outdated in {REPORT, *PROGRESS_FILES} - files.keys():
+            (folder / outdated).unlink(missing_ok=True)
+        for file in (*files, MANIFEST):
             (staging / file).replace(folder / file)
 
 

@@ -6,7 +6,7 @@ import click
 from robostage.core import cli
 from robostage.core.errors import SettingsError
 from robostage.core.flags import settings_flags
-from robostage.pbrl.settings import PUBLISHED_MARGIN, PairSettings, VideoSettings
+from robostage.pbrl.settings import COMMAND_ENCODER, PUBLISHED_MARGIN, PairSettings, VideoSettings
 
 _PATH = click.Path(path_type=Path)
 _DO_NOT_IMPLY_VIDEO = ("camera", "device", "cache_dir")
@@ -40,7 +40,7 @@ _DO_NOT_IMPLY_VIDEO = ("camera", "device", "cache_dir")
 @click.option("--dense-reward/--no-dense-reward", expose_value=False, help="Accepted, and has no effect.")
 def command(pair_flags: dict[str, Any], video_flags: dict[str, Any], **flags: Any) -> None:
     """Draw pairs of segments from two pools, label them from rewards or from video, and save them."""
-    settings, video = _settings(pair_flags, video_flags, flags)
+    _settings(pair_flags, video_flags, flags)  # so that a mistake in them is found before any data is read
 
     from robostage.pbrl.buffers import ReplayBuffer
     from robostage.pbrl.build import build_pairs, summary
@@ -56,6 +56,9 @@ def command(pair_flags: dict[str, Any], video_flags: dict[str, Any], **flags: An
         )
     if flags["expert"] or flags["expert_episodes"]:
         expert = ReplayBuffer.of_videos(flags["expert"] or flags["dataset_1"], flags["expert_episodes"])
+    if flags["pseudo_preference"] is None and not all(pool.has_columns for pool in (pool_1, pool_2) if pool):
+        flags["pseudo_preference"] = True  # a folder of videos has nothing else to be labelled from
+    settings, video = _settings(pair_flags, _with_encoder_and_scorer(video_flags, flags), flags)
     manifest = build_pairs(
         flags["output_dir"],
         pool_1,
@@ -66,13 +69,11 @@ def command(pair_flags: dict[str, Any], video_flags: dict[str, Any], **flags: An
         task_name=flags["task_name"],
         overwrite=flags["overwrite"],
     )
-    click.echo("\n".join([*summary(manifest), f"The preference dataset is in {flags['output_dir']}."]))
+    warnings = [f"Warning: {warning}" for warning in manifest.get("warnings", ())]
+    click.echo("\n".join([*summary(manifest), *warnings, f"The preference dataset is in {flags['output_dir']}."]))
 
 
-def _settings(
-    pairs: dict[str, Any], video: dict[str, Any], flags: dict[str, Any]
-) -> tuple[PairSettings, VideoSettings | None]:
-    """Fill in the defaults that depend on other flags."""
+def _is_from_video(video: dict[str, Any], flags: dict[str, Any]) -> bool:
     given = [name for name, value in video.items() if name not in _DO_NOT_IMPLY_VIDEO and value is not False]
     given += [name for name in ("expert", "expert_episodes") if flags[name]]
     if given and flags["pseudo_preference"] is False:
@@ -80,12 +81,35 @@ def _settings(
             f"--{given[0].replace('_', '-')} is for votes from video, which --no-pseudo-preference rules out.",
             "Drop one of the two.",
         )
-    if not (given or flags["pseudo_preference"]):
+    return bool(given or flags["pseudo_preference"])
+
+
+def _with_encoder_and_scorer(video: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Where no flag names them: those that the folder recorded, else the command's defaults."""
+    from robostage.pbrl.recorded import FIRST_SCORER, recorded_video
+
+    if not _is_from_video(video, flags):
+        return video
+    # PGPG's encoder is R3M, which is also what a file of weights has always been taken for.
+    defaults = {} if video.get("published") or video.get("encoder_weights") else {"feature_extractor": COMMAND_ENCODER}
+    recorded = {} if flags["overwrite"] else recorded_video(flags["output_dir"].expanduser())
+    if recorded:
+        defaults["feature_extractor"] = recorded["feature_extractor"]
+        if recorded["scorer"] != FIRST_SCORER and not video.get("published"):  # `build_pairs` keeps that, and says so
+            defaults["scorer"] = recorded["scorer"]
+    return defaults | video
+
+
+def _settings(
+    pairs: dict[str, Any], video: dict[str, Any], flags: dict[str, Any]
+) -> tuple[PairSettings, VideoSettings | None]:
+    """Fill in the defaults that depend on other flags."""
+    if not _is_from_video(video, flags):
         return PairSettings(**pairs), None
     if video.get("published"):
-        video.setdefault("scorer", "orca")
+        video = {"scorer": "orca"} | video
         if pairs.get("keep") is None:
-            pairs.setdefault("seg_margin", PUBLISHED_MARGIN)
+            pairs = {"seg_margin": PUBLISHED_MARGIN} | pairs
     if pairs.get("seg_margin") is not None:
-        pairs.setdefault("min_progress", 0.0)
+        pairs = {"min_progress": 0.0} | pairs
     return PairSettings(**pairs), VideoSettings(**video)

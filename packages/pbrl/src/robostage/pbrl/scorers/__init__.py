@@ -7,7 +7,14 @@ from robostage.pbrl.scorers.alignment import Dtw, TemporalOt
 from robostage.pbrl.scorers.base import Features, Scorer, curves_on_threads, segment_scores
 from robostage.pbrl.scorers.orca import Orca
 from robostage.pbrl.scorers.progress import Progress
+from robostage.pbrl.scorers.progress_v1 import ProgressV1
 
-SCORERS: dict[str, type[Scorer]] = {"progress": Progress, "orca": Orca, "dtw": Dtw, "temporal_ot": TemporalOt}
+SCORERS: dict[str, type[Scorer]] = {
+    "progress": Progress,
+    "orca": Orca,
+    "dtw": Dtw,
+    "temporal_ot": TemporalOt,
+    "progress_v1": ProgressV1,
+}
 
 __all__ = ["SCORERS", "Features", "Scorer", "curves_on_threads", "segment_scores"]

@@ -12,7 +12,7 @@ from robostage.core.devices import usable_cores
 from robostage.core.prefetch import prefetch
 from robostage.pbrl.sampling import discounted_sums, gains
 
-_MOST_THREADS = 8
+_MOST_THREADS, _FRAMES_AT_ONCE = 8, 192
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Features:
     """All that a scorer sees of a video. Slicing gives those of a part of it."""
 
     pooled: np.ndarray  # (frames, width): the encoder's own output
-    maps: Mapping[str, np.ndarray] = field(default_factory=dict)  # "pixels", "deep": (frames, cells, channels)
+    maps: Mapping[str, np.ndarray] = field(default_factory=dict)  # by name: (frames, cells, channels)
 
     def __len__(self) -> int:
         return len(self.pooled)
@@ -28,11 +28,23 @@ class Features:
     def __getitem__(self, frames: slice | np.ndarray) -> "Features":
         return Features(self.pooled[frames], {name: cells[frames] for name, cells in self.maps.items()})
 
+    def at(self, phases: Sequence[float] | np.ndarray) -> "Features":
+        """The frames at these shares of the way from the first to the last."""
+        return self[np.round(np.asarray(phases) * (len(self) - 1)).astype(int)]
+
+    def spread(self, count: int) -> "Features":
+        return self.at(np.linspace(0, 1, count))
+
+    def parts(self) -> Iterator["Features"]:
+        """The whole video, in runs of frames that are short enough to work on at once."""
+        return (self[start : start + _FRAMES_AT_ONCE] for start in range(0, len(self), _FRAMES_AT_ONCE))
+
 
 class Scorer(ABC):
     """Made once from references of two frames or more; then `curves` may be called from several threads."""
 
-    uses_maps = False  # whether it needs `Features.maps`, which are otherwise not loaded
+    uses_maps = False  # whether it reads the maps "pixels" and "deep"
+    uses_detail = False  # whether it also reads the map "shallow", which is otherwise not stored
     episodes_at_once = 1
 
     @abstractmethod

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from robostage.pbrl.scorers.base import Features, Scorer
-from robostage.pbrl.scorers.distances import ReferenceFrames
+from robostage.pbrl.scorers.distances import Distances, ReferenceFrames, row_blocks, unit_and_padded
 
 _TEMPERATURE_RANGE = (0.05, 0.30)
 _MAX_COST = 2 / _TEMPERATURE_RANGE[0]
+_MOST_CELLS = 8_000_000  # of the one product of all references and a few episodes
 
 
 class Orca(Scorer):
     episodes_at_once = 4  # with fewer, the matrix product is too narrow to be fast; more overflow the CPU's cache
 
     def __init__(self, references: Sequence[Features], context: int = 3) -> None:
-        self._references = ReferenceFrames(references, context)
+        self._references, self._context = ReferenceFrames(references, context), context
         lengths, starts = self._references.lengths, self._references.starts
         # Longest first, so that the references that still have a frame j are always the leading ones.
         self._order = np.argsort(-lengths, kind="stable")
@@ -37,11 +38,13 @@ class Orca(Scorer):
     def log_coverage(self, episodes: Sequence[Features]) -> list[np.ndarray]:
         """Each episode's log coverage, as (references, frames). Coverage is a long product, and would underflow."""
         lengths = [len(episode) for episode in episodes]
+        if sum(lengths) * len(self._references.frames) > _MOST_CELLS:
+            return [self._in_blocks(episode) for episode in episodes]
         cuts = np.cumsum(lengths)[:-1]
         # The episodes are concatenated, since threads that make many small numpy calls mostly wait for the GIL.
         costs = np.empty((self._last_rows.max() + 1, sum(lengths)), np.float32)
         for distances, own in zip(self._references.distances(episodes), np.split(costs, cuts, axis=1), strict=True):
-            np.divide(distances, np.clip(2 * distances.min(axis=1, keepdims=True), *_TEMPERATURE_RANGE), out=own)
+            np.divide(distances, _temperatures(distances), out=own)
         # Each episode is offset below the one before by more than any total, so the running minimum restarts there.
         offsets = np.repeat(np.arange(len(episodes))[::-1] * _MAX_COST * (len(self._rows) + 1), lengths)
         total = np.tile(offsets, (len(self._order), 1))
@@ -52,3 +55,19 @@ class Orca(Scorer):
             np.minimum.accumulate(bits[: len(rows)], axis=1, out=bits[: len(rows)])
         logs = offsets - total - costs[self._last_rows]
         return np.split(logs[np.argsort(self._order)], cuts, axis=1)
+
+    def _in_blocks(self, episode: Features) -> np.ndarray:
+        """The same for long videos, in bounded memory."""
+        frames, logs = unit_and_padded(episode, self._context), []
+        for reference in self._references.each():
+            distances, total = Distances(reference, frames, self._context), np.zeros(len(episode))
+            for rows in row_blocks(distances.shape):
+                block = distances[rows]
+                for costs in block / _temperatures(block):
+                    total = np.minimum.accumulate(total) + costs
+            logs.append(-total)
+        return np.stack(logs)
+
+
+def _temperatures(distances: np.ndarray) -> np.ndarray:
+    return np.clip(2 * distances.min(axis=1, keepdims=True), *_TEMPERATURE_RANGE)

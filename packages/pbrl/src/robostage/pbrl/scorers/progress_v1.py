@@ -47,11 +47,11 @@ class ProgressV1(Scorer):
 
         self._weights = step_weights(np.mean([match[0].worst for match in matches], axis=0), self._calibrations[0])
 
-        self.goal_weight = 0.0
+        self.phase_error = self.goal_weight = 0.0
         if len(references) >= _FEWEST_FOR_GOAL:
             guessed = np.array([phases[self._evidence(match)[0].argmin(axis=1)] for match in matches])
-            phase_error = np.mean((guessed - between) ** 2)
-            self.goal_weight = float(phase_error / (phase_error + goal_error(self._pictures)))
+            self.phase_error = float(np.mean((guessed - between) ** 2))
+            self.goal_weight = self.phase_error / (self.phase_error + goal_error(self._pictures))
 
     def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
         phase, closeness = self.estimates(episode.parts(), without)

@@ -1,0 +1,69 @@
+"""How well a scorer orders segments of the references themselves, each left out in turn. It needs no rewards.
+
+A reference is cut at random, and played forwards or backwards. The share of it that has elapsed stands for the reward.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from robostage.pbrl import sampling, selection
+from robostage.pbrl.scorers import Features, Scorer, curves_on_threads, segment_scores
+
+_PAIRS, _LONGEST_CLIP = 2000, 500
+_ERROR_FLOOR = 0.02  # so that a camera that is never wrong here does not silence the others
+
+
+@dataclass(frozen=True)
+class Clip:
+    reference: int
+    frames: np.ndarray
+    elapsed: np.ndarray  # at each frame, the share of the reference that lies before it
+
+
+def cut_clips(lengths: Sequence[int], segment: int) -> list[Clip]:
+    """Two random parts of each reference, at least half of it where that is not too long. The second runs backwards."""
+    rng, clips = np.random.default_rng(0), []
+    for number, length in enumerate(lengths):
+        for direction in (1, -1):
+            count = min(int(rng.integers(min(max(length // 2, segment, 2), length), length + 1)), _LONGEST_CLIP)
+            frames = (int(rng.integers(length - count + 1)) + np.arange(count))[::direction]
+            clips.append(Clip(number, frames, frames / (length - 1)))
+    return clips
+
+
+def clip_curves(scorer: Scorer, references: Sequence[Features], clips: Sequence[Clip]) -> list[np.ndarray]:
+    parts = ((references[clip.reference][clip.frames], clip.reference) for clip in clips)
+    return list(curves_on_threads(scorer, parts))
+
+
+def judged_pairs(
+    clips: Sequence[Clip], curves: Sequence[np.ndarray], target: str, segment: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The scores and the truths, both (pairs, 2), of random pairs of segments from different references."""
+    partners = {
+        first: [second for second, other in enumerate(clips) if other.reference != clip.reference]
+        for first, clip in enumerate(clips)
+    }
+    lengths = [len(clip.frames) for clip in clips]
+    rows = sampling.draw_pairs(partners, lengths, lengths, count=_PAIRS, length=segment, seed=0)
+    scores = [segment_scores(curve, target, segment, 1) for curve in curves]
+    truths = [segment_scores(sampling.with_initial_value(clip.elapsed[None]), target, segment, 1) for clip in clips]
+    if target == "gain":  # time says which way a segment goes, but not which of two forward ones achieves more
+        truths = [np.sign(truth) for truth in truths]
+
+    def of_pairs(tables: list[np.ndarray]) -> np.ndarray:
+        return np.stack([sampling.look_up(tables.__getitem__, part) for part in (rows[:, :2], rows[:, 2:])], axis=1)
+
+    return of_pairs(scores), of_pairs(truths)
+
+
+def camera_weights(clips: Sequence[Clip], curves_by_camera: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    """Each camera's share of the progress: the less often it misorders two single frames, the more."""
+    errors = []
+    for curves in curves_by_camera:
+        found = selection.agreement(*judged_pairs(clips, curves, "level", 1))
+        errors.append(found.wrong / max(found.right + found.wrong, 1))
+    weights = 1 / (np.array(errors) + _ERROR_FLOOR) ** 2
+    return weights / weights.sum()
