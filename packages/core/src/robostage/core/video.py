@@ -140,7 +140,8 @@ def iter_video(path: str | Path, numbers: Iterable[int] | None = None) -> Iterat
                 raise _damaged(path, f"it has no frame {number}")
             timestamp = int(index.timestamps[number])
             keyframe = index.keyframes[np.searchsorted(index.keyframes, number, side="right") - 1]
-            if keyframe > upcoming:
+            # A transport stream has no index of keyframes, and a seek in it may land past the frame.
+            if keyframe > upcoming and container.format.name != "mpegts":
                 container.seek(int(index.timestamps[keyframe]), stream=stream)
                 decoded = container.decode(stream)
             frame = next((frame for frame in decoded if (frame.pts or 0) >= timestamp), None)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.ndimage import uniform_filter
 
 from robostage.pbrl.scorers.base import Features
-from robostage.pbrl.scorers.patch_matching import as_grid
+from robostage.pbrl.scorers.patch_matching import as_grid, patches
 
 END, START = (1.0, 0.96), (0.0, 0.08)  # the phases of a reference that stand for each
 _WORST_CELLS = 4
@@ -22,8 +22,11 @@ _TINY = 1e-9
 
 
 def cell_map(features: Features) -> np.ndarray:
-    """The encoder's finest map, as (frames, side, side, channels)."""
-    return as_grid(features.maps.get("shallow", features.maps["deep"]))
+    """The encoder's finest map, as (frames, side, side, channels). Without it, patches of the evenly lit picture."""
+    if "shallow" in features.maps:
+        return as_grid(features.maps["shallow"])
+    pixels = features.maps["pixels"].astype(np.float32) + 1
+    return patches(np.sqrt(pixels / np.median(pixels, axis=1, keepdims=True)))
 
 
 def cell_distances(frames: np.ndarray, bank: np.ndarray) -> np.ndarray:

@@ -51,7 +51,7 @@ class Background:
         """The mismatch that a shift causes at each pixel by the still parts of the scene alone."""
         both = np.dstack([self.picture, self._stillness])
         moved = moved_back(both[None], -shift, both)[0]
-        return np.minimum(np.abs(moved - both)[..., :3], _CAP).sum(axis=-1) * self._stillness * moved[..., 3]
+        return np.minimum(np.abs(moved - both)[..., :3], _CAP).sum(axis=-1) * np.minimum(self._stillness, moved[..., 3])
 
 
 def moved_back(grids: np.ndarray, shift: Sequence[float] | np.ndarray, fill: np.ndarray) -> np.ndarray:
