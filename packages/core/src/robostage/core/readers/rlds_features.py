@@ -129,6 +129,10 @@ def inferred_schema(features: Mapping[str, Any], where: str) -> Schema:
         kind, values = features[key].WhichOneof("kind"), values_of(features[key])
         if kind == "bytes_list":
             picture = next(filter(None, map(picture_shape, values)), None)
+            if not picture and any(value.startswith((JPEG, PNG)) for value in values):
+                raise DatasetError(
+                    f"{key} in {where} is a corrupt JPEG or PNG.", "Download or export that shard again."
+                )
             if picture and not is_depth(key):  # TFDS also packs float depth into the four channels of a PNG
                 schema.cameras[schema.name(key)] = picture[:2]
         elif values:
