@@ -7,6 +7,7 @@ where it belongs, and asks again until none is left.
 import json
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from robostage.core.errors import DatasetError, SettingsError
@@ -191,7 +192,7 @@ class _Planner:
         if not given.exists():
             raise DatasetError(f"There are no rollouts at {given}: that path does not exist.", "Check its spelling.")
         for manifest in (folder / MANIFEST for folder in self._layout.pairs(arm, number)):
-            used = given.parent / read_json(manifest)["pools"][1]["path"] if manifest.exists() else given
+            used = Path(read_json(manifest)["pools"][1]["path"]) if manifest.exists() else given
             if not used.resolve().is_relative_to(given.resolve()):
                 raise SettingsError(
                     f"Round {number} in {self._layout.root} was labelled on {used}, and --rollouts has {given} for it.",
