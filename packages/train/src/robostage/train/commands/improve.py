@@ -26,7 +26,7 @@ def command(
     """
     if processes != "gpu" and not (processes.isdecimal() and int(processes)):
         raise click.BadParameter("it must be a number above 0, or gpu.", param_hint="--processes")
-    settings = ImproveSettings(**given | ({"controls": ()} if no_controls else {}))
+    settings = ImproveSettings.from_dict(given | ({"controls": ()} if no_controls else {}))
     from robostage.core.files import write_text
     from robostage.train.improve.loop import advance
 

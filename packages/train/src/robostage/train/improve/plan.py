@@ -6,6 +6,7 @@ where it belongs, and asks again until none is left.
 
 import json
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -49,7 +50,7 @@ def remaining_steps(layout: Layout) -> list[Step]:
     return list(dict.fromkeys(steps)) or planner.measure_speeds()
 
 
-def _step(name: str, command: str, flags: dict[str, object], *more: str) -> Step:
+def _step(name: str, command: str, flags: Mapping[str, object], *more: str) -> Step:
     words = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
     return Step(name, "pbrl" if command.startswith("pbrl") else "train", (*command.split(), *words, *more))
 

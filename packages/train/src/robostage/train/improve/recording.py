@@ -104,7 +104,7 @@ def _plan(checkpoint: Checkpoint, settings: RolloutSettings) -> list[RecordedRol
                     noise=noise,
                     inputs=inputs,
                     image_size=size,
-                    states=states,  # type: ignore[arg-type]
+                    states=states,
                 )
                 for repeat in range(settings.repeats)
             ]

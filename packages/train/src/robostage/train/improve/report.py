@@ -50,7 +50,8 @@ def _chart(results: Results) -> Figure:
         for one in arm.rounds:
             if one.reported and one.reported.success_rate is not None and one.reported.success_interval:
                 points.append((one.number + shift, 100 * one.reported.success_rate))
-                axes.vlines(one.number + shift, *(100 * end for end in one.reported.success_interval), colour)
+                low, high = one.reported.success_interval
+                axes.vlines(one.number + shift, 100 * low, 100 * high, colour)
         axes.plot(*zip(*points, strict=True), "o--" if place else "o-", color=colour, label=arm.name)
     rounds = range(len(results.arms[0].rounds))
     axes.set(xlabel="Round", ylabel="Success on the reported starts (%)", ylim=(-3, 103))

@@ -137,7 +137,7 @@ class Pairs:
     def _unchanged_source(self, saved: SavedPairs, side: int) -> EpisodeSource:
         """The dataset where the pairs say that it is or, if it has gone from there, any given one that is the same."""
         recorded, demos = Path(saved.manifest["pools"][side]["path"]), self._loader.demos
-        others = [demos.source.path, *self._config.pairs.datasets]
+        others = [demos.source.path, *map(Path, self._config.pairs.datasets)]
         refusals = []
         for path in [recorded] if recorded.exists() else others:
             source = open_dataset(path)
