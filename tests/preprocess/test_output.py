@@ -1,6 +1,7 @@
 """What a run writes, as Ctrl-World and an independent conversion see it."""
 
 import json
+import re
 
 import cv2
 import numpy as np
@@ -178,7 +179,7 @@ def test_the_established_flags_with_spaces_and_accents(tmp_path):
     assert "stand-in VAE" in result.stderr and "validation needs 20" in result.stdout
     assert json.loads((out / "manifest.json").read_text())["stand_in"] is True
 
-    loader = Loader([line.strip() for line in result.stdout.splitlines()[-5:]], "val")
+    loader = Loader(re.findall(r"^ *(\w+ = .*)$", result.stdout, re.MULTILINE), "val")
     assert sorted(sample["episode_id"] for sample in loader.samples) == ["libero_10_0002", "libero_10_0003"]
     assert loader.load(loader.samples[0], 2)["text"] == text
     assert not (out / "meta_info").exists() and verify(out).ok

@@ -87,8 +87,10 @@ def test_the_lines_that_people_grep(run, make_dataset):
 
 
 @pytest.mark.parametrize("config", CONFIG_NAMES)
-def test_every_config_passes_and_nothing_is_written(run, config, tmp_path):
-    result = run(config, "--batch-size", 3, "--num-batches", 2)
+def test_every_config_passes_and_nothing_is_written(run, config, tmp_path, request):
+    # That preset takes only Push-T's two numbers, so LIBERO's seven do not fit it.
+    own_data = {"dataset": request.getfixturevalue("real_data") / "pusht.zarr"} if config == "pi05_tiny_pusht" else {}
+    result = run(config, "--batch-size", 3, "--num-batches", 2, **own_data)
     assert result.exit_code == 0, result.output
     assert result.stdout.count("schema_validation=ok") == 2
     assert not any(tmp_path.iterdir())

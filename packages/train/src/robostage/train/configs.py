@@ -238,7 +238,8 @@ _TINY_PUSHT = replace(
         number_slots=3,
         time_alpha=2.0,
     ),
-    data=DataConfig(online_sliding_speeds=(0.5, 1, 1.5), relative_actions=True, augment=False),
+    # The rest of Push-T's state is the block's pose, which the policy has to see for itself.
+    data=DataConfig(state_dims=("0-1",), online_sliding_speeds=(0.5, 1, 1.5), relative_actions=True, augment=False),
     lr_schedule=LearningRate(peak_lr=2e-3, warmup_steps=200, decay_lr=5e-5),
     optimizer=AdamW(b2=0.99, weight_decay=0.05),
     batch_size=64,
