@@ -86,6 +86,8 @@ def run(dataset: Path, out: Path, first_seed: int, episodes: int, action_steps: 
         config = get_config("pi05_tiny_pusht")
         config = replace(config, data=replace(config.data, repo_id=str(demonstrations)))
         result = train(config, RunOptions("pusht", out, wandb_enabled=False))
+        if result.stop_signal:
+            sys.exit(result.describe())
         export_checkpoint(result.checkpoint.path, exported, format="lerobot-plugin")
     seeds = range(first_seed, first_seed + episodes)
     rewards = _best_rewards(exported, seeds, action_steps)

@@ -238,6 +238,20 @@ def test_colour_first_makes_a_small_red_patch_stand_out_from_a_grey_texture():
     assert contrast(False) < 1 < contrast(True)
 
 
+def test_a_vision_encoder_that_reads_numbers_gets_each_samples_own_state():
+    vision = dataclasses.replace(Pi05Config.tiny().vision, reads_numbers=True)
+    config = Pi05Config.tiny(vision=vision, state_input=True, speed_integration="none", number_slots=3)
+    model, tokenizer, states = build_model(config), load_tokenizer(config), [[0.5, -0.25], [-1, 0], [0.125, 0.75]]
+    observation, targets, noise = batch_for(config)
+    tokens, token_mask = pad_tokens([tokenizer.encode("push", state=state) for state in states])
+    seen = []
+    model.vision.numbers.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    model(dataclasses.replace(observation, tokens=tokens, token_mask=token_mask), targets, noise)
+    # The second sample has no second camera.
+    expected = torch.tensor([[0, *states[sample]] for sample in (0, 1, 2, 0, 2)])
+    torch.testing.assert_close(seen[0], expected, atol=0.01, rtol=0)
+
+
 def test_wrong_inputs_are_named():
     model, (observation, targets, noise) = build_model(TRACKS), batch_for(TRACKS)
     with pytest.raises(SettingsError, match=r"Targets.tracks has shape None.*\(3, 10, 6\)"):
@@ -263,6 +277,7 @@ def test_a_config_survives_json(config):
         ({"action_horizon": 0}, "action-horizon is 0"),
         ({"time_alpha": 0}, "time_alpha is 0"),
         ({"vision": {"colour_first": True}}, "needs a stem"),
+        ({"vision": {"reads_numbers": True}}, "needs the tiny model"),
         ({"future_option": 1}, "upgrade"),
     ],
 )

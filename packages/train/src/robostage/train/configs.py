@@ -219,11 +219,23 @@ _TINY_POLICY = replace(
     sampling_steps=2,
 )
 # For pushing a block to a pose, from pixels. docs/benchmarks.md has what it has reached.
+_PUSHT_VISION = VisionConfig(
+    48,
+    48,
+    128,
+    depth=3,
+    heads=1,
+    mlp_width=384,
+    stem_widths=(16, 32),
+    colour_first=True,
+    keypoints=32,
+    reads_numbers=True,
+)
 _TINY_PUSHT = replace(
     _TINY,
     name="pi05_tiny_pusht",
     model=Pi05Config.tiny(
-        vision=VisionConfig(48, 48, width=128, depth=3, heads=1, mlp_width=384, stem_widths=(16, 32), keypoints=32),
+        vision=_PUSHT_VISION,
         action_horizon=12,
         action_dim=2,
         speed_integration="modulation",

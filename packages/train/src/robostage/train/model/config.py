@@ -49,6 +49,8 @@ class VisionConfig(Settings):
     """Whether the first of them starts out seeing colour strongly and brightness faintly."""
     keypoints: int = _size(0, at_least=0)
     """Above 0, an image's one token is made from where this many features lie, which few demonstrations can teach."""
+    reads_numbers: bool = False
+    """Whether the prompt's numbers join each image token, so that the layers can place things relative to the robot."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,6 +116,7 @@ class Pi05Config(Settings):
         object.__setattr__(self, "soft_prompt_speeds", tuple(sorted(set(self.soft_prompt_speeds))))
         _require(self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} key heads evenly.")
         _require(self.head_dim % 2 == self.expert_width % 2 == 0, "The head size and the expert's width must be even.")
+        _require(self.is_tiny or not self.vision.reads_numbers, "reads_numbers needs the tiny model's number tokens.")
         if self.speed_integration == "soft_prompt":
             self.require("soft_prompt_p", self.soft_prompt_p > 0, "1 or more")
             self.require("soft_prompt_speeds", bool(self.soft_prompt_speeds), "the speeds that get tokens of their own")

@@ -48,17 +48,20 @@ class VisionEncoder(nn.Module):
             else nn.Conv2d(channels[-1], vision.width, patch_size, stride=patch_size)
         )
         self.positions = nn.Parameter(torch.zeros(vision.tokens_per_image, vision.width))
+        self.numbers = nn.Linear(config.number_slots, vision.width) if vision.reads_numbers else None
         self.layers = nn.ModuleList(VisionLayer(vision) for _ in range(vision.depth))
         self.norm = nn.LayerNorm(vision.width, eps=NORM_EPSILON)
         self.projection = nn.Linear(vision.width, config.prefix_width)
 
-    def forward(self, images_BHW3: Tensor) -> Tensor:
+    def forward(self, images_BHW3: Tensor, numbers_BN: Tensor | None = None) -> Tensor:
         if images_BHW3.dtype == torch.uint8:
             images_BHW3 = images_BHW3.float() / 127.5 - 1
         x = images_BHW3.to(self.positions.dtype).permute(0, 3, 1, 2)
         for convolution in self.stem:
             x = functional.relu(convolution(x))
         x = self.patches(x).flatten(2).transpose(1, 2) + self.positions
+        if self.numbers is not None and numbers_BN is not None:
+            x = x + self.numbers(numbers_BN.to(self.positions.dtype))[:, None]
         for layer in self.layers:
             x = layer(x)
         return self.projection(self.norm(x))
@@ -76,12 +79,20 @@ class TokenEmbedding(nn.Module):
         scale = math.sqrt(self.words.embedding_dim)
         if self.numbers is None:
             return self.words(tokens_BL) * scale
-        code = tokens_BL - self.words.num_embeddings
-        is_number = code >= 0
-        origin, direction = self.numbers(code.clamp(min=0) // NUMBER_LEVELS).chunk(2, dim=-1)
-        value = (code % NUMBER_LEVELS - NUMBER_LEVELS // 2) / LEVELS_PER_UNIT
+        is_number, slot, value = self._decode(tokens_BL)
+        origin, direction = self.numbers(slot).chunk(2, dim=-1)
         numbers = origin + value[..., None].to(origin.dtype) * direction
         return torch.where(is_number[..., None], numbers, self.words(tokens_BL.masked_fill(is_number, 0))) * scale
+
+    def values_by_slot(self, tokens_BL: Tensor, slots: int) -> Tensor:
+        """The numbers that each prompt spells out, and 0 in a slot that it does not use."""
+        is_number, slot, value = self._decode(tokens_BL)
+        return value.new_zeros(len(value), slots).scatter_add(1, slot, value * is_number)
+
+    def _decode(self, tokens_BL: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        code = tokens_BL - self.words.num_embeddings
+        value = (code % NUMBER_LEVELS - NUMBER_LEVELS // 2) / LEVELS_PER_UNIT
+        return code >= 0, code.clamp(min=0) // NUMBER_LEVELS, value
 
 
 class SoftPrompt(nn.Module):

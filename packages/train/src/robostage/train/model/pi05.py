@@ -218,8 +218,12 @@ class Pi05(LayeredModel):
         # Indexing with the masks themselves would make the CPU wait for the GPU to count their rows.
         rows = {camera: self.to_device(mask.nonzero()[:, 0]) for camera, mask in masks.items()}
         views = [image[rows[camera]] if camera in rows else image for camera, image in observation.images.items()]
-        parts = []
-        for camera, tokens in zip(shapes, self.vision(torch.cat(views)).split([len(v) for v in views]), strict=True):
+        numbers = None
+        if self.config.vision.reads_numbers:
+            values = self.text.values_by_slot(observation.tokens, self.config.number_slots)
+            numbers = torch.cat([values[rows[camera]] if camera in rows else values for camera in shapes])
+        parts, encoded = [], self.vision(torch.cat(views), numbers).split([len(view) for view in views])
+        for camera, tokens in zip(shapes, encoded, strict=True):
             present = tokens.new_ones(count, dtype=torch.bool)
             if camera in masks:
                 present = self.to_device(masks[camera])
