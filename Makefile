@@ -103,7 +103,7 @@ pbrl: ## Preference pairs and their report (DATASET_1, DATASET_2, EXPERT, ENCODE
 	@$(RUN) pbrl robostage pbrl report --output-dir $(call pairs,2>/dev/null)
 
 loop = $(if $(value POLICY),$(out)/improve,$(sample_out)/improve)
-small_loop := --rounds 1 --tasks lift --record-starts 4 --rollout-steps 100 --pairs 500 --train-steps 100 \
+small_loop := --rounds 1 --tasks lift --record-starts 8 --rollout-steps 100 --pairs 500 --train-steps 100 \
   --starts 4 --selection-starts 2 --speed-starts 2
 
 improve: ## Rounds in which a policy learns from its own rollouts (POLICY, ROUNDS, ROLLOUTS, DATA_ROOT, ENCODER, NUM_GPUS)

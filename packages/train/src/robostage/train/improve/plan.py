@@ -24,9 +24,8 @@ _SAMPLE_SPEEDS = "0.75,1,1.5"
 _FILMED_STARTS = 3
 _WHOLE_ROLLOUTS = 100_000  # a segment longer than any rollout
 _WARMUP_PARTS = 20
-# What the starting run's peak rate is divided by. The preference loss has no term that holds the policy to the data.
-_SLOWER_TO_CLONE, _SLOWER_TO_PREFER = 2, 10
-_SAMPLES_FOR_A_PAIR = 8  # a pair is several chunks on each side
+_SLOWER_TO_PREFER = 10  # than the starting run, since the preference loss has no term that holds the policy to the data
+_CHUNKS_FOR_A_SEGMENT = 4
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,7 @@ class _Planner:
                 "dataset-1": self._demonstrations if with_demonstrations else rollouts,
                 "dataset-2": rollouts if with_demonstrations else None,
                 "output-dir": folder,
-                "sequence-length": settings.segment_steps,
+                "sequence-length": settings.segment_steps or _WHOLE_ROLLOUTS,
                 "num-queries": settings.pairs,
                 "keep": settings.keep,
                 "seed": self._seed(number),
@@ -153,7 +152,8 @@ class _Planner:
             elif arm == "rewards":
                 flags |= {"reward-target": "gain"}
             else:
-                flags |= {"expert": self._demonstrations, "feature-extractor": settings.encoder}
+                encoding = {"feature-extractor": settings.encoder, "frame-stride": settings.frame_stride}
+                flags |= {"expert": self._demonstrations, **encoding}
                 more = self._label_args
             steps += [*self._record(arm, number), _step(f"label-{folder.name}", "pbrl build", flags, *more)]
         return steps
@@ -168,6 +168,7 @@ class _Planner:
         prefers, policy = layout.prefers(arm), policy_name(arm, number)
         if folders:  # not as flags, which would split a path at its commas
             resolved |= {"pairs": {"folders": folders}, "objective": "preference" if prefers else "clone_winners"}
+        pairs_in_a_batch = max(config.batch_size // (2 * _CHUNKS_FOR_A_SEGMENT), min(config.batch_size, 8))
         flags = {
             "exp-name": policy,
             "project-root": layout.root,
@@ -176,9 +177,10 @@ class _Planner:
             "data.assets.asset-id": START,
             "pairs.datasets": ",".join(map(str, settings.rollouts[:number])) or None,  # so that a container sees them
             "num-train-steps": settings.train_steps,
-            "batch-size": max(config.batch_size // _SAMPLES_FOR_A_PAIR, min(config.batch_size, 8)) if prefers else None,
+            "batch-size": pairs_in_a_batch if prefers else None,
+            "pairs.max-chunks": _CHUNKS_FOR_A_SEGMENT if prefers else None,
             "seed": self._seed(number),
-            "lr-schedule.peak-lr": config.lr_schedule.peak_lr / (_SLOWER_TO_PREFER if prefers else _SLOWER_TO_CLONE),
+            "lr-schedule.peak-lr": config.lr_schedule.peak_lr / (_SLOWER_TO_PREFER if prefers else 1),
             "lr-schedule.warmup-steps": min(config.lr_schedule.warmup_steps, settings.train_steps // _WARMUP_PARTS),
             "lr-schedule.decay-steps": "none",
             "keep-checkpoints": 1,

@@ -82,7 +82,6 @@ def _plan(checkpoint: Checkpoint, settings: RolloutSettings) -> list[RecordedRol
         settings.require("first_start", settings.first_start < min(stored), f"below the {min(stored)} stored starts")
         say(f"LIBERO's stored starts {settings.first_start} and up are used in turn. Evaluate on earlier ones only.")
     size = settings.image_size or max(image_size_for(checkpoint, task) for task in tasks)
-    noise = (*(settings.noise * checkpoint.statistics().actions.std[:-1]).tolist(), 0.0)
     # LIBERO's scenes differ in their objects, and one dataset's episodes must have the same columns.
     kinds = ["state", "joint_state", *["object_poses"] * (not stored), inputs.state]
     states = tuple(dict.fromkeys(kind for kind in kinds if kind not in (None, "query_points")))
@@ -101,7 +100,7 @@ def _plan(checkpoint: Checkpoint, settings: RolloutSettings) -> list[RecordedRol
                     seed=settings.seed,
                     steps=math.ceil(round((settings.steps or task.max_steps) / min(speed, 1), 6)),
                     replan_steps=settings.replan_steps,
-                    noise=noise,
+                    noise=settings.noise,
                     inputs=inputs,
                     image_size=size,
                     states=states,

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from robostage.sim import Env
 
 CAMERA_COLUMNS = {"agent": "observation.images.image", "wrist": "observation.images.wrist_image"}
-# The correlation between one step's noise and the next. White noise would cancel out before it moved the arm.
-_NOISE_MEMORY = 0.85
+# The correlation between one step's push and the next. A policy that misses does so by centimetres, the same way each
+# time, and only a push that lasts for the whole approach moves the hand so far.
+_NOISE_MEMORY = 0.99
+_TRANSLATION = slice(0, 3)
 _ATTEMPTS = 3
 
 
@@ -33,7 +35,7 @@ class RecordedRollout:
     seed: int
     steps: int
     replan_steps: int
-    noise: tuple[float, ...]  # the standard deviation for each number of an action
+    noise: float
     inputs: PolicyInputs
     image_size: int
     states: tuple[str, ...]  # those of `STATE_READERS` to keep
@@ -52,7 +54,7 @@ class RecordedRollout:
         env.reset(start)
         key = [self.seed, zlib.crc32(self.spec.task.encode()), self.index, attempt]
         seeds, shakes = np.random.default_rng(key).spawn(2)
-        tremor, rows = shakes.standard_normal(len(self.noise)), list[dict[str, Any]]()
+        push, rows = shakes.standard_normal(3), list[dict[str, Any]]()
         for step in range(self.steps):
             views = {}
             if step % self.replan_steps == 0:
@@ -62,9 +64,11 @@ class RecordedRollout:
             row: dict[str, Any] = {f"observation.{name}": STATE_READERS[name](env) for name in self.states}
             for camera, column in CAMERA_COLUMNS.items():
                 row[column] = views[camera] if camera in views else env.render(camera, self.image_size)
-            action = (chunk[step % self.replan_steps] + tremor * self.noise).astype(np.float32)
+            action = chunk[step % self.replan_steps].astype(np.float32)
+            action[_TRANSLATION] += self.noise * push
             action[:-1] = action[:-1].clip(-env.action_limit, env.action_limit)  # what the arm really does
-            tremor = _NOISE_MEMORY * tremor + math.sqrt(1 - _NOISE_MEMORY**2) * shakes.standard_normal(len(tremor))
+            action[-1] = np.sign(action[-1])  # all that the gripper reads
+            push = _NOISE_MEMORY * push + math.sqrt(1 - _NOISE_MEMORY**2) * shakes.standard_normal(3)
             success = bool(env.step(action))
             outcome = {"next.reward": np.float32(env.reward()), "next.success": success}
             rows.append({**row, "action": action, SPEED_COLUMN: np.float32(self.speed), **outcome})

@@ -11,7 +11,7 @@ type Method = Literal["clone_winners", "preference"]
 type Control = Literal["demonstrations", "rewards", "successes", "clone_winners", "preference"]
 
 SPEED_COLUMN = "speed"
-_NOISE_HELP = "Noise on each action but the gripper, as a share of its spread in the training data."
+_NOISE_HELP = "A slowly changing push on the hand: its standard deviation, in the units of an action."
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class RolloutSettings(Settings):
     repeats: int = setting(1, "Rollouts from each start.", at_least=1, at_most=1000)
     first_start: int = setting(0, "Leave out the starts before this one, which evaluation may use.", at_least=0)
     speeds: tuple[float, ...] = setting((1.0,), "Commanded in turn, one a start.", at_least=SLOWEST, at_most=FASTEST)
-    noise: float = setting(0.0, _NOISE_HELP, at_least=0, at_most=3)
+    noise: float = setting(0.0, _NOISE_HELP, at_least=0, at_most=1)
     seed: int = setting(1000, "Decides the starts and all noise.", at_least=0)
     steps: int | None = setting(
         None,
@@ -59,16 +59,17 @@ class ImproveSettings(Settings):
     seed: int = setting(
         1, "Decides the recorded starts, the noise, the pairs and the batches.", at_least=0, below=10**6
     )
-    record_starts: int = setting(100, "New starts for each task in a round.", at_least=1)
-    repeats: int = setting(2, "Rollouts from each of them.", at_least=1)
-    noise: float = setting(0.3, _NOISE_HELP, at_least=0, at_most=3)
+    record_starts: int = setting(300, "New starts for each task in a round.", at_least=1)
+    repeats: int = setting(1, "Rollouts from each of them.", at_least=1)
+    noise: float = setting(0.02, _NOISE_HELP, at_least=0, at_most=1)
     rollout_steps: int | None = setting(None, "The length of a rollout.", at_least=2, shown_default="the task's cap")
-    segment_steps: int = setting(64, "The length of a segment.", at_least=1)
+    segment_steps: int | None = setting(None, "The length of a segment.", at_least=1, shown_default="a whole rollout")
     pairs: int = setting(8000, "Pairs to draw in a round.", at_least=1)
     keep: float = setting(0.25, "The share of them to keep, clearest first.", above=0, at_most=1)
     encoder: str = setting("timm:resnet18.a1_in1k", "What reads the video: `pbrl build`'s --feature-extractor.")
+    frame_stride: int = setting(5, "It reads one frame in this many.", at_least=1)
     label_args: str = setting("", "More flags for `robostage pbrl build` on video, as one quoted string.")
-    train_steps: int = setting(1500, "Training steps in a round.", at_least=1)
+    train_steps: int = setting(2000, "Training steps in a round.", at_least=1)
     train_args: str = setting("", "More flags for `robostage train run`, as one quoted string.")
     starts: int = setting(150, "Starts for each task on which success is reported.", at_least=1)
     selection_starts: int = setting(50, "Other starts, on which the best round is chosen.", at_least=1)
