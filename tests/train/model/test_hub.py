@@ -23,7 +23,10 @@ class MockHub(BaseHTTPRequestHandler):
             self._reply({"url": f"{state.url}/me/arm"})
         elif self.path.endswith("/preupload/main"):
             paths = [file["path"] for file in json.loads(body)["files"]]
-            self._reply({"files": [{"path": path, "uploadMode": "regular", "shouldIgnore": False} for path in paths]})
+            self._reply({"files": [{"path": path, "uploadMode": state.mode, "shouldIgnore": False} for path in paths]})
+        elif self.path.endswith("/info/lfs/objects/batch"):
+            error = {"code": 422, "message": "over the storage limit"}
+            self._reply({"objects": [one | {"error": error} for one in json.loads(body)["objects"]]})
         elif self.path == "/api/models/me/arm/commit/main" and state.may_write:
             files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             state.files = {file["path"]: base64.b64decode(file["content"]) for file in files}
@@ -47,6 +50,7 @@ class MockHub(BaseHTTPRequestHandler):
 def server(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), MockHub) as server:
         server.url, server.created, server.may_write = f"http://127.0.0.1:{server.server_port}", [], True
+        server.mode = "regular"
         monkeypatch.setenv("HF_TOKEN", "made-up")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
@@ -96,6 +100,13 @@ def test_a_failed_push_keeps_the_export_and_the_next_sends_it_with_a_card(server
     assert card.data.pipeline_tag == "robotics"
     for text in ("tiny stand-in", "`lift the cube`", "1 2; told by text", "gripper 6 (two-valued gripper)", "Held-out"):
         assert text in card.text
+
+
+def test_a_large_file_that_is_refused_is_explained(server, checkpoint, exports, tmp_path, monkeypatch):
+    server.mode = "lfs"
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    with pytest.raises(hub.HubError, match="Nothing was pushed.*over the storage limit.*same command"):
+        hub.export_to_hub(checkpoint, tmp_path / "out", "me/arm")
 
 
 def test_a_refused_login_costs_no_export(server, checkpoint, exports, tmp_path, monkeypatch):

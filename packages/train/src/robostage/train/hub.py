@@ -120,7 +120,8 @@ def _explained(repo_id: str, advice: str = "") -> Iterator[None]:
         yield
     except HFValidationError as error:
         raise HubError(f"{repo_id!r} cannot name a repository: {error}", f"Give one like user/name.{advice}") from error
-    except (HfHubHTTPError, OfflineModeIsEnabled, httpx.HTTPError, OSError) as error:
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+    # The upload of a large file fails with a plain RuntimeError or ValueError.
+    except (HfHubHTTPError, OfflineModeIsEnabled, httpx.HTTPError, OSError, RuntimeError, ValueError) as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
         remedy = "Check the network, and log in with `hf auth login` or HF_TOKEN, with a token that may write there."
         raise HubError(f"Nothing was pushed to {repo_id}: {cause}", remedy + advice) from error
