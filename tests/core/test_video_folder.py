@@ -1,10 +1,14 @@
 """A folder of videos as a dataset."""
 
+import struct
+
 import av
+import cv2
 import numpy as np
 import pytest
 
 from robostage.core import DatasetError, open_dataset
+from robostage.core.video import write_video
 
 CONTAINERS = {
     "mp4": "libx264",
@@ -51,6 +55,22 @@ def test_episodes_are_in_natural_order_with_their_own_sizes_and_tasks(tmp_path):
     assert [episode.metadata["file"] for episode in source] == ["a.mp4", "b/2.mp4", "b/10.mp4"]
     assert [episode.task for episode in source] == ["", "pour the café", "pour the café"]
     assert source[1].frames("video").shape == (3, 64, 32, 3) and not source.columns
+
+
+@pytest.mark.parametrize(("cosine", "sine"), [(0, 1), (-1, 0), (0, -1)])
+def test_a_phones_video_is_turned_upright_as_opencv_turns_it(tmp_path, cosine, sine):
+    frame = np.zeros((32, 48, 3), np.uint8)
+    frame[:16, :16] = 255
+    write_video(file := tmp_path / "phone.mp4", [frame] * 3, 10)
+    content = bytearray(file.read_bytes())
+    matrix = (cosine, sine, 0, -sine, cosine)
+    struct.pack_into(">5i", content, content.index(b"tkhd") + 44, *(number << 16 for number in matrix))
+    file.write_bytes(content)
+    player = cv2.VideoCapture(str(file))
+    player.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
+    upright, source = player.read()[1], open_dataset(tmp_path)
+    assert upright[0, 0, 0] < 30 and source.cameras["video"] == upright.shape[:2]
+    np.testing.assert_allclose(source[0].frames("video")[0], upright, atol=30)
 
 
 def test_a_damaged_video_is_named_and_the_others_can_be_read(tmp_path):

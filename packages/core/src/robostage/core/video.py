@@ -122,6 +122,13 @@ def demuxed_index(path: str | Path) -> VideoIndex:
         )
 
 
+def quarter_turns(path: str | Path) -> int:
+    """How often a player turns the frames anticlockwise. Phones store them as the sensor lay, and note the turn."""
+    with _opened(path) as (container, stream):
+        stream.thread_count = 1
+        return next((round(frame.rotation / 90) % 4 for frame in container.decode(stream)), 0)
+
+
 def iter_video(path: str | Path, numbers: Iterable[int] | None = None) -> Iterator[np.ndarray]:
     """RGB frames as uint8 (height, width, 3): those with these `numbers`, which must not decrease, or all."""
     index = video_index(path)

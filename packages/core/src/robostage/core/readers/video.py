@@ -11,7 +11,7 @@ from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError
 from robostage.core.fingerprints import file_fingerprint
 from robostage.core.readers.episode_videos import SIDECAR_CAMERA
-from robostage.core.video import iter_video, video_index
+from robostage.core.video import iter_video, quarter_turns, video_index
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".wmv", ".flv", ".gif")
 _TASK_FILE = "task.txt"
@@ -49,7 +49,8 @@ class VideoSource(EpisodeSource):
         self.cameras = {SIDECAR_CAMERA: (0, 0)}
         for file in self.files:
             try:
-                self.cameras = {SIDECAR_CAMERA: video_index(file).size}
+                height, width = video_index(file).size
+                self.cameras = {SIDECAR_CAMERA: (width, height) if quarter_turns(file) % 2 else (height, width)}
                 break
             except DatasetError:
                 continue  # reported when its episode is read, so that the others can still be selected
@@ -93,7 +94,8 @@ class VideoEpisode(Episode):
         raise KeyError(name)  # `column` has already refused every name
 
     def _frames(self, camera: str, indices: np.ndarray) -> Iterator[np.ndarray]:
-        return iter_video(self._file, indices)
+        turns = quarter_turns(self._file)
+        return (np.ascontiguousarray(np.rot90(frame, turns)) for frame in iter_video(self._file, indices))
 
     def _camera_fingerprint(self, camera: str) -> str:
         return file_fingerprint(self._file)
