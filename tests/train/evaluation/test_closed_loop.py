@@ -16,6 +16,8 @@ from robostage.train import Checkpoint, Policy
 from robostage.train.commands.eval import command
 from robostage.train.evaluation import EvalSettings, Evaluation, evaluate
 from robostage.train.evaluation.from_checkpoint import policy_inputs, trained_tasks
+from robostage.train.report import ReportSettings
+from robostage.train.report.project import read_project
 from robostage.train.retime import retime_episode
 from robostage.train.tracks import label_tracks
 
@@ -264,6 +266,7 @@ def test_robosuites_loop_is_recorded_apart_and_compared_with_openpi(checkpoint, 
     assert "batch of 2 " in result.output and "pi05_libero has a batch of 256" in result.output, result.output
     [folder] = tmp_path.glob("evaluations/*/*/2-widened-robosuite")
     assert Evaluation.open(folder).protocol["loop"] == "robosuite" and len(policy.requests) == 1
+    assert "robosuite loop" in read_project(tmp_path, ReportSettings()).notes[-1]
     assert "Only LIBERO's tasks" in run(*flags, "--tasks", "lift").output
 
 

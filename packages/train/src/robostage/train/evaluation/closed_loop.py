@@ -28,7 +28,6 @@ from robostage.train.evaluation.scores import Outcome
 from robostage.train.evaluation.settings import EvalSettings, with_1x, worker_count
 from robostage.train.evaluation.simulator import EnvSpec, sim_package, simulator_versions
 
-_OPENPI_BATCH_SIZE = 256
 _DARKENED_SUITE = "libero_object"
 
 
@@ -120,7 +119,7 @@ def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folde
             f"Choose --replan-steps and --delay-steps that add up to {model.action_horizon} or fewer.",
         )
     if not checkpoint.stand_in and any(task.suite != results.OWN_SUITE for task in tasks):
-        say(_comparison_note(checkpoint.config.batch_size, settings.loop))
+        say(results.comparison_note(checkpoint.config.batch_size, settings.loop))
     for task in tasks:
         task.entry_point_for(settings.loop)  # refuses a task that the loop cannot run
         if task.num_starts is not None and settings.starts > task.num_starts:
@@ -146,13 +145,6 @@ def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folde
         for start in range(settings.starts)
         for speed in speeds
     ]
-
-
-def _comparison_note(batch_size: int, loop: str) -> str:
-    return (
-        f"When comparing LIBERO scores: this run has a batch of {batch_size} and is stepped by the {loop} loop. "
-        f"openpi's pi05_libero has a batch of {_OPENPI_BATCH_SIZE}, and is scored in robosuite's (--loop robosuite)."
-    )
 
 
 def _description(checkpoint: Checkpoint, settings: EvalSettings, controller: str) -> dict[str, Any]:

@@ -16,11 +16,19 @@ EPISODES_FILE = "episodes.jsonl"
 SUMMARY_FILE = "summary.json"  # written last, so it marks a finished evaluation
 VIDEOS_FOLDER = "videos"
 OWN_SUITE = "robostage"
+_OPENPI_BATCH_SIZE = 256
 
 
 def suite_of(task: str) -> str:
     suite, colon, _ = task.partition(":")
     return suite if colon else OWN_SUITE
+
+
+def comparison_note(batch_size: int, loop: str) -> str:
+    return (
+        f"To compare LIBERO scores: this run has a batch of {batch_size} and is stepped by the {loop} loop. "
+        f"openpi's pi05_libero has a batch of {_OPENPI_BATCH_SIZE}, and is scored in robosuite's (--loop robosuite)."
+    )
 
 
 def video_path(folder: Path, task: str, start: int, speed: float) -> Path:

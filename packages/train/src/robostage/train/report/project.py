@@ -1,14 +1,20 @@
 """Reads the training runs, evaluations and replays under a project root."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from robostage.core.errors import RobostageError
 from robostage.train.checkpoint import METRICS_FILE, Checkpoint, read_metrics, run_folder, saved_steps
 from robostage.train.evaluation.replay import REPLAY_FILE, REPLAYS_FOLDER, ReplayResult, read_replay
-from robostage.train.evaluation.results import DESCRIPTION_FILE, EVALUATIONS_FOLDER, Evaluation
+from robostage.train.evaluation.results import (
+    DESCRIPTION_FILE,
+    EVALUATIONS_FOLDER,
+    OWN_SUITE,
+    Evaluation,
+    comparison_note,
+)
 from robostage.train.evaluation.runs import select_runs, short_name
 from robostage.train.evaluation.settings import ReportSettings
 from robostage.train.open_loop.results import OPEN_LOOP_FOLDER, RESULT_FILE, OpenLoopResult
@@ -95,35 +101,31 @@ def _newest_checkpoint(folder: Path, notes: list[str]) -> Checkpoint | None:
         return None
 
 
-def _evaluations(folder: Path, checkpoint: Checkpoint | None, all_steps: bool, notes: list[str]) -> list[Evaluation]:
-    found = []
-    for path in folder.glob(f"*/{DESCRIPTION_FILE}"):
+def _current[Result: (Evaluation, OpenLoopResult)](
+    kind: type[Result], what: str, files: Iterable[Path], checkpoint: Checkpoint | None, notes: list[str]
+) -> Iterator[Result]:
+    """Those that open, and are of the run that now has the name."""
+    for file in files:
         try:
-            evaluation = Evaluation.open(path.parent)
+            result = kind.open(file.parent)
         except RobostageError as error:
-            notes.append(f"An evaluation is left out. {error}")
+            notes.append(f"{what} is left out. {error}")
             continue
-        if checkpoint is not None and evaluation.run_id != checkpoint.run_id:
-            notes.append(f"{path.parent} is left out: its run has since been overwritten by another of the same name.")
-        elif evaluation.outcomes:
-            found.append(evaluation)
-    found.sort(key=lambda one: (one.controller, one.tag, one.step))
+        if checkpoint is not None and result.run_id != checkpoint.run_id:
+            notes.append(f"{file.parent} is left out: its run has since been overwritten by another of the same name.")
+        else:
+            yield result
+
+
+def _evaluations(folder: Path, checkpoint: Checkpoint | None, all_steps: bool, notes: list[str]) -> list[Evaluation]:
+    opened = _current(Evaluation, "An evaluation", folder.glob(f"*/{DESCRIPTION_FILE}"), checkpoint, notes)
+    found = sorted((one for one in opened if one.outcomes), key=lambda one: (one.controller, one.tag, one.step))
     return found if all_steps else list({(one.controller, one.tag): one for one in found}.values())
 
 
 def _open_loop(folder: Path, checkpoint: Checkpoint | None, all_steps: bool, notes: list[str]) -> list[OpenLoopResult]:
-    found = []
-    for path in folder.glob(f"*/{RESULT_FILE}"):
-        try:
-            result = OpenLoopResult.open(path.parent)
-        except RobostageError as error:
-            notes.append(f"An open-loop result is left out. {error}")
-            continue
-        if checkpoint is not None and result.run_id != checkpoint.run_id:
-            notes.append(f"{path.parent} is left out: its run has since been overwritten by another of the same name.")
-        else:
-            found.append(result)
-    found.sort(key=lambda one: (one.dataset, one.step))
+    opened = _current(OpenLoopResult, "An open-loop result", folder.glob(f"*/{RESULT_FILE}"), checkpoint, notes)
+    found = sorted(opened, key=lambda one: (one.dataset, one.step))
     return found if all_steps else list({one.dataset: one for one in found}.values())
 
 
@@ -140,4 +142,6 @@ def _caveats(evaluation: Evaluation, checkpoint: Checkpoint | None) -> list[str]
         )
     if checkpoint is not None and checkpoint.step > evaluation.step:
         caveats.append(f"this is step {evaluation.step}, and the run has reached step {checkpoint.step}.")
+    if checkpoint is not None and not evaluation.stand_in and set(evaluation.suites) - {OWN_SUITE}:
+        caveats.append(comparison_note(checkpoint.config.batch_size, evaluation.protocol.get("loop", "fast")))
     return caveats
