@@ -5,6 +5,7 @@ Recordings and features are kept in the feature cache's folder, so only the firs
 
 import argparse
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -14,7 +15,7 @@ import numpy as np
 
 from benchmarks.common import hardware, print_table
 from robostage.core.errors import RobostageError
-from robostage.pbrl import ReplayBuffer, VideoSettings, sampling, selection
+from robostage.pbrl import ReplayBuffer, VideoSettings, build_pairs, sampling, selection
 from robostage.pbrl.features import FeatureCache, default_cache_dir
 from robostage.pbrl.pairs import segments
 from robostage.pbrl.pools import Pool
@@ -159,14 +160,24 @@ def compare(
     print_table(title, ["scorer", *map(", ".join, columns)], rows)
 
 
-def robosuite_clips(seed: int) -> tuple[list[Clip], list[Clip], list[Clip]]:
+def compare_cameras(demonstrations: Path, rollouts: Path) -> None:
+    pools, rows = [ReplayBuffer.open(path) for path in (demonstrations, rollouts)], []
+    agent, wrist = "observation.images.image", "observation.images.wrist_image"
+    for name, camera in {"agent": agent, "wrist": wrist, "both": f"{agent},{wrist}"}.items():
+        with tempfile.TemporaryDirectory() as folder:
+            manifest = build_pairs(folder, *pools, video=VideoSettings(feature_extractor=ENCODER, camera=camera))
+        rows.append([name, f"{manifest['training']['agreement']['gain']['percent']:.1f}"])
+    print_table("robosuite, as `pbrl build` labels it", ["cameras", "whole, gain, clearer half"], rows)
+
+
+def robosuite_recordings(seed: int) -> tuple[Path, Path]:
     from robostage.sim import RecordSettings, record
 
     look = {"image_size": 128}
     folder = default_cache_dir().parent / "benchmarks" / f"pbrl_two_cameras_seed_{seed}"
     demonstrations = record(folder / "demos", RecordSettings(episodes=REFERENCES + 8, seed=seed, **look))
     rollouts = record(folder / "rollouts", RecordSettings.rollouts(episodes=20, seed=seed + 1, **look))
-    return read_clips(demonstrations), read_clips(rollouts), read_clips(rollouts, shifted=True)
+    return demonstrations, rollouts
 
 
 def main() -> None:
@@ -193,11 +204,13 @@ def main() -> None:
     else:
         print("Leaving out Push-T: set ROBOSTAGE_TEST_DATA to the folder that holds pusht.zarr.")
     try:
-        clips = robosuite_clips(100 if arguments.develop else 2000)
+        demonstrations, rollouts = robosuite_recordings(100 if arguments.develop else 2000)
     except (ImportError, RobostageError) as error:
         print(f"Leaving out robosuite: {error}")
     else:
+        clips = read_clips(demonstrations), read_clips(rollouts), read_clips(rollouts, shifted=True)
         compare("robosuite, demonstrations against rollouts", arguments.scorers, *clips)
+        compare_cameras(demonstrations, rollouts)
 
 
 if __name__ == "__main__":

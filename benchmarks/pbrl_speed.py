@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks.common import hardware, print_table
 from robostage.pbrl import PbrlLowdimDataset, ReplayBuffer
 from robostage.pbrl.scorers import SCORERS, Features, curves_on_threads
+from robostage.pbrl.settings import MOST_FRAMES
 
 LENGTH = 100
 
@@ -89,10 +90,21 @@ def pair_speed(rng: np.random.Generator) -> None:
     )
 
 
+def longest_episodes(rng: np.random.Generator) -> None:
+    episode, reference = (Features(rng.random((MOST_FRAMES, 512), np.float32)) for _ in range(2))
+    peak = peak_megabytes(lambda: SCORERS["dtw"]([reference]).curves(episode))
+    print_table(
+        f"dtw on an episode and a reference of {MOST_FRAMES:,} frames each",
+        ["peak MB beyond their features", "MB of all their distances"],
+        [[peak, 4 * MOST_FRAMES**2 / 1e6]],
+    )
+
+
 def main() -> None:
     print(hardware())
     orca_speed(np.random.default_rng(0))
     pair_speed(np.random.default_rng(0))
+    longest_episodes(np.random.default_rng(0))
 
 
 if __name__ == "__main__":

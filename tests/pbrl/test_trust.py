@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
-from robostage.core import EpisodeData, write_dataset
+from robostage.core import EpisodeData, open_dataset, sample_path, write_dataset
 from robostage.core.commands.sample import command as sample
 from robostage.core.video import write_video
 from robostage.pbrl import load_pairs
@@ -64,6 +64,18 @@ def test_references_of_another_scene_get_a_warning_that_stays_with_the_pairs(poo
     assert MISMATCH in succeeds(*build, "--expert", tmp_path / "other")
     succeeds("report", pools.out)
     assert MISMATCH in (pools.out / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("camera", "is_another"), [("image", False), ("wrist_image", True)])
+def test_references_from_another_camera_get_a_warning(tmp_path, camera, is_another):
+    demos = open_dataset(sample_path("demos"))
+    episodes = [episode for episode in demos if episode.task == demos[0].task][:7]
+    for number, episode in enumerate(episodes):
+        folder, view = ("pool", "image") if number < 3 else ("references", camera)
+        frames = episode.frames(f"observation.images.{view}", np.linspace(0, episode.length - 1, 10).astype(int))
+        write_video(tmp_path / folder / f"{number}.mp4", frames, 10, crf=10)
+    build = ["--dataset-1", tmp_path / "pool", "--expert", tmp_path / "references", "--output-dir", tmp_path / "out"]
+    assert (MISMATCH in succeeds("build", *build, "--sequence-length", 2, "--num-queries", 50)) == is_another
 
 
 def test_a_pool_that_gets_nowhere_gets_a_warning(pools, tmp_path):
