@@ -7,7 +7,9 @@ import argparse
 import json
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import gym_pusht  # noqa: F401 (registers the environment)
@@ -15,6 +17,8 @@ import gymnasium
 import numpy as np
 import zarr
 from lerobot.envs.utils import preprocess_observation
+from PIL import Image
+from scipy.spatial.transform import Rotation
 
 from benchmarks.common import hardware, print_table
 from lerobot_policy_robostage.modeling_robostage import RobostagePolicy
@@ -23,23 +27,48 @@ from robostage.train import RunOptions, get_config, train
 from robostage.train.export import export_checkpoint
 
 _SIDE = 512
+_MOVED_COPIES, _MOST_DEGREES, _MOST_SHIFT, _WALL_PIXELS = 4, 15, 25, 2
 _CAMERA = "observation.images.img"
 # The pusher's speed is measured over as much of the task at every speed: this many steps at 1x.
 _TIMED_STEPS = 150
 
 
+def _moved(images: np.ndarray, points: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """One episode with all that is on the table, the goal too, turned about the centre and shifted."""
+    degrees, shift = rng.uniform(-_MOST_DEGREES, _MOST_DEGREES), rng.uniform(-_MOST_SHIFT, _MOST_SHIFT, 2)
+    # PIL turns pictures anticlockwise, which with y downwards is a negative angle.
+    turn = Rotation.from_euler("z", -degrees, degrees=True).as_matrix()[:2, :2]
+    pixels, moved = tuple(shift * images.shape[1] / _SIDE), images.copy()
+    for table in moved[:, _WALL_PIXELS:-_WALL_PIXELS, _WALL_PIXELS:-_WALL_PIXELS]:
+        table[:] = Image.fromarray(table).rotate(
+            degrees, Image.Resampling.BILINEAR, translate=pixels, fillcolor="white"
+        )
+    return moved, ((points - _SIDE / 2) @ turn.T + _SIDE / 2 + shift).astype(points.dtype)
+
+
+def _copies(source: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each demonstration and its mirror image, as the table, the goal and the block are symmetric about a diagonal.
+
+    Moved copies of both follow, since so few demonstrations are soon learned by heart. `points` is (steps, 2, 2): the
+    pusher's position, and then its target.
+    """
+    recorded, rng = zarr.open_group(source, mode="r"), np.random.default_rng(0)
+    for start, end in pairwise([0, *recorded["meta/episode_ends"][:]]):
+        images = recorded["data/img"][start:end].astype(np.uint8)
+        points = np.stack([recorded[f"data/{name}"][start:end, :2] for name in ("state", "action")], axis=1)
+        for episode in ((images, points), (images[:, ::-1, ::-1].swapaxes(1, 2), _SIDE - points[..., ::-1])):
+            yield episode
+            yield from (_moved(*episode, rng) for _ in range(_MOVED_COPIES))
+
+
 def _write_demonstrations(source: Path, out: Path) -> None:
-    """Each demonstration and its mirror image, as the table, the goal and the block are symmetric about a diagonal."""
-    recorded = zarr.open_group(source, mode="r")
-    images, ends = recorded["data/img"][:].astype(np.uint8), recorded["meta/episode_ends"][:]
+    images, points = zip(*_copies(source), strict=True)
     with atomic_folder(out) as folder:
         group = zarr.open_group(folder, mode="w")
-        mirrored = images[:, ::-1, ::-1].swapaxes(1, 2)
-        group.create_array("data/img", data=np.concatenate([images, mirrored]), chunks=(128, *images.shape[1:]))
-        for name in ("data/state", "data/action"):
-            points = recorded[name][:, :2]
-            group.create_array(name, data=np.concatenate([points, _SIDE - points[:, ::-1]]))
-        group.create_array("meta/episode_ends", data=np.concatenate([ends, ends + ends[-1]]))
+        group.create_array("data/img", data=np.concatenate(images), chunks=(128, *images[0].shape[1:]))
+        for place, name in enumerate(("state", "action")):
+            group.create_array(f"data/{name}", data=np.concatenate(points)[:, place])
+        group.create_array("meta/episode_ends", data=np.cumsum([len(each) for each in points]))
 
 
 def _best_rewards(exported: Path, seeds: range, action_steps: int) -> np.ndarray:
@@ -81,11 +110,11 @@ def _pusher_speed(policy: RobostagePolicy, speed: float, seeds: range) -> float:
 
 def run(dataset: Path, out: Path, first_seed: int, episodes: int, action_steps: int) -> None:
     if not (exported := out / "exported").exists():
-        if not (demonstrations := out / "mirrored.zarr").exists():
+        if not (demonstrations := out / "copies.zarr").exists():
             _write_demonstrations(dataset, demonstrations)
         config = get_config("pi05_tiny_pusht")
         config = replace(config, data=replace(config.data, repo_id=str(demonstrations)))
-        result = train(config, RunOptions("pusht", out, wandb_enabled=False))
+        result = train(config, RunOptions("pusht", out, wandb_enabled=False, num_workers=0))
         if result.stop_signal:
             sys.exit(result.describe())
         export_checkpoint(result.checkpoint.path, exported, format="lerobot-plugin")

@@ -118,6 +118,16 @@ def test_liberos_limit_is_dropped_for_targets_and_a_chosen_one_is_kept_with_a_wa
     assert not make_loader(arm, **SPEEDS).warnings
 
 
+def test_a_state_that_lags_its_targets_is_measured_and_warned_of(make_dataset, make_loader):
+    episodes = arm_episodes()
+    for episode in episodes:
+        targets = episode.columns["action"]
+        episode.columns["observation.state"] = targets[np.maximum(np.arange(len(targets)) - 4, 0)]
+    lagging = name_columns(make_dataset(episodes), ARM_NAMES)
+    assert "--data.tracking-lag 4." in make_loader(lagging, **SPEEDS).warnings[0]
+    assert not make_loader(lagging, tracking_lag=4, **SPEEDS).warnings and not make_loader(lagging).warnings
+
+
 def test_a_rotation_that_flips_its_sign_stays_near_half_a_turn(make_dataset):
     episodes, half_turn = libero_episodes(count=2), np.array([2.22, 2.22, 0])
     for episode in episodes:

@@ -129,6 +129,23 @@ def test_absolute_targets_are_interpolated(speed, scheme):
     np.testing.assert_allclose(retimed.actions[-1], targets[-1])
 
 
+@pytest.mark.parametrize("speed", [0.5, 0.8, 1.5, 2])
+@pytest.mark.parametrize("lag", [2, 3])
+def test_a_robot_that_lags_its_targets_is_where_the_speed_should_have_it(speed, lag):
+    targets = np.cumsum(demonstration(90, dtype=float)[:, :3], axis=0)
+    settings = RetimeSettings(action_space="absolute", gripper_columns=(2,), tracking_lag=lag)
+    chunk = Retimer(targets, settings).chunk(30, speed, 10)
+    # Such a robot is at target i at time i + lag, in the demonstration and in the chunk alike.
+    expected = np.interp(30 + speed * (np.arange(10) + lag), np.arange(90) + lag, targets[:, 0])
+    np.testing.assert_allclose(chunk.actions[:, 0], expected)
+    plain = Retimer(targets, settings.updated({"tracking_lag": 1})).chunk(30, speed, 10)
+    np.testing.assert_array_equal(chunk.actions[:, 2], plain.actions[:, 2])
+    np.testing.assert_allclose(retime_episode(targets, speed, settings)[-1], targets[-1])
+    assert np.array_equal(retime_episode(targets, 1, settings), targets)
+    with pytest.raises(SettingsError, match="action limit"):
+        settings.updated({"action_limit": 1})
+
+
 def test_absolute_padding_holds_the_last_target_and_the_limit_bounds_its_change():
     targets = np.arange(0, 40, 4)[:, None]
     chunk, valid = retime_chunk(targets, 6, 2, 4, action_space="absolute", gripper_columns=())

@@ -251,11 +251,13 @@ _TINY_PUSHT = replace(
         time_alpha=2.0,
     ),
     # The rest of Push-T's state is the block's pose, which the policy has to see for itself.
-    data=DataConfig(state_dims=("0-1",), online_sliding_speeds=(0.5, 1, 1.5), relative_actions=True, augment=False),
+    data=DataConfig(
+        state_dims=("0-1",), online_sliding_speeds=(0.5, 1, 1.5), relative_actions=True, augment=False, tracking_lag=2.3
+    ),
     lr_schedule=LearningRate(peak_lr=2e-3, warmup_steps=200, decay_lr=5e-5),
     optimizer=AdamW(b2=0.99, weight_decay=0.05),
     batch_size=64,
-    num_train_steps=15_000,
+    num_train_steps=10_000,
     log_interval=250,
     save_interval=1000,
     eval_interval=1000,

@@ -23,7 +23,9 @@ def cap_settings(data: DataConfig, max_step: Any) -> RetimeSettings:
             "This checkpoint does not record what its actions mean, so its chunks cannot be slowed down.",
             "Leave max_step out, or train with --data.action-space and --data.gripper-columns.",
         )
-    return dataclasses.replace(data.retime_settings(), scheme="anchored", action_limit=cap.item(), gripper_dwell=0)
+    return dataclasses.replace(
+        data.retime_settings(), scheme="anchored", action_limit=cap.item(), gripper_dwell=0, tracking_lag=1
+    )
 
 
 def standing_action(data: DataConfig, first: np.ndarray, state: np.ndarray | None) -> np.ndarray:

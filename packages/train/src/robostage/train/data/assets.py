@@ -154,7 +154,8 @@ def _retiming(config: DataConfig) -> dict[str, Any]:
     is_plain = config.robot is not None and all(p.kind in ("delta", "binary_gripper") for p in config.robot.parts)
     settings = dataclasses.asdict((dataclasses.replace(config, version=1) if is_plain else config).retime_settings())
     del settings["raw_switches"]  # which is set exactly when there are no parts
-    return settings if settings["parts"] else {name: value for name, value in settings.items() if name != "parts"}
+    as_released = {"parts": None, "tracking_lag": 1}
+    return {name: value for name, value in settings.items() if (name, value) not in as_released.items()}
 
 
 def _sparse_columns(demos: Demonstrations) -> list[int]:

@@ -11,6 +11,7 @@ from robostage.core.settings import Settings, setting
 from robostage.train.data.robot import Robot
 from robostage.train.retime.settings import (
     FASTEST,
+    LONGEST_LAG,
     RECOMMENDED_CATCH_UP,
     RECOMMENDED_DWELL,
     SLOWEST,
@@ -117,6 +118,9 @@ class DataConfig(Settings):
         (), "Each dataset's share of the samples, such as 2 1.", above=0, shown_default="by their frames"
     )
     split_seed: int | None = setting(None, "Decides the held-out episodes.", at_least=0, shown_default=str(_SPLIT_SEED))
+    tracking_lag: float = setting(
+        1.0, "Steps that the robot takes to reach a target.", at_least=1, at_most=LONGEST_LAG, shown_default="1"
+    )
     robot: Robot | None = None
     """What `Demonstrations.open` concluded."""
     chunk_steps: int | None = setting(None, at_least=1)
@@ -208,7 +212,7 @@ class DataConfig(Settings):
             meaning = replace(meaning, parts=self.robot.parts)
         if not (self.retimes or self.statistics_speeds):
             return meaning
-        limits = {name: getattr(self, name) for name in ("action_limit", "gripper_dwell", "catch_up")}
+        limits = {name: getattr(self, name) for name in ("action_limit", "gripper_dwell", "catch_up", "tracking_lag")}
         return replace(meaning, scheme=self.retime_scheme, **limits)
 
     def resuming(self, recorded: "DataConfig") -> Self:

@@ -1,5 +1,6 @@
 """Resamples an episode's actions at the source times that a scheme (`anchored` or `blocks`) chooses."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,7 @@ class Retimer:
         for part in self._rotations:
             motion[:, part.columns] = _turns(part, earlier[:, part.columns], values[:, part.columns])
         moves = ~(self._is_copied | _mask(parts, width, "gripper"))
+        self._is_lagging = moves & ~self._is_delta & (settings.tracking_lag > 1)
         if settings.scheme == "blocks":
             motion[:, moves] = zero_still_motion(motion[:, moves])
             self._cuts = find_cuts(motion[:, moves], self._switches)
@@ -105,7 +107,23 @@ class Retimer:
         actions = self._actions_between(times)
         if unchanged:
             actions[:steps] = self._source[start : start + steps]  # differences of a running sum would be rounded
+        elif self._is_lagging.any():
+            np.copyto(
+                actions, self._actions_between(self._lead_times(start, speed, len(actions))), where=self._is_lagging
+            )
         return Retimed(actions, times[:-1] < self.length, times)
+
+    def _lead_times(self, start: int, speed: float, steps: int) -> np.ndarray:
+        """The source times of the targets that put a lagging robot where the retimed steps should have it.
+
+        A target leads the robot by the lag, in steps, at any speed. So at half speed it must lead by half the distance.
+        """
+        schedule, extra = self._schedule(float(speed)), self.settings.tracking_lag - 1
+        assert isinstance(schedule, AnchoredSchedule)
+        wanted = steps + math.ceil(extra)
+        times = schedule.times(start, wanted)
+        times = np.concatenate([times, times[-1] + np.arange(1, wanted + 2 - len(times))])  # it settles at 1x
+        return (np.interp(np.arange(steps + 1) + extra, np.arange(len(times)), times) - extra).clip(0, self.length)
 
     def _schedule(self, speed: float) -> AnchoredSchedule | BlocksSchedule:
         schedule = self._schedules.get(speed)

@@ -20,6 +20,7 @@ SLOWEST, FASTEST = 0.05, 20.0
 STOCK_ACTION_LIMIT = 1.0
 RECOMMENDED_DWELL = 8  # steps for the Panda's fingers to close fully, as they must on a thin object
 RECOMMENDED_CATCH_UP = 0.15  # makes up the dwell's lost time at 2x; in replay, more only added failures
+LONGEST_LAG = 20
 _USUAL_THRESHOLD = 0.5
 
 
@@ -81,9 +82,12 @@ class RetimeSettings(Settings):
     switch_threshold: float = setting(_USUAL_THRESHOLD, at_least=0)  # see `raw_threshold`
     parts: tuple[ActionPart, ...] | None = None  # every column's meaning, in place of the space and the grippers
     raw_switches: bool = False  # retime as release 0.1 did, whatever the threshold
+    tracking_lag: float = setting(1.0, at_least=1, at_most=LONGEST_LAG)  # steps until the robot is at a target
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        allows_lag = self.scheme == "anchored" and self.action_limit is None
+        self.require("tracking_lag", allows_lag or self.tracking_lag == 1, "1 with an action limit or with blocks")
         if self.parts is not None:
             object.__setattr__(self, "parts", as_parts(self.parts))
 
@@ -112,4 +116,5 @@ class RetimeSettings(Settings):
         limit = "no limit" if self.action_limit is None else f"limit {self.action_limit:g}"
         dwell = f"dwell {self.gripper_dwell}" if self.gripper_dwell else "no dwell"
         catch_up = f", catch-up {self.catch_up:g}" if self.gripper_dwell and self.catch_up else ""
-        return f"anchored ({limit}, {dwell}{catch_up})"
+        lag = f", tracking lag {self.tracking_lag:g}" if self.tracking_lag != 1 else ""
+        return f"anchored ({limit}, {dwell}{catch_up}{lag})"
