@@ -17,13 +17,14 @@ from robostage.core.errors import SettingsError
 from robostage.core.progress import say
 from robostage.core.settings import declared_settings
 from robostage.train.ablation.settings import AblationSettings
-from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
+from robostage.train.checkpoint import run_folder, saved_steps
 from robostage.train.config_files import ConfigFile, is_config_file
 from robostage.train.configs import TrainConfig, extended_preset, get_config
 from robostage.train.experiments import Experiment, seeded_name, select_experiments, split_seed
 from robostage.train.flags import changes_from, merged, parse_run_flags, resolve_run
 from robostage.train.toml_files import blaming
 from robostage.train.training.options import RunOptions
+from robostage.train.training.recorded import checkpoint_to_resume
 
 _WANDB_KEYS = ("WANDB_API_KEY", "WANDB_API_KEY_FILE")
 _WANDB_SERVICE_WAIT = "300"
@@ -138,9 +139,8 @@ def _apart_from_other_seeds(job: Job) -> Job:
         return job
     if saved_steps(apart.run_dir):
         return apart
-    if job.options.overwrite or not saved_steps(job.run_dir):
-        return job
-    if (first := Checkpoint.open(job.run_dir).config.seed) == job.config.seed:
+    saved = checkpoint_to_resume(job.run_dir, job.options.overwrite)
+    if saved is None or (first := saved.config.seed) == job.config.seed:
         return job
     say(f"{job.run_dir} has the seed {first}, so the seed {job.config.seed} trains in {apart.run_dir.name}.")
     return apart
@@ -152,9 +152,9 @@ def _conditioning(
     """The preset's own way of telling the model the speed, or text if it has none."""
     integration = preset.model.speed_integration
     run_dir = run_folder(options["project_root"], preset.name, options["exp_name"])
-    if integration == "soft_prompt" and saved_steps(run_dir) and not options["overwrite"]:
+    if integration == "soft_prompt" and (saved := checkpoint_to_resume(run_dir, options["overwrite"])):
         # Sweeps of the first release used text under every preset, and their runs resume as they began.
-        integration = Checkpoint.open(run_dir).config.model.speed_integration
+        integration = saved.config.model.speed_integration
     integration = changes.get("model", {}).get("speed_integration", "text" if integration == "none" else integration)
     own_speeds = integration == "soft_prompt" and "speed_integration" not in changes.get("model", {})
     return {"speed_integration": integration} | ({"soft_prompt_speeds": speeds} if own_speeds else {})

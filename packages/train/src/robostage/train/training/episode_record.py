@@ -6,6 +6,7 @@ record, the run checks that the other episodes are the same, and keeps the stati
 
 import zlib
 from pathlib import Path
+from typing import Any
 
 from robostage.core.errors import SettingsError, abridge, name_episodes
 from robostage.core.files import read_json, write_json
@@ -24,8 +25,12 @@ def _checksums(demos: Demonstrations) -> dict[str, int]:
     }
 
 
-def write_episode_record(folder: Path, loader: Loader) -> None:
-    write_json(folder / _FILE, {"held_out": loader.split.held_out, "checksums": _checksums(loader.demos)}, indent=None)
+def episode_record(loader: Loader) -> dict[str, Any]:
+    return {"held_out": loader.split.held_out, "checksums": _checksums(loader.demos)}
+
+
+def write_episode_record(folder: Path, record: dict[str, Any]) -> None:
+    write_json(folder / _FILE, record, indent=None)
 
 
 def require_same_videos(checkpoint: Checkpoint, demos: Demonstrations) -> None:

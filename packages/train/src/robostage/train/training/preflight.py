@@ -20,6 +20,7 @@ from robostage.train.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
 from robostage.train.tracks import CalibrationSet, read_calibrations
 from robostage.train.training.episode_record import recorded_held_out, require_same_videos
 from robostage.train.training.options import RunOptions
+from robostage.train.training.recorded import checkpoint_to_resume
 
 _SAMPLED_PLACES, _SAMPLED_BYTES = 64, 4096
 _WARMUP_PARTS = 3  # the LIBERO presets warm up for a third of their own length, the most of any
@@ -135,7 +136,7 @@ def check_batch(config: TrainConfig, processes: int) -> None:
 
 def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations, statistics: Statistics) -> Inputs:
     run_dir = run_folder(options.project_root, config.name, options.exp_name)
-    saved = Checkpoint.open(run_dir) if not options.overwrite and saved_steps(run_dir) else None
+    saved = checkpoint_to_resume(run_dir, options.overwrite)
     recorded_dataset = saved.identity["dataset"] if saved else None
     if saved is not None:
         demos = demos.with_recorded_prompts(saved.identity["dataset"])

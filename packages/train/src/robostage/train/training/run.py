@@ -20,7 +20,7 @@ from robostage.train.fast_paths import no_recompiling
 from robostage.train.model import BaseWeights, Pi05
 from robostage.train.model.config import FROZEN_FILE
 from robostage.train.model.weights import fill_weights
-from robostage.train.training.episode_record import write_episode_record
+from robostage.train.training.episode_record import episode_record, write_episode_record
 from robostage.train.training.learner import Learner
 from robostage.train.training.loop import Loop
 from robostage.train.training.memory import Footprint, explained_out_of_memory
@@ -120,12 +120,12 @@ def _resumed_weights(checkpoint: Checkpoint) -> BaseWeights:
 
 
 def _saver(claim: Claim, inputs: Inputs, options: RunOptions, resumed: BaseWeights | None) -> Saver:
-    identity = inputs.identity()
+    identity, episodes = inputs.identity(), episode_record(inputs.loader)
     if claim.resumed:
         identity["base_weights"] = claim.resumed.identity["base_weights"]  # a resumed launch need not name them
 
     def describe(folder: Path, step: int) -> None:
-        write_episode_record(folder, inputs.loader)
+        write_episode_record(folder, episodes)
         write_description(
             folder,
             step,
