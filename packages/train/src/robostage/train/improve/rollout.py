@@ -21,6 +21,9 @@ CAMERA_COLUMNS = {"agent": "observation.images.image", "wrist": "observation.ima
 # time, and only a push that lasts for the whole approach moves the hand so far.
 _NOISE_MEMORY = 0.99
 _TRANSLATION = slice(0, 3)
+# A policy misjudges where things lie on the table more than how high the table is. A full push in height spoils most
+# grasps, by closing the hand above the object or pressing it on the table, and teaches little.
+_PUSH_BY_AXIS = np.array([1, 1, 0.25])
 _ATTEMPTS = 3
 
 
@@ -65,7 +68,7 @@ class RecordedRollout:
             for camera, column in CAMERA_COLUMNS.items():
                 row[column] = views[camera] if camera in views else env.render(camera, self.image_size)
             action = chunk[step % self.replan_steps].astype(np.float32)
-            action[_TRANSLATION] += self.noise * push
+            action[_TRANSLATION] += self.noise * _PUSH_BY_AXIS * push
             action[:-1] = action[:-1].clip(-env.action_limit, env.action_limit)  # what the arm really does
             action[-1] = np.sign(action[-1])  # all that the gripper reads
             push = _NOISE_MEMORY * push + math.sqrt(1 - _NOISE_MEMORY**2) * shakes.standard_normal(3)
