@@ -42,11 +42,12 @@ _LOOP = {
 
 @dataclass(frozen=True)
 class _Start:
-    """Flags for recording the demonstrations, and for training on them."""
+    """Flags for recording the demonstrations, for training on them, and for labelling against them."""
 
     recording: tuple[str, ...]
     training: tuple[str, ...]
     steps: int
+    labelling: str = ""
 
 
 # Each was chosen to succeed about half the time, on other starts than the reported ones.
@@ -57,6 +58,8 @@ _STARTS = {
         ("--episodes=400", "--noise=0.15", "--twist=25", "--off-centre=10", "--failure-rate=0.6"),
         ("--data.action-column=intended_action",),
         2500,
+        # Most of these fail, so the first ten without a mistake are named as the references, as a user would have to.
+        "--expert-episodes 0 2 5 7 10 12 15 17 20 22",
     ),
 }
 
@@ -127,7 +130,7 @@ def _print_summary(out: Path, found: dict[int, Results]) -> None:
 def command(out: Path, seeds: Sequence[int], jobs: int | None, demonstrations: str, given: dict[str, Any]) -> None:
     """Measure whether the tiny policy improves from its own rollouts. Other flags are `robostage train improve`'s."""
     out, jobs = out.expanduser().absolute(), jobs or usable_cores()
-    settings = ImproveSettings.from_dict(_LOOP | given)
+    settings = ImproveSettings.from_dict(_LOOP | {"label_args": _STARTS[demonstrations].labelling} | given)
     with exclusive(out / ".lock", f"the study in {out}"):
         starts = _starting_policies(out, seeds, _STARTS[demonstrations], jobs)
         loops = {seed: settings.updated({"policy": run, "seed": seed}) for seed, run in starts.items()}

@@ -36,6 +36,14 @@ def test_the_shortest_demonstrations_are_passed_over_when_they_are_aborted(pools
     assert "so are not references: [0, 9]" in build_on(demos, pools, "--n-demos-for-preference", 2)
     references = manifest(pools.out)["references"]
     assert (references["episodes"], references["passed_over"]) == ({"": [1, 2]}, {"": [0, 9]})
+    assert not manifest(pools.out)["warnings"]
+
+
+def test_many_aborted_demonstrations_put_the_remaining_references_in_doubt(pools, tmp_path):
+    ways = [np.linspace(0, 1, 20 + number) for number in range(11)]
+    demos = write_rollouts(tmp_path / "mixed", [*ways, *(way[:9] for way in ways[:5])])
+    assert "may be too: [0, 1]. Watch them" in build_on(demos, pools, "--n-demos-for-preference", 2)
+    assert "--expert-episodes" in manifest(pools.out)["warnings"][0]
 
 
 def test_folders_of_videos_of_any_size_are_labelled_and_their_accuracy_is_estimated(pools, tmp_path):

@@ -19,6 +19,8 @@ from robostage.pbrl.scorers import SCORERS, Features, Scorer, curves_on_threads,
 from robostage.pbrl.settings import PairSettings, VideoSettings
 from robostage.pbrl.videos import Video
 
+# Screening trusts the majority. Where it rejects this many, most may be failures, and some then pass.
+_MANY_PASSED_OVER = 5
 _FEWEST_FRAMES = 2
 _COMPARED_EPISODES = 12  # of a pool, with the references
 _HALFWAY = 0.5
@@ -215,6 +217,12 @@ class VideoLabeller:
         found = TaskReferences(*self._candidates[task].choose(load))
         if numbers := sorted(map(self.expert.buffer.number, found.passed_over)):
             say(f"These episodes of {self.expert.name} do not end as the others do, so are not references: {numbers}.")
+        if len(numbers) >= _MANY_PASSED_OVER:
+            self._warn(
+                f"Many of the shortest episodes of {self.expert.name}{self._of(task)} look unfinished, so those that "
+                f"became references may be too: {sorted(map(self.expert.buffer.number, found.places))}. Watch them, "
+                "or name good ones with --expert-episodes."
+            )
         return found
 
     def _task(self, pool: Pool, place: int) -> str:
