@@ -172,8 +172,9 @@ def write_video(
         atomic_file(path) as partial,
         av.open(str(partial.absolute()), "w", format="mp4", options={"movflags": "+faststart"}) as container,
     ):
-        # One thread, since the encoder's output otherwise depends on how many cores it finds.
-        options = {"crf": str(crf), "g": str(keyframe_interval), "threads": "1"}
+        # The encoder's output otherwise depends on how many cores it finds and, with AVX-512, differs from run to run.
+        repeatable = {"threads": "1", "x264-params": "cpu-independent=1"}
+        options = {"crf": str(crf), "g": str(keyframe_interval), **repeatable}
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)
         stream.height, stream.width = height, width
         stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"  # 4:2:0 needs even sides
