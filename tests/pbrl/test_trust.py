@@ -98,10 +98,16 @@ def two_cameras(tmp_path):
         noise = scene(np.random.default_rng(number).random(len(way)), seed=number)
         columns = {"observation.state": way[:, None], "action": way[:, None], "next.reward": way}
         cameras = {"observation.images.image": scene(way, seed=number), "observation.images.noise": noise}
+        cameras["observation.images.wrist_image"] = cameras["observation.images.image"]
         return EpisodeData("push", columns, cameras)
 
     write_dataset(tmp_path / "two", map(episode, range(6)))
     return tmp_path / "two"
+
+
+def test_a_wrist_camera_counts_for_less_than_a_fixed_one_that_shows_as_much(pools, two_cameras):
+    build_on(two_cameras, pools, "--camera", "observation.images.image,observation.images.wrist_image")
+    assert manifest(pools.out)["references"]["camera_weights"][""] == pytest.approx([10 / 11, 1 / 11])
 
 
 def test_of_several_cameras_the_one_that_shows_progress_decides(pools, two_cameras):

@@ -158,7 +158,8 @@ class VideoLabeller:
                 segment = math.ceil(self._settings.sequence_length / self._video.frame_stride)
                 clips = self_check.cut_clips(list(map(len, by_camera[0])), segment)
                 curves = [self_check.clip_curves(*camera, clips) for camera in zip(scorers, by_camera, strict=True)]
-                found.camera_weights = self_check.camera_weights(clips, curves).tolist()
+                cameras = self._video.cameras or ("",)  # the default one goes unnamed
+                found.camera_weights = self_check.camera_weights(cameras, clips, curves).tolist()
                 joined = [np.tensordot(found.camera_weights, each, 1) for each in zip(*curves, strict=True)]
                 found.self_check = self_check.judged_pairs(clips, joined, self._video.target, segment)
         return found.camera_weights

@@ -8,11 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from robostage.core.roles import is_wrist_camera
 from robostage.pbrl import sampling, selection
 from robostage.pbrl.scorers import Features, Scorer, curves_on_threads, segment_scores
 
 _PAIRS, _LONGEST_CLIP = 2000, 500
 _ERROR_FLOOR = 0.02  # so that a camera that is never wrong here does not silence the others
+# A wrist camera orders the references well, but it moves with the hand, and so misjudges an episode that goes astray.
+# The references hold no such episode to show that.
+_WRIST_TRUST = 0.1
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,14 @@ def judged_pairs(
     return of_pairs(scores), of_pairs(truths)
 
 
-def camera_weights(clips: Sequence[Clip], curves_by_camera: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+def camera_weights(
+    cameras: Sequence[str], clips: Sequence[Clip], curves_by_camera: Sequence[Sequence[np.ndarray]]
+) -> np.ndarray:
     """Each camera's share of the progress: the less often it misorders two single frames, the more."""
     errors = []
     for curves in curves_by_camera:
         found = selection.agreement(*judged_pairs(clips, curves, "level", 1))
         errors.append(found.wrong / max(found.right + found.wrong, 1))
-    weights = 1 / (np.array(errors) + _ERROR_FLOOR) ** 2
+    trust = np.array([_WRIST_TRUST if is_wrist_camera(name) else 1 for name in cameras])
+    weights = trust / (np.array(errors) + _ERROR_FLOOR) ** 2
     return weights / weights.sum()
