@@ -2,7 +2,7 @@
 
 For each training seed it trains a weak starting policy on `lift`, from demonstrations that are too few or of mixed
 quality. It then runs the loop with both methods and every control.
-Expect two to three core-hours a seed. The same command continues after a stop.
+Expect three to four core-hours a seed, most of it for the controls. The same command continues after a stop.
 """
 
 import contextlib
@@ -50,7 +50,7 @@ class _Start:
     labelling: str = ""
 
 
-# Each was chosen to succeed about half the time, on other starts than the reported ones.
+# Each gives a policy that succeeds about half the time.
 _STARTS = {
     "few": _Start(("--episodes=30",), (), 1500),
     # The speed study's clumsy demonstrator, who now also misses, stalls or drops the cube.

@@ -11,7 +11,7 @@ type Method = Literal["clone_winners", "preference"]
 type Control = Literal["demonstrations", "rewards", "successes", "clone_winners", "preference"]
 
 SPEED_COLUMN = "speed"
-_NOISE_HELP = "A slowly changing push on the hand: its standard deviation, in the units of an action."
+_NOISE_HELP = "A slowly changing push on the hand, mostly sideways: its standard deviation, in the units of an action."
 
 
 @dataclass(frozen=True)
