@@ -266,7 +266,9 @@ def test_robosuites_loop_is_recorded_apart_and_compared_with_openpi(checkpoint, 
     assert "batch of 2 " in result.output and "pi05_libero has a batch of 256" in result.output, result.output
     [folder] = tmp_path.glob("evaluations/*/*/2-widened-robosuite")
     assert Evaluation.open(folder).protocol["loop"] == "robosuite" and len(policy.requests) == 1
-    assert "robosuite loop" in read_project(tmp_path, ReportSettings()).notes[-1]
+    assert "run is stepped by the robosuite loop" in read_project(tmp_path, ReportSettings()).notes[-1]
+    shutil.copytree(next(up for up in checkpoint.parents if up.name == "checkpoints"), tmp_path / "checkpoints")
+    assert "run has a batch of 2 and" in read_project(tmp_path, ReportSettings()).notes[-1]
     assert "Only LIBERO's tasks" in run(*flags, "--tasks", "lift").output
 
 

@@ -24,9 +24,10 @@ def suite_of(task: str) -> str:
     return suite if colon else OWN_SUITE
 
 
-def comparison_note(batch_size: int, loop: str) -> str:
+def comparison_note(batch_size: int | None, loop: str) -> str:
+    batch = "" if batch_size is None else f"has a batch of {batch_size} and "
     return (
-        f"To compare LIBERO scores: this run has a batch of {batch_size} and is stepped by the {loop} loop. "
+        f"To compare LIBERO scores: this run {batch}is stepped by the {loop} loop. "
         f"openpi's pi05_libero has a batch of {_OPENPI_BATCH_SIZE}, and is scored in robosuite's (--loop robosuite)."
     )
 

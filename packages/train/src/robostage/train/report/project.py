@@ -142,6 +142,7 @@ def _caveats(evaluation: Evaluation, checkpoint: Checkpoint | None) -> list[str]
         )
     if checkpoint is not None and checkpoint.step > evaluation.step:
         caveats.append(f"this is step {evaluation.step}, and the run has reached step {checkpoint.step}.")
-    if checkpoint is not None and not evaluation.stand_in and set(evaluation.suites) - {OWN_SUITE}:
-        caveats.append(comparison_note(checkpoint.config.batch_size, evaluation.protocol.get("loop", "fast")))
+    if not evaluation.stand_in and set(evaluation.suites) - {OWN_SUITE}:
+        batch_size = checkpoint.config.batch_size if checkpoint else None
+        caveats.append(comparison_note(batch_size, evaluation.protocol.get("loop", "fast")))
     return caveats
