@@ -33,21 +33,21 @@ _RECORDING = ("--tasks=lift", "--controller=widened", "--image-size=64", "--no-v
 _DATA = ("--data.online-sliding-speeds=0.75,1,1.5", "--data.no-augment", "--data.held-out-share=0")
 _TRAINING = ("--device=cpu", "--num-workers=0", "--no-wandb-enabled", "--log-interval=100", "--save-interval=500")
 _LOOP = {
-    "controls": ("demonstrations", "preference", "rewards", "successes"),
+    "controls": ("demonstrations", "best_demonstrations", "preference", "rewards", "successes"),
     "rollout_steps": 120,  # a demonstration succeeds after about 80
     "speed_starts": 50,
-    "train_args": "--num-workers=0",
 }
 
 
 @dataclass(frozen=True)
 class _Start:
-    """Flags for recording the demonstrations, for training on them, and for labelling against them."""
+    """Flags for recording the demonstrations, for training on them, and for labelling and training in the loop."""
 
     recording: tuple[str, ...]
     training: tuple[str, ...]
     steps: int
     labelling: str = ""
+    fine_tuning: str = ""
 
 
 # Each gives a policy that succeeds about half the time.
@@ -60,6 +60,7 @@ _STARTS = {
         2500,
         # Most of these fail, so the first ten without a mistake are named as the references, as a user would have to.
         "--expert-episodes 0 2 5 7 10 12 15 17 20 22",
+        "--pairs.demonstration-share=0",  # so that a demonstration is cloned only if it wins a pair
     ),
 }
 
@@ -130,9 +131,11 @@ def _print_summary(out: Path, found: dict[int, Results]) -> None:
 def command(out: Path, seeds: Sequence[int], jobs: int | None, demonstrations: str, given: dict[str, Any]) -> None:
     """Measure whether the tiny policy improves from its own rollouts. Other flags are `robostage train improve`'s."""
     out, jobs = out.expanduser().absolute(), jobs or usable_cores()
-    settings = ImproveSettings.from_dict(_LOOP | {"label_args": _STARTS[demonstrations].labelling} | given)
+    start = _STARTS[demonstrations]
+    arguments = {"label_args": start.labelling, "train_args": f"--num-workers=0 {start.fine_tuning}"}
+    settings = ImproveSettings.from_dict(_LOOP | arguments | given)
     with exclusive(out / ".lock", f"the study in {out}"):
-        starts = _starting_policies(out, seeds, _STARTS[demonstrations], jobs)
+        starts = _starting_policies(out, seeds, start, jobs)
         loops = {seed: settings.updated({"policy": run, "seed": seed}) for seed, run in starts.items()}
         found = _loops(out, loops, jobs)
         with contextlib.redirect_stdout(io.StringIO()) as summary:

@@ -83,13 +83,14 @@ def test_preprocess_takes_failed_rollouts_as_they_are(rollouts, tmp_path):
     assert len(list(tmp_path.glob("annotation/*/*.json"))) == 4
 
 
-def test_rounds_run_from_recording_to_the_report_and_none_runs_twice(checkpoint, tmp_path):
+def test_rounds_run_from_recording_to_the_report_and_none_runs_twice(checkpoint, rollouts, tmp_path):
     save_file(timm.create_model("test_resnet").state_dict(), weights := tmp_path / "encoder.safetensors")
     root = tmp_path / "a loop, quoted"
     settings = ImproveSettings(
         policy=checkpoint,
+        data_root=rollouts,  # as demonstrations, since the policy has only one and pairs need several
         rounds=1,
-        controls=("demonstrations", "rewards"),
+        controls=("demonstrations", "best_demonstrations", "rewards"),
         encoder="timm:test_resnet",
         label_args=shlex.join([f"--encoder-weights={weights}", f"--cache-dir={tmp_path / 'cache'}", "--scorer=dtw"]),
         record_starts=1,
@@ -116,24 +117,29 @@ def test_rounds_run_from_recording_to_the_report_and_none_runs_twice(checkpoint,
 
     ran, results = finish(settings)
     assert [name for name in ran if not name.startswith("eval")] == [
-        *("record-start", "label-start-video", "train-clone_winners-1", "train-demonstrations-1"),
-        *("label-start-rewards", "train-rewards-1"),
+        *("record-start", "label-start-video", "label-start-video-demonstrations", "train-clone_winners-1"),
+        "train-demonstrations-1",
+        *("label-start-video-only-demonstrations", "train-best_demonstrations-1"),
+        *("label-start-rewards", "label-start-rewards-demonstrations", "train-rewards-1"),
     ]
     assert results.verdict[0].startswith("No round helped") and results.policy == str(checkpoint)
     page = (root / "report.html").read_text()
     assert page.count("<video") == 2 and "No round helped" in page and "tiny stand-in" in page
-    assert json.loads((root / "summary.json").read_text())["arms"][0]["rounds"][1]["label_accuracy"] is not None
+    first_rounds = [arm["rounds"][1] for arm in json.loads((root / "summary.json").read_text())["arms"]]
+    assert first_rounds[0]["label_accuracy"] is not None
+    assert [one["rollouts"] for one in first_rounds] == [2, None, None, 2]
     assert {one.metadata["start_number"] for one in open_dataset(root / "rollouts/start")} == {2}
 
     ran, _ = finish(settings.updated({"rounds": 2, "controls": ()}))
     assert ran == [
         "record-clone_winners-1",
         "label-clone_winners-1-video",
+        "label-clone_winners-1-video-demonstrations",
         "train-clone_winners-2",
         "eval-clone_winners-2",
     ]
     second = Checkpoint.open(root / "checkpoints/pi05_tiny/clone_winners-2")
-    assert len(second.config.pairs.folders) == 2
+    assert len(second.config.pairs.folders) == 4
     assert second.norm_stats_path.read_bytes() == (checkpoint / "norm_stats.json").read_bytes()
     with pytest.raises(SettingsError, match="noise: was"):
         advance(root, settings.updated({"noise": 1}))

@@ -60,6 +60,16 @@ def test_the_interval_of_a_difference_holds_the_truth_95_times_in_100():
     assert 0.92 <= held / 400 <= 0.98
 
 
+def test_demonstrations_are_paired_wherever_they_can_be_voted_on(paired, tmp_path):
+    layout = Layout(tmp_path, ImproveSettings(policy=tmp_path, data_root=paired.demos))
+    rollouts = layout.rollouts("clone_winners", 1)
+    for arm in ("clone_winners", "preference", "rewards"):
+        assert list(layout.pairs(arm, 1).values()) == [(rollouts,), (paired.demos, rollouts)]
+    assert list(layout.pairs("successes", 1).values()) == [(rollouts,)]  # these have rewards, and no success flags
+    assert list(layout.pairs("best_demonstrations", 1).values()) == [(paired.demos,)]
+    assert not layout.pairs("demonstrations", 1)
+
+
 def test_a_real_robots_rollouts_enter_where_recorded_ones_do(paired, lora_start, tmp_path):
     settings = ImproveSettings(policy=lora_start, rollouts=(paired.rollouts,), method="preference", train_steps=2)
     settings = settings.updated({"segment_steps": 10, "pairs": 20})

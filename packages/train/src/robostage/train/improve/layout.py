@@ -2,15 +2,18 @@
 
 improve.json                     the settings, which a rerun must keep
 rollouts/<policy>/               a policy is `start` or `<arm>-<round>`, and an arm is the method or a control
-pairs/<policy>-<votes>/
+pairs/<policy>-<votes>[-<who meets whom>]/
 checkpoints/<config>/<policy>/
 evaluations/
 report.html, summary.json
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from robostage.core import open_dataset
+from robostage.core.roles import find_column
 from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
 from robostage.train.evaluation.results import EVALUATIONS_FOLDER, SUMMARY_FILE, Evaluation
 from robostage.train.improve.settings import ImproveSettings
@@ -18,6 +21,8 @@ from robostage.train.improve.settings import ImproveSettings
 START = "start"
 SAMPLE_CONFIG = "pi05_tiny"
 SPEEDS_TAG = ".speeds"
+SUCCESS_COLUMN = "next.success"
+ARMS_WITHOUT_ROLLOUTS = ("demonstrations", "best_demonstrations")
 
 
 def policy_name(arm: str, round_number: int) -> str:
@@ -41,6 +46,10 @@ class Layout:
     def start(self) -> Path:
         return self.settings.policy or run_folder(self.root, SAMPLE_CONFIG, START)
 
+    @cached_property
+    def demonstrations(self) -> Path:
+        return self.settings.data_root or Path(str(Checkpoint.open(self.start).config.data.repo_id))
+
     def run(self, policy: str) -> Path:
         return self.start if policy == START else run_folder(self.root, Checkpoint.open(self.start).config.name, policy)
 
@@ -52,14 +61,25 @@ class Layout:
         given = self.settings.rollouts
         return given[round_number - 1] if given else self.root / "rollouts" / policy_name(arm, round_number - 1)
 
-    def pairs(self, arm: str, round_number: int) -> dict[Path, bool]:
-        """A round's folders of pairs, and for each whether one side is the demonstrations and not the rollouts."""
-        if arm == "demonstrations":
-            return {}
+    def pairs(self, arm: str, round_number: int) -> dict[Path, tuple[Path, ...]]:
+        """A round's folders of pairs, each with the dataset that it pairs with itself, or the two that it pairs."""
         name = f"{policy_name(arm, round_number - 1)}-{self.votes(arm)}"
-        folders = {self.root / "pairs" / name: False}
-        # Pushing losers away with nothing better than rollouts to pull towards would only unlearn the task.
-        return folders | ({self.root / "pairs" / f"{name}-demonstrations": True} if self.prefers(arm) else {})
+        pairings: dict[str, tuple[Path, ...]] = {}
+        if arm == "best_demonstrations":
+            pairings[f"{name}-only-demonstrations"] = (self.demonstrations,)
+        elif arm != "demonstrations":
+            rollouts = self.rollouts(arm, round_number)
+            pairings[name] = (rollouts,)
+            # Rollouts hold little that the policy does not already do, so the good demonstrations must win pairs too.
+            if self.can_vote_on_demonstrations(arm):
+                pairings[f"{name}-demonstrations"] = (self.demonstrations, rollouts)
+        return {self.root / "pairs" / folder: datasets for folder, datasets in pairings.items()}
+
+    def can_vote_on_demonstrations(self, arm: str) -> bool:
+        if self.votes(arm) == "video":
+            return True
+        source = open_dataset(self.demonstrations)
+        return SUCCESS_COLUMN in source.columns if arm == "successes" else find_column(source, "reward") is not None
 
     def votes(self, arm: str) -> str:
         return arm if arm in ("rewards", "successes") else "video"

@@ -17,7 +17,15 @@ from robostage.core.pairs import MANIFEST
 from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint
 from robostage.train.configs import get_config
 from robostage.train.flags import changes_from, parse_run_flags
-from robostage.train.improve.layout import SAMPLE_CONFIG, SPEEDS_TAG, START, Layout, policy_name
+from robostage.train.improve.layout import (
+    ARMS_WITHOUT_ROLLOUTS,
+    SAMPLE_CONFIG,
+    SPEEDS_TAG,
+    START,
+    SUCCESS_COLUMN,
+    Layout,
+    policy_name,
+)
 from robostage.train.improve.results import chosen_round
 
 _SAMPLE_SPEEDS = "0.75,1,1.5"
@@ -67,7 +75,6 @@ class _Planner:
     def __init__(self, layout: Layout) -> None:
         self._layout, self._settings, self._start = layout, layout.settings, Checkpoint.open(layout.start)
         self._config = self._start.config
-        self._demonstrations = layout.settings.data_root or self._config.data.repo_id
         self._tasks = ",".join(layout.settings.tasks or ()) or None
         self._train_args = _split(layout.settings.train_args, "--train-args")
         self._label_args = _split(layout.settings.label_args, "--label-args")
@@ -116,7 +123,7 @@ class _Planner:
 
     def _record(self, arm: str, number: int) -> list[Step]:
         settings, folder = self._settings, self._layout.rollouts(arm, number)
-        if settings.rollouts or (folder / "meta/info.json").exists():
+        if settings.rollouts or arm in ARMS_WITHOUT_ROLLOUTS or (folder / "meta/info.json").exists():
             return []
         flags = {
             "checkpoint": self._layout.run(policy_name(arm, number - 1)),
@@ -133,13 +140,12 @@ class _Planner:
         return [_step(f"record-{folder.name}", "train record", flags, *["--no-video"] * self._start.stand_in)]
 
     def _label(self, arm: str, number: int) -> list[Step]:
-        settings, rollouts, steps = self._settings, self._layout.rollouts(arm, number), []
-        for folder, with_demonstrations in self._layout.pairs(arm, number).items():
+        settings, steps = self._settings, []
+        for folder, datasets in self._layout.pairs(arm, number).items():
             if (folder / MANIFEST).exists():
                 continue
             flags: dict[str, object] = {
-                "dataset-1": self._demonstrations if with_demonstrations else rollouts,
-                "dataset-2": rollouts if with_demonstrations else None,
+                **{f"dataset-{side}": dataset for side, dataset in enumerate(datasets, 1)},
                 "output-dir": folder,
                 "sequence-length": settings.segment_steps or _WHOLE_ROLLOUTS,
                 "num-queries": settings.pairs,
@@ -148,12 +154,12 @@ class _Planner:
             }
             more: list[str] = []
             if arm == "successes":
-                flags |= {"reward-key": "next.success", "sequence-length": _WHOLE_ROLLOUTS, "gamma": 1, "keep": 1}
+                flags |= {"reward-key": SUCCESS_COLUMN, "sequence-length": _WHOLE_ROLLOUTS, "gamma": 1, "keep": 1}
             elif arm == "rewards":
                 flags |= {"reward-target": "gain"}
             else:
                 encoding = {"feature-extractor": settings.encoder, "frame-stride": settings.frame_stride}
-                flags |= {"expert": self._demonstrations, **encoding}
+                flags |= {"expert": self._layout.demonstrations, **encoding}
                 more = self._label_args
             steps += [*self._record(arm, number), _step(f"label-{folder.name}", "pbrl build", flags, *more)]
         return steps
@@ -173,7 +179,7 @@ class _Planner:
             "exp-name": policy,
             "project-root": layout.root,
             "pytorch-weight-path": layout.run(policy_name(arm, number - 1)),
-            "data.repo-id": self._demonstrations,
+            "data.repo-id": layout.demonstrations,
             "data.assets.asset-id": START,
             "pairs.datasets": ",".join(map(str, settings.rollouts[:number])) or None,  # so that a container sees them
             "num-train-steps": settings.train_steps,

@@ -17,8 +17,9 @@ _DESCRIPTIONS = {
     "clone_winners": "Cloning the segments that video prefers",
     "preference": "The preference loss, on labels from video",
     "demonstrations": "As many steps on the demonstrations alone",
+    "best_demonstrations": "Cloning the demonstrations that video prefers, with no rollouts",
     "rewards": "The same method, on labels from true rewards",
-    "successes": "Cloning the rollouts that truly succeeded",
+    "successes": "Cloning the rollouts and demonstrations that truly succeeded",
 }
 _NUDGE = 0.04  # of a round, so that the arms' intervals do not hide each other
 

@@ -7,7 +7,7 @@ from typing import Any
 from robostage.core.files import read_json, read_json_lines
 from robostage.core.pairs import MANIFEST
 from robostage.train.evaluation.scores import Interval, Outcome, Score, score
-from robostage.train.improve.layout import SPEEDS_TAG, Layout, policy_name
+from robostage.train.improve.layout import ARMS_WITHOUT_ROLLOUTS, SPEEDS_TAG, Layout, policy_name
 
 _Z_95 = 1.96
 
@@ -101,7 +101,8 @@ def _score(found: list[Outcome]) -> Score | None:
 
 def _round(layout: Layout, arm: str, number: int) -> Round:
     reported, pairs = outcomes(layout, arm, number), layout.pairs(arm, number) if number else {}
-    listing = layout.rollouts(arm, number) / "meta/episodes.jsonl" if pairs else None
+    has_rollouts = number and arm not in ARMS_WITHOUT_ROLLOUTS
+    listing = layout.rollouts(arm, number) / "meta/episodes.jsonl" if has_rollouts else None
     flags = [line.get("success") for line in read_json_lines(listing)] if listing and listing.exists() else []
     agreements = [_agreement(read_json(folder / MANIFEST)) for folder in pairs if (folder / MANIFEST).exists()]
     right, wrong = (sum(found.get(name, 0) for found in agreements) for name in ("right", "wrong"))
@@ -137,4 +138,6 @@ def _verdict(layout: Layout, arms: list[Arm]) -> list[str]:
             low, high = lead.interval
             how = "better than" if low > 0 else "worse than" if high < 0 else "not shown to differ from"
             lines.append(f"It is {how} the control `{control.name}`: {lead}.")
+        if not layout.can_vote_on_demonstrations(control.name):
+            lines.append(f"The demonstrations have no {control.name}, so that control paired only rollouts.")
     return lines

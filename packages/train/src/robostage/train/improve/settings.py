@@ -8,7 +8,7 @@ from robostage.core.settings import Settings, setting
 from robostage.train.retime.settings import FASTEST, SLOWEST
 
 type Method = Literal["clone_winners", "preference"]
-type Control = Literal["demonstrations", "rewards", "successes", "clone_winners", "preference"]
+type Control = Literal["demonstrations", "best_demonstrations", "rewards", "successes", "clone_winners", "preference"]
 
 SPEED_COLUMN = "speed"
 _NOISE_HELP = "A slowly changing push on the hand, mostly sideways: its standard deviation, in the units of an action."
