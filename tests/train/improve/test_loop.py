@@ -15,6 +15,7 @@ from robostage.core.main import main
 from robostage.train import Checkpoint
 from robostage.train.evaluation.results import Evaluation
 from robostage.train.evaluation.scores import Outcome
+from robostage.train.flags import parse_run_flags
 from robostage.train.improve.layout import Layout
 from robostage.train.improve.loop import advance
 from robostage.train.improve.results import paired_difference, read_results
@@ -68,6 +69,23 @@ def test_demonstrations_are_paired_wherever_they_can_be_voted_on(paired, tmp_pat
     assert list(layout.pairs("successes", 1).values()) == [(rollouts,)]  # these have rewards, and no success flags
     assert list(layout.pairs("best_demonstrations", 1).values()) == [(paired.demos,)]
     assert not layout.pairs("demonstrations", 1)
+
+
+@pytest.mark.parametrize("flags", ["--pairs.demonstration-share=0 --seed 4", "--seed 4 --pairs.demonstration-share 0"])
+def test_flags_about_pairs_reach_only_the_arms_that_have_pairs(lora_start, tmp_path, flags):
+    steps = advance(tmp_path, ImproveSettings(policy=lora_start, rounds=1, train_args=flags))
+    method, control = (parse_run_flags(step.arguments[3:])["changes"] for step in steps if "run" in step.arguments)
+    assert method["pairs"] == {"demonstration_share": 0} and "pairs" not in control
+    assert method["seed"] == control["seed"] == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--pairs.beta=-1", "--pairs.beta"), ("--objective=preference", "--method"), ("--seeed=1", "--seeed")],
+)
+def test_a_mistake_in_the_trainers_flags_is_refused_before_anything_runs(lora_start, tmp_path, flags, message):
+    with pytest.raises(SettingsError, match=message):
+        advance(tmp_path, ImproveSettings(policy=lora_start, train_args=flags))
 
 
 def test_a_real_robots_rollouts_enter_where_recorded_ones_do(paired, lora_start, tmp_path):

@@ -16,7 +16,7 @@ from robostage.core.files import read_json, write_text
 from robostage.core.pairs import MANIFEST
 from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint
 from robostage.train.configs import get_config
-from robostage.train.flags import changes_from, parse_run_flags
+from robostage.train.flags import changes_from, parse_run_flags, resolve_run
 from robostage.train.improve.layout import (
     ARMS_WITHOUT_ROLLOUTS,
     SAMPLE_CONFIG,
@@ -69,6 +69,15 @@ def _split(text: str, flag: str) -> list[str]:
         raise SettingsError(f"{flag} cannot be split into words: {error}.", "Close its quotes.") from error
 
 
+def _without_pair_flags(words: list[str]) -> list[str]:
+    kept, flag = [], ""
+    for word in words:
+        flag = word if word.startswith("--") else flag
+        if not flag.startswith("--pairs."):
+            kept.append(word)
+    return kept
+
+
 class _Planner:
     """Each method gives the steps of its part that are not finished."""
 
@@ -78,12 +87,14 @@ class _Planner:
         self._tasks = ",".join(layout.settings.tasks or ()) or None
         self._train_args = _split(layout.settings.train_args, "--train-args")
         self._label_args = _split(layout.settings.label_args, "--label-args")
-        given = parse_run_flags(self._train_args)  # a mistake shows now, and not after the first recording
+        given = parse_run_flags(self._train_args)
         if "num_train_steps" in given["changes"] or given["options"].keys() & {"exp_name", "project_root", "overwrite"}:
             raise SettingsError(
                 "--train-args sets a run's length, name or folder, or overwrites it, and the loop decides those.",
                 "Use --train-steps and --project-root.",
             )
+        if "objective" in given["changes"]:
+            raise SettingsError("--train-args sets the objective, which differs between arms.", "Use --method.")
         # Every round keeps the starting policy's statistics, wherever those came from.
         statistics = layout.root / "assets" / self._config.name / START / STATISTICS_FILE
         if not statistics.exists():
@@ -192,7 +203,10 @@ class _Planner:
             "keep-checkpoints": 1,
             "resolved": json.dumps({"config": resolved, "options": {"wandb_enabled": False}}),
         }
-        return _step(f"train-{policy}", f"train run {preset}", flags, *self._train_args)
+        more = self._train_args if folders else _without_pair_flags(self._train_args)
+        step = _step(f"train-{policy}", f"train run {preset}", flags, *more)
+        resolve_run(preset, **parse_run_flags(step.arguments[3:]))  # a mistake shows now, and not after the recording
+        return step
 
     def _require_same_rollouts(self, arm: str, number: int) -> None:
         if not self._settings.rollouts:
