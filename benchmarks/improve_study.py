@@ -2,7 +2,7 @@
 
 For each training seed it trains a weak starting policy on `lift`, from demonstrations that are too few or of mixed
 quality. It then runs the loop with both methods and every control.
-Expect three to four core-hours a seed, most of it for the controls. The same command continues after a stop.
+Expect about three core-hours a seed, most of it for the controls. The same command continues after a stop.
 """
 
 import contextlib
