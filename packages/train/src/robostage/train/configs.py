@@ -56,11 +56,12 @@ class AdamW(Settings):
 
 @dataclass(frozen=True)
 class Lora(Settings):
-    """The defaults are openpi's."""
+    """The ranks are openpi's."""
 
     flag_prefix = "lora."
     rank: int = setting(16, "The rank of Gemma's adapters.", at_least=1, shown_default="16")
     expert_rank: int = setting(32, "The rank of the action expert's adapters.", at_least=1, shown_default="32")
+    image_encoder: bool = setting(False, "Also train SigLIP in full, as openpi does. It takes 7.5 GB more.")
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,9 @@ class TrainConfig(Settings):
     extends: str | None = None
     """The preset behind a config from a file, which has the file's name."""
     pairs: PairsConfig = setting(PairsConfig())
+    noises_per_prefix: int = setting(
+        1, "Noisy copies of each chunk that share one pass over its images and prompt.", at_least=1, at_most=64
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

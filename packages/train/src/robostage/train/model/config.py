@@ -110,6 +110,7 @@ class Pi05Config(Settings):
     """Above 0, the model uses the tiny tokenizer, whose number tokens carry the speed and each state value."""
     prediction: Literal["velocity", "sample"] = "velocity"
     """What the output layers give: the flow's velocity, as published, or the clean sample that it leads to."""
+    max_delay: int = setting(0, "Learn real-time chunking, for delays of up to this many steps.", at_least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -117,6 +118,7 @@ class Pi05Config(Settings):
         _require(self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} key heads evenly.")
         _require(self.head_dim % 2 == self.expert_width % 2 == 0, "The head size and the expert's width must be even.")
         _require(self.is_tiny or not self.vision.reads_numbers, "reads_numbers needs the tiny model's number tokens.")
+        self.require("max_delay", self.max_delay < self.action_horizon, "below --model.action-horizon")
         if self.speed_integration == "soft_prompt":
             self.require("soft_prompt_p", self.soft_prompt_p > 0, "1 or more")
             self.require("soft_prompt_speeds", bool(self.soft_prompt_speeds), "the speeds that get tokens of their own")
