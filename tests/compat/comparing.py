@@ -3,11 +3,9 @@
 import json
 import math
 
-from tests.compat.storage import RELEASE
 
-
-def released(name):
-    return json.loads((RELEASE / f"{name}.json").read_text(encoding="utf-8"))
+def released(release, name):
+    return json.loads((release / f"{name}.json").read_text(encoding="utf-8"))
 
 
 def regressions(old, new, tolerance=0.0, where=""):

@@ -40,7 +40,7 @@ def commands(command=None, words=()):
 def parameters(command):
     """A command's options by each of their flags, and its arguments by their places."""
     arguments = [param for param in command.params if isinstance(param, click.Argument)]
-    options = [param for param in command.params if isinstance(param, click.Option)]
+    options = [param for param in command.params if isinstance(param, click.Option) and not param.hidden]
     return {f"argument {place}": param for place, param in enumerate(arguments, 1)} | {
         flag.replace("_", "-"): option for option in options for flag in (*option.opts, *option.secondary_opts)
     }

@@ -1,8 +1,9 @@
 """Write a release's fixtures. Run it from this repository with the Python of a checkout of that release:
 
-    OMP_NUM_THREADS=1 CHECKOUT/.venv/bin/python -m tests.compat.make_fixtures CHECKOUT tests/compat/v0.1.0
+    OMP_NUM_THREADS=1 CHECKOUT/.venv/bin/python -m tests.compat.make_fixtures CHECKOUT tests/compat/NAME
 
-v0.1.0 is commit 04bd223. Never write a release's fixtures again with later code: they stand for what users have.
+Then add NAME to `storage.RELEASES` and `jobs.ADDED_IN`. v0.1.0 is commit 04bd223, and e7f62e0 is named after its own.
+Never write a release's fixtures again with later code: they stand for what users have.
 """
 
 import importlib
@@ -38,15 +39,19 @@ from tests.compat.storage import restore, store
 KILLED_AT = {
     "ctrl_world": ("os.rename", "*_0001/2.pt", 1),
     "recording": ("os.rename", "*/episode_000001.mp4", 2),
-    "replay": ("open", "*/played.jsonl", 4),
+    "replay": ("open", "*/played.jsonl", 2),
     "tracks": ("os.rename", "*/episode_000001.parquet", 1),
     **dict.fromkeys(readings.TRAINING_JOBS, ("os.rename", "*/run/6", 1)),
-    "evaluation": ("open", "*/episodes.jsonl", 5),
+    "evaluation": ("open", "*/episodes.jsonl", 3),
     "pairs": ("os.rename", "*/cache/*.safetensors", 2),
+    "droid": ("os.rename", "*_0001/2.pt", 1),
+    "conversion": ("os.rename", "*/meta/stats.json", 1),
+    "rollouts": ("os.rename", "*/episode_000001.parquet", 1),
+    "improvement": ("os.rename", "*/clone_winners-1/4", 1),
 }
 # The modules whose names the manual shows, beside those that packages export.
 DOCUMENTED = {
-    "robostage.train.configs": "CONFIG_NAMES LearningRate AdamW",
+    "robostage.train.configs": "CONFIG_NAMES LearningRate AdamW Lora",
     "robostage.train.checkpoint": "run_folder saved_steps read_metrics CheckpointError",
     "robostage.train.experiments": "EXPERIMENTS SHARED_NORM_CONTROLS Experiment select_experiments",
     "robostage.train.ablation.sweep": "run_ablation AblationSettings SweepError",
@@ -63,17 +68,61 @@ MAKE_LINES = (
     "study OUT=@out ARGS=@args",
     "doctor OUT=@out ARGS=@args",
     "bench ONLY=@only",
+    "train OUT=@out STUDY=@study",
+    "eval OUT=@out STUDY=@study",
+    "improve OUT=@out POLICY=@policy ROUNDS=@rounds ROLLOUTS=@rollouts DATA_ROOT=@data ENCODER=@encoder NUM_GPUS=3 "
+    "ARGS=@args",
+    "gpu-check OUT=@out ARGS=@args",
 )
+SCRIPT_SUFFIXES = (".py", ".sh", ".sbatch")
 # Those that Make hands on to shell scripts, and those of the multinode script.
 SCRIPT_VARIABLES = (
     "RUNTIME PYTHON TORCH_BACKEND BASE_IMAGE BUILD_ARGS CA_BUNDLE CACHE_VOLUME RUN_ARGS SHM_SIZE DATA_ROOT PI05_BASE "
     "WORKER_NUM NGPU MASTER_ADDR PORT NODE_ADDR SPEEDS ASSET_ID PROJECT_ROOT LOG_RANK MAX_RESTARTS LAUNCHER ENV_FILE "
-    "DRY_RUN"
+    "DRY_RUN IS_HOST HOST_UID HOST_GID DLROVER_MASTER_ADDR NODE_RANK"
 )
+# What a user writes by hand. The config learns the arm's joints as targets, which the robot file describes.
+TOML_FILES = {
+    "joints.toml": """\
+version = 1
+extends = "pi05_tiny"
+speed_range = [0.5, 2]
+
+[data]
+state_column = "observation.joint_state"
+action_column = "observation.joint_state"
+relative_actions = true
+robot_file = "robot.toml"
+""",
+    "robot.toml": """\
+[parts.arm]
+kind = "target"
+columns = "0-3"
+state = "0-3"
+
+[parts.wrist]
+kind = "euler"
+columns = "4-6"
+state = "4-6"
+axes = "ZYX"
+""",
+    "study.toml": """\
+extends = "pi05_tiny"
+seeds = [1, 2]
+data.repo_id = "demos"
+
+[experiments.smooth]
+speed_range = [0.5, 2]
+
+[experiments.three]
+speeds = [0.5, 1, 2]
+norm-source = "retimed"
+""",
+}
 
 
 def write_inputs(folder):
-    """Ten small frames of four episodes of the bundled sample, a calibration, a tokenizer and random base weights."""
+    """Ten small frames of four episodes of the bundled sample, and the other files that the jobs read."""
     source, episodes = open_dataset(sample_path("demos"), episodes=range(4)), []
     for episode in source:
         steps = list(range(0, episode.length, episode.length // 10))[:10]
@@ -82,6 +131,9 @@ def write_inputs(folder):
         frames = {camera: episode.frames(camera, steps)[:, ::4, ::4] for camera in source.cameras}
         episodes.append(EpisodeData(episode.task, columns, frames, {}))
     write_dataset(folder / "demos", episodes, video=False)
+    write_dataset(folder / "rlds", episodes[:2], format="rlds")
+    for name, text in TOML_FILES.items():
+        (folder / name).write_text(text)
     write_json(folder / "cameras.json", scene_calibration("robostage").to_json())
 
     pieces = io.BytesIO()
@@ -138,8 +190,10 @@ def write_output(job, root, target):
         shutil.rmtree(root / "sweep/logs/online_sliding_ablations/torchrun")
     elif job in KILLED_AT:
         run_until_killed(job, root)
-    if job in readings.TRAINING_JOBS[1:]:  # one half-saved step is enough, and they are large
+    if job in (*readings.TRAINING_JOBS[1:], "improvement"):  # one half-saved step is enough, and they are large
         shutil.rmtree(*jobs.run_folder_of(root, job).glob(".partial-*"))
+    for half_saved in list((root / job).glob("cache/*/.partial-*")):  # large, and v0.1.0's fixtures have one
+        half_saved.unlink()
     if (root / job).exists():
         store(root / job, target / "stopped" / job, root)
         restore(target / "stopped" / job, root / job, root)
@@ -156,8 +210,10 @@ def public_names(checkout):
     for stage in ("core", "sim", "preprocess", "train", "pbrl"):
         top = importlib.import_module(f"robostage.{stage}")
         below = [f"{top.__name__}.{one.name}" for one in pkgutil.iter_modules(top.__path__) if one.ispkg]
-        exported |= {name: getattr(importlib.import_module(name), "__all__", []) for name in (top.__name__, *below)}
-    paths = [f"{module}:{name}" for module, names in exported.items() for name in names]
+        modules = [name for name in (top.__name__, *below) if name in pages or name == "robostage.pbrl.scorers"]
+        for name in modules:
+            exported[name] = [*exported.get(name, []), *getattr(importlib.import_module(name), "__all__", [])]
+    paths = [f"{module}:{name}" for module, names in exported.items() for name in names if name in shown]
     for path in list(paths):
         if inspect.isclass(kind := interface.resolve(path)):
             fields = set(getattr(kind, "__dataclass_fields__", ()))
@@ -174,7 +230,7 @@ def make_interface(checkout):
         passed[line] = [words[place - words[place - 1].startswith("--") : place + 1] for place in given]
     return {
         "targets": re.findall(r"^  make (\S+)", listed, flags=re.MULTILINE),
-        "scripts": sorted(script.name for script in checkout.glob("scripts/*.*") if script.suffix in (".py", ".sh")),
+        "scripts": sorted(script.name for script in checkout.glob("scripts/*.*") if script.suffix in SCRIPT_SUFFIXES),
         "script_variables": SCRIPT_VARIABLES.split(),
         **passed,
     }

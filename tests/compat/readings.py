@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 
 from robostage.core import open_dataset
@@ -16,7 +17,7 @@ from robostage.train.data import Demonstrations, Loader, Statistics, Transforms
 from robostage.train.evaluation import Evaluation
 from robostage.train.model import build_model
 from robostage.train.tracks import Calibration, query_points, read_calibrations
-from tests.compat.jobs import run_folder_of
+from tests.compat.jobs import JOBS, run_folder_of
 
 _TIMINGS = ("samples_per_second", "data_wait_share")
 
@@ -42,8 +43,21 @@ def request(root):
     }
 
 
-def ctrl_world(root):
-    folder = root / "ctrl_world"
+def actions(folder, root):
+    """What the policy in `folder` does at 2x. One that was trained on the joints gets them as its state."""
+    episode = open_dataset(root / "inputs/demos")[0]
+    policy, asked = Policy.load(folder, device="cpu"), request(root) | {"speed": 2}
+    if policy.metadata.get("state_column") == "observation.joint_state":
+        asked["observation/state"] = episode.column("observation.joint_state")[0]
+    return outline(policy.infer(asked, seed=1)["actions"])
+
+
+def metrics(folder):
+    return [{key: line[key] for key in line if key not in _TIMINGS} for line in read_metrics(folder)]
+
+
+def ctrl_world(root, job="ctrl_world"):
+    folder = root / job
     verdict = verify(folder)
     latents = {file: torch.load(file, weights_only=True) for file in folder.glob("latent_videos/*/*/?.pt")}
     return {
@@ -54,8 +68,25 @@ def ctrl_world(root):
     }
 
 
-def recording(root):
-    source, episodes = open_dataset(root / "recording"), []
+def droid(root):
+    return ctrl_world(root, "droid")
+
+
+def conversion(root):
+    source = open_dataset(root / "conversion")
+    [table] = map(pq.read_table, root.glob("conversion/meta/episodes/*/*.parquet"))
+    return {
+        "format": source.format,
+        "source_episodes": table["source_episode"].to_pylist(),
+        "tasks": [episode.task for episode in source],
+        "columns": {name: [outline(episode.column(name)) for episode in source] for name in source.columns},
+        "frames": {camera: [episode.frames(camera).shape for episode in source] for camera in source.cameras},
+        "statistics": read_json(root / "conversion/meta/stats.json")["action"],
+    }
+
+
+def recording(root, job="recording"):
+    source, episodes = open_dataset(root / job), []
     for episode in source:
         task, _ = recorded_start(episode)
         # Only the steps before any contact, which magnifies the rounding that differs between CPUs.
@@ -63,6 +94,11 @@ def recording(root):
         shapes = [episode.frames(camera, [0, episode.length - 1]).shape for camera in sorted(source.cameras)]
         episodes.append({"task": task, "success": episode.metadata["success"], "frames": shapes, **columns})
     return {"fps": source.fps, "columns": dict.fromkeys(source.columns, True), "episodes": episodes}
+
+
+def rollouts(root):
+    speeds = [episode.column("speed").ravel().tolist() for episode in open_dataset(root / "rollouts")]
+    return recording(root, "rollouts") | {"speeds": speeds}
 
 
 def replay(root):
@@ -101,26 +137,57 @@ def run(job, root):
     return {
         **{name: getattr(checkpoint, name) for name in described},
         "saved_steps": saved_steps(folder),
-        "metrics": [{key: line[key] for key in line if key not in _TIMINGS} for line in read_metrics(folder)],
+        "metrics": metrics(folder),
         "samples": [[batch.observation.speed.tolist(), outline(batch.targets.actions)] for batch in batches],
         "statistics": [outline(statistics.state.q01), outline(statistics.actions.q99)],
-        "actions": outline(Policy.load(folder, device="cpu").infer(request(root) | {"speed": 2}, seed=1)["actions"]),
+        "actions": actions(folder, root),
     }
 
 
+def experiments(project):
+    return read_json(project / "logs/online_sliding_ablations/online_sliding_ablation_manifest.json")["experiments"]
+
+
 def sweep(root):
-    manifest = read_json(root / "sweep/logs/online_sliding_ablations/online_sliding_ablation_manifest.json")
-    return run("sweep", root) | {"experiments": manifest["experiments"]}
+    return run("sweep", root) | {"experiments": experiments(root / "sweep")}
+
+
+def study(root):
+    files = root.glob("study/assets/*/*/norm_stats.json")
+    statistics = {file.parent.name: outline(Statistics.load(file).actions.q99) for file in files}
+    return {"experiments": experiments(root / "study"), "statistics": statistics}
 
 
 def evaluation(root):
     [folder] = root.glob("evaluation/evaluations/*/*/*")
+    return outcomes(folder)
+
+
+def outcomes(folder):
     opened = Evaluation.open(folder)
     return {
         "outcomes": [[one.task, one.start, one.speed, one.success, one.steps] for one in opened.outcomes],
         "scores": [[score.speed, score.success_rate] for score in opened.scores()],
         "lines": len((folder / "episodes.jsonl").read_text().splitlines()),
         "summarised": (folder / "summary.json").exists(),
+    }
+
+
+def open_loop(root):
+    [result] = map(read_json, root.glob("open_loop/open_loop/*/*/*/open_loop.json"))
+    return {name: result[name] for name in ("step", "episodes", "chunks", "errors")}
+
+
+def improvement(root):
+    loop = root / "improvement"
+    return {
+        "policy": read_json(loop / "summary.json")["policy"].removeprefix(str(root)),
+        "rollouts": recording(root, "improvement/rollouts/start"),
+        "pairs": {folder.name: np.asarray(load_pairs(folder).indices).tolist() for folder in loop.glob("pairs/*")},
+        "metrics": metrics(run_folder_of(root, "improvement")),
+        "actions": actions(run_folder_of(root, "improvement"), root),
+        "evaluations": {folder.name: outcomes(folder) for folder in loop.glob("evaluations/*/*/*")},
+        "reported": (loop / "report.html").exists(),
     }
 
 
@@ -136,21 +203,33 @@ def export(root):
     return layouts
 
 
+def plugin_export(root):
+    folder = root / "plugin_export"
+    described = {name: read_json(folder / f"{name}.json") for name in ("config", "robostage")}
+    return described | {"actions": actions(folder, root)}
+
+
 def pairs(root):
     opened = load_pairs(root / "pairs/pairs")
+    progress = {file.name: pq.read_table(file).to_pydict() for file in root.glob("pairs/pairs/progress_?.parquet")}
     return {
         "count": len(opened),
         "indices": np.asarray(opened.indices).tolist(),
         "arrays": {name: outline(array) for name, array in opened.construct_pref_data().items() if "votes" not in name},
         "votes": [float(opened[0][name][0]) for name in ("votes", "votes_2")],
+        "progress": {name: columns.pop("progress_sparse") for name, columns in progress.items()},
+        "progress_rows": progress,
         "cache": sorted(str(file.relative_to(root)) for file in root.glob("pairs/cache/*/[!.]*")),
     }
 
 
-TRAINING_JOBS = ("training", "expert_training", "track_training", "pi05_training")
+TRAINING_JOBS = tuple(job for job in JOBS if job.endswith("training"))
 _READERS = {job: partial(run, job) for job in TRAINING_JOBS} | {
     reader.__name__: reader
-    for reader in (ctrl_world, recording, replay, tracks, sweep, evaluation, report, export, pairs)
+    for reader in (
+        *(ctrl_world, droid, conversion, recording, rollouts, replay, tracks, sweep, study),
+        *(evaluation, open_loop, improvement, report, export, plugin_export, pairs),
+    )
 }
 
 

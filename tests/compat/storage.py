@@ -1,6 +1,7 @@
-"""Outputs as they are committed: with no path of the machine that made them, and with large weights cut down."""
+"""Outputs as they are committed: with no path of the machine that made them, and with large files made smaller."""
 
 import json
+import lzma
 import shutil
 from pathlib import Path
 
@@ -8,13 +9,13 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-RELEASE = Path(__file__).parent / "v0.1.0"
+RELEASES = [Path(__file__).parent / name for name in ("v0.1.0", "e7f62e0")]  # oldest first
 PLACEHOLDER = b"<ROOT>"
 
 _TEXT = (".json", ".jsonl", ".csv", ".html")
 _LEFT_OUT = ("tracks_preview.png",)  # large, and never read
-_CUT = ".cut"
-_LARGEST_WEIGHTS = 1_000_000
+_CUT, _COMPRESSED = ".cut", ".xz"
+_LARGEST_WEIGHTS, _LARGEST_UNCOMPRESSED = 1_000_000, 200_000
 _NUMBERS_KEPT = 31  # a prime, so that the rows of a restored matrix differ
 
 
@@ -30,6 +31,8 @@ def store(folder, target, root):
         if file.suffix in _TEXT:
             content = content.replace(bytes(root), PLACEHOLDER)
         assert bytes(root) not in content, file
+        if len(content) > _LARGEST_UNCOMPRESSED:
+            copy, content = copy.with_name(copy.name + _COMPRESSED), lzma.compress(content)
         copy.write_bytes(content)
 
 
@@ -37,6 +40,9 @@ def restore(stored, folder, root):
     """Make `folder`, which is inside `root`, hold what `store` kept and nothing else."""
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(stored, folder)
+    for file in list(folder.rglob(f"*{_COMPRESSED}")):
+        file.with_suffix("").write_bytes(lzma.decompress(file.read_bytes()))
+        file.unlink()
     for file in list(folder.rglob("*")):
         if file.suffix in _TEXT and file.is_file():
             file.write_bytes(file.read_bytes().replace(PLACEHOLDER, bytes(root)))

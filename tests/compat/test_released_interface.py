@@ -1,4 +1,4 @@
-"""The first release's flags, names, presets, Make targets and routes still work. More of each may be added."""
+"""Each release's flags, names, presets, Make targets and routes still work. More of each may be added."""
 
 import re
 import urllib.request
@@ -12,18 +12,26 @@ from robostage.train import Policy
 from robostage.train.serving import PolicyServer
 from tests.compat import interface, jobs, readings
 from tests.compat.comparing import regressions, released
-from tests.compat.storage import RELEASE, restore
+from tests.compat.storage import RELEASES, restore
 
 REPOSITORY = Path(__file__).parents[2]
-# Defaults that were changed on purpose, such as "train eval: --starts" or "robostage.sim:RecordSettings episodes".
+# Defaults changed on purpose since each release, as "train eval: --starts" or "robostage.sim:RecordSettings episodes".
 # Before adding one, make sure that a job which was stopped under the old default still resumes with it.
 CHANGED_DEFAULTS = {
-    # A full-size model on a GPU is compiled unless this is None. Checkpoints do not record it.
-    "train run: --model.pytorch-compile-mode",
-    "robostage.train:RunOptions compile_mode",
-    # A folder keeps the encoder that it recorded, and one that the release left unfinished keeps r3m_resnet18.
-    "pbrl build: --feature-extractor",
+    "v0.1.0": {
+        # A full-size model on a GPU is compiled unless this is None. Checkpoints do not record it.
+        "train run: --model.pytorch-compile-mode",
+        "robostage.train:RunOptions compile_mode",
+        # A folder keeps the encoder that it recorded, and one that the release left unfinished keeps r3m_resnet18.
+        "pbrl build: --feature-extractor",
+    },
+    "e7f62e0": set(),
 }
+
+
+@pytest.fixture(params=RELEASES, ids=lambda release: release.name)
+def release(request):
+    return request.param
 
 
 def read_as(param, words):
@@ -61,11 +69,11 @@ def flag_faults(command, flag, old, default_may_change):
             yield f"read {example!r} as {value!r} and reads it as {now!r}"
 
 
-def test_flags():
-    commands, flags, faults = interface.commands(), released("flags"), []
+def test_flags(release):
+    commands, flags, faults = interface.commands(), released(release, "flags"), []
     for name, old_flags in flags.items():
         words, flag = name.split(": ")
-        changed = name in CHANGED_DEFAULTS
+        changed = name in CHANGED_DEFAULTS[release.name]
         faults += [f"{name} {fault}" for fault in flag_faults(commands[words], flag, old_flags, changed)]
     for words in {name.split(": ")[0] for name in flags}:
         known = [param for flag, param in interface.parameters(commands[words]).items() if f"{words}: {flag}" in flags]
@@ -73,7 +81,7 @@ def test_flags():
     assert not faults, "\n".join(faults)
 
 
-def signature_faults(path, old, new):
+def signature_faults(path, old, new, changed_defaults=()):
     """Why a call that `old` allowed would fail under `new`, or mean something else."""
     by_name, kinds = {name: (kind, default) for name, kind, default in new}, {kind for _, kind, _ in new}
     for place, (name, kind, default) in enumerate(old):
@@ -84,23 +92,24 @@ def signature_faults(path, old, new):
             yield f"has lost {name}"
         elif kind != "keyword_only" and [name, kind] not in [one[:2] for one in new[place : place + 1]]:
             yield f"has moved {name}"
-        elif default not in (interface.NO_DEFAULT, by_name[name][1]) and f"{path} {name}" not in CHANGED_DEFAULTS:
+        elif default not in (interface.NO_DEFAULT, by_name[name][1]) and f"{path} {name}" not in changed_defaults:
             yield f"had the default {name}={default!r} and has {by_name[name][1]!r}"
     for name, kind, default in new:
         if default == interface.NO_DEFAULT and not kind.startswith("var_") and name not in [one[0] for one in old]:
             yield f"needs the new argument {name}"
 
 
-def test_names():
+def test_names(release):
     faults = []
-    for path, old in released("names").items():
+    for path, old in released(release, "names").items():
         try:
             new = interface.describe_signature(interface.resolve(path))
         except (ImportError, AttributeError) as error:
             faults.append(f"{path} is gone: {error}")
             continue
         if old is not None:
-            faults += [f"{path} {fault}" for fault in signature_faults(path, old, new or [])]
+            changed = CHANGED_DEFAULTS[release.name]
+            faults += [f"{path} {fault}" for fault in signature_faults(path, old, new or [], changed)]
     assert not faults, "\n".join(faults)
 
 
@@ -121,13 +130,13 @@ def test_the_check_of_signatures_tells_a_break_from_an_addition(new, faulty):
     assert any(signature_faults("f", old, interface.describe_signature(new))) == faulty
 
 
-def test_presets_and_experiments():
+def test_presets_and_experiments(release):
     """A full-size run is too large for a fixture. Its command resumes it only while its preset means the same."""
-    assert not regressions(released("presets"), interface.presets())
+    assert not regressions(released(release, "presets"), interface.presets())
 
 
-def test_make():
-    old = released("make")
+def test_make(release):
+    old = released(release, "make")
     makefile = (REPOSITORY / "Makefile").read_text()
     assert not [target for target in old.pop("targets") if f"\n{target}:" not in makefile]
     assert not [script for script in old.pop("scripts") if not (REPOSITORY / "scripts" / script).exists()]
@@ -139,16 +148,16 @@ def test_make():
             assert any(words[place : place + len(part)] == part for place in range(len(words))), (line, part)
 
 
-def test_server(tmp_path, monkeypatch):
+def test_server(release, tmp_path, monkeypatch):
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.setenv(name, "127.0.0.1")
-    restore(RELEASE / "finished", tmp_path, tmp_path)
+    restore(release / "finished", tmp_path, tmp_path)
     policy = Policy.load(jobs.run_folder_of(tmp_path, "training"), device="cpu")
     with PolicyServer(policy, port=0) as server:
         with urllib.request.urlopen(f"http://127.0.0.1:{server.port}/healthz") as health:
             assert health.read().strip() == b"OK"
         client = WebsocketClientPolicy("127.0.0.1", server.port)
-        assert not regressions(released("server"), interface.plain(client.get_server_metadata()))
+        assert not regressions(released(release, "server"), interface.plain(client.get_server_metadata()))
         for speed in ({"speed": 0.75}, {"speed_label": "0p75x"}):
             reply = client.infer(readings.request(tmp_path) | speed)
             assert (reply["actions"].shape, reply["speed"]) == ((10, 7), 0.75)
