@@ -72,16 +72,18 @@ config_flag = $(or $(call flag,--study,STUDY),--train-config $(config))
 own_file = $(value STUDY)$(filter %.toml,$(value CONFIG))
 dataset_flag = $(if $(own_file),$(call flag,$(1),DATA_ROOT),$(1) $(data))
 only = $(if $(and $(value STUDY),$(filter file,$(origin EXP))),,--only $(call arg,EXP))
-project = $(if $(value DATA_ROOT)$(shell test -d $(out)/checkpoints && echo real),$(out),$(sample_out))
+project = $(if $(value DATA_ROOT)$(shell test -d $(out)/checkpoints -o -d $(out)/evaluations && echo real),$(out),$(sample_out))
 
 train: ## Train a policy for each experiment (EXP, DATA_ROOT, PI05_BASE, CONFIG, STUDY, NUM_GPUS)
 	$(if $(value DATA_ROOT)$(own_file),,$(call using_sample,DATA_ROOT))
 	@$(RUN) train robostage train ablate $(only) $(config_flag) $(call dataset_flag,--data-root) \
 	  --project-root $(train_root) --keep-wandb-env $(call flag,--pi05-base,PI05_BASE) $(call flag,--num-gpus,NUM_GPUS) $(ARGS)
 
-eval: ## Roll trained policies out in the simulator at each speed (EXP, CONFIG, STUDY)
-	@$(RUN) train robostage train eval $(only) --project-root $(project) \
-	  $(or $(call flag,--train-config,STUDY),$(call flag,--train-config,CONFIG)) $(if $(findstring $(sample_out),$(project)),--starts 5) $(ARGS)
+trained_runs = $(only) --project-root $(project) \
+  $(or $(call flag,--train-config,STUDY),$(call flag,--train-config,CONFIG)) $(if $(findstring $(sample_out),$(project)),--starts 5)
+
+eval: ## Roll trained policies out in the simulator at each speed (EXP, CONFIG, STUDY), or one folder (POLICY)
+	@$(RUN) train robostage train eval $(if $(value POLICY),--checkpoint $(call arg,POLICY) --project-root $(out),$(trained_runs)) $(ARGS)
 
 report: ## One HTML page across all runs and evaluations
 	@$(RUN) train robostage train report --project-root $(project) $(ARGS)

@@ -123,7 +123,10 @@ class RobostagePolicy(PreTrainedPolicy):
         for row in range(len(batch[next(iter(config.input_features))])):
             request: dict[str, Any] = {"task": self._task(batch, row), "speed": config.speed}
             for camera, key in config.cameras.items():
-                request[camera] = resize_to_fit(_frame(batch[key][row]), self.metadata["image_size"])
+                request[camera] = _frame(batch[key][row])
+                # A small frame is quicker to send, but another library's resize must start from the whole one.
+                if self.metadata.get("image_resize", "robostage") == "robostage":
+                    request[camera] = resize_to_fit(request[camera], self.metadata["image_size"])
             if OBS_STATE in batch:
                 request[self.metadata["state_column"]] = batch[OBS_STATE][row].float().cpu().numpy()
             if self._last_actions is not None:

@@ -33,6 +33,8 @@ from robostage.train.tracks.gripper import STATE_WIDTH
 __all__ = ["Policy", "request_speed"]
 
 _SPEED_LABEL = re.compile(r"(\d{1,6}(?:[p.]\d{1,12})?)x?")
+# A published checkpoint lists no tasks, so these stand for a short one and a long one.
+_USUAL_PROMPTS = ("stop", "pick up the black bowl in the top drawer of the wooden cabinet and place it on the plate")
 
 
 def request_speed(request: Request) -> float:
@@ -118,9 +120,11 @@ class Policy:
         seed: int = 0,
         calibration: Calibration | None = None,
         max_step: float | None = None,
+        tokenizer: str | Path | None = None,
     ) -> Self:
-        """From a step's folder, or from the newest step of a run's folder."""
-        return cls(Checkpoint.open(path), device=device, seed=seed, calibration=calibration, max_step=max_step)
+        """From a step's folder, the newest step of a run's folder, or a policy that openpi or lerobot fine-tuned."""
+        checkpoint = Checkpoint.open(path, tokenizer=tokenizer)
+        return cls(checkpoint, device=device, seed=seed, calibration=calibration, max_step=max_step)
 
     @property
     def request_keys(self) -> tuple[str, ...]:
@@ -145,9 +149,10 @@ class Policy:
             "action_names": self.transforms.action_names and list(self.transforms.action_names),
             "rate": self.transforms.fps,
             "image_size": config.model.image_size,
+            "image_resize": config.data.image_resize,
             "action_horizon": config.model.action_horizon,
             "action_dim": self.transforms.action_dim,
-            "action_space": config.data.action_space,
+            "action_space": "joint_velocity" if config.data.joint_velocities else config.data.action_space,
             "controller": self.checkpoint.controller,
             "speed_integration": config.model.speed_integration,
             "speeds": list(config.data.speeds),
@@ -164,13 +169,14 @@ class Policy:
         if self._fast_paths is not None:
             return self._fast_paths
         config, transforms = self.checkpoint.config, self.transforms
-        images = np.random.default_rng(0).integers(0, 256, transforms.empty_images(1).shape, np.uint8)
+        frames = np.random.default_rng(0).integers(0, 256, transforms.empty_images(1).shape, np.uint8)
+        images, prompts = transforms.model_images(frames), self.checkpoint.prompts or _USUAL_PROMPTS
         states = np.zeros((1, transforms.state_dim)) if config.model.state_input else None
-        observation = transforms.observation(images, states, self.checkpoint.prompts[:1], config.data.speeds[:1])
+        observation = transforms.observation(images, states, prompts[:1], config.data.speeds[:1])
         self._fast_paths = []
         if fast_paths and self.device.type == "cuda":
             # One shape for the prompts of training, and one for any other.
-            longest = max(transforms.longest_encoding(prompt, config.data.speeds) for prompt in self.checkpoint.prompts)
+            longest = max(transforms.longest_encoding(prompt, config.data.speeds) for prompt in prompts)
             buckets = sorted({*token_buckets([longest]), *token_buckets([config.model.max_tokens])})
             mode = None if config.model.is_tiny else "default"
             self._fast_paths = self._sampler.tune(observation, buckets, compile_mode=mode)

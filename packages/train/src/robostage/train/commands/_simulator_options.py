@@ -1,4 +1,4 @@
-"""The flags and the report of crashes that `replay` and `eval` share."""
+"""The flags and the report of crashes that several commands share."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 workers_option = click.option(
     "--workers", type=int, help="Simulator processes; 0 runs in this one. Default: one a core, up to 16."
+)
+tokenizer_option = click.option(
+    "--tokenizer", metavar="FILE", help="PaliGemma's tokenizer.model. Default: the checkpoint's, else the Hub's."
 )
 libero_assets_option = click.option(
     "--libero-assets",

@@ -8,7 +8,12 @@ from robostage.core import cli
 from robostage.core.errors import RobostageError, abridge
 from robostage.core.flags import settings_flags
 from robostage.core.progress import say
-from robostage.train.commands._simulator_options import libero_assets_option, refuse_crashes, workers_option
+from robostage.train.commands._simulator_options import (
+    libero_assets_option,
+    refuse_crashes,
+    tokenizer_option,
+    workers_option,
+)
 from robostage.train.evaluation.settings import EvalSettings, RunSelection
 
 
@@ -25,6 +30,7 @@ from robostage.train.evaluation.settings import EvalSettings, RunSelection
 @settings_flags(EvalSettings, "given")
 @click.option("--overwrite", is_flag=True, help="Delete this evaluation's earlier results.")
 @click.option("--device", default="auto", help="Where the policy runs: auto, cpu, cuda or cuda:<number>.")
+@tokenizer_option
 @libero_assets_option
 @workers_option
 def command(
@@ -39,8 +45,8 @@ def command(
 ) -> None:
     """Run policies in the simulator at each speed: how often do they succeed, and how fast do they really go?
 
-    CHECKPOINTS are folders of runs or of steps. Without any, the runs under --project-root are evaluated. A rerun keeps
-    finished episodes, and can add tasks, speeds and starts.
+    CHECKPOINTS are folders of runs, of steps, or of policies that openpi or lerobot fine-tuned. Without any, the runs
+    under --project-root are evaluated. A rerun keeps finished episodes, and can add tasks, speeds and starts.
     """
     from robostage.train.evaluation import Outcome, evaluate
     from robostage.train.evaluation.runs import checkpoint_at, find_trained_runs

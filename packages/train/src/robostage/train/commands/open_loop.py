@@ -29,8 +29,8 @@ def command(
 ) -> None:
     """Compare predicted chunks with held-out ones, for each part and speed, beside a robot that holds still.
 
-    It needs no simulator. CHECKPOINTS are folders of runs or of steps. Without any, the runs under --project-root are
-    measured.
+    It needs no simulator. CHECKPOINTS are folders of runs or of steps, or with --test-repo-id of published policies.
+    Without any, the runs under --project-root are measured.
     """
     settings = OpenLoopSettings(**given)
     if checkpoints and any(selection.values()):

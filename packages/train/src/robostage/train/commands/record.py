@@ -5,17 +5,18 @@ import click
 
 from robostage.core import cli
 from robostage.core.flags import settings_flags
-from robostage.train.commands._simulator_options import libero_assets_option, workers_option
+from robostage.train.commands._simulator_options import libero_assets_option, tokenizer_option, workers_option
 from robostage.train.improve.settings import RolloutSettings
 
 _PATH = click.Path(path_type=Path)
 
 
 @cli.command("record")
-@click.option("--checkpoint", type=_PATH, required=True, help="The folder of a run, or of a step.")
+@click.option("--checkpoint", type=_PATH, required=True, help="The folder of a run, a step or a published policy.")
 @click.option("--output-dir", type=_PATH, required=True, help="The dataset to write.")
 @settings_flags(RolloutSettings, "given")
 @click.option("--device", default="auto", help="Where the policy runs: auto, cpu, cuda or cuda:<number>.")
+@tokenizer_option
 @libero_assets_option
 @workers_option
 def command(

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from robostage.core import cli
+from robostage.train.commands._simulator_options import tokenizer_option
 
 
 @cli.command("serve")
@@ -23,6 +24,7 @@ from robostage.core import cli
 )
 @click.option("--max-step", type=float, help="Slow down a chunk that moves further in a step, in the data's units.")
 @click.option("--fast-paths/--no-fast-paths", default=True, help="On a GPU: compiled layers and CUDA graphs.")
+@tokenizer_option
 def command(
     checkpoint: Path,
     host: str,
@@ -33,13 +35,17 @@ def command(
     calibration: Path | None,
     max_step: float | None,
     fast_paths: bool,
+    tokenizer: str | None,
 ) -> None:
-    """Serve CHECKPOINT, a run or one of its steps, to openpi's websocket client. Each request may give a speed."""
+    """Serve CHECKPOINT to openpi's websocket client. Each request may give a speed.
+
+    CHECKPOINT is a run, one of its steps, or the folder of a PI0.5 policy that openpi or lerobot fine-tuned.
+    """
     from robostage.core.files import read_json
     from robostage.core.progress import say
     from robostage.train.checkpoint import Checkpoint
 
-    opened = Checkpoint.open(checkpoint)
+    opened = Checkpoint.open(checkpoint, tokenizer=tokenizer)
 
     from robostage.train.policy import Policy
     from robostage.train.serving.server import PolicyServer, listen
@@ -57,9 +63,13 @@ def command(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopped.set())
         say(f"Policy: {opened.path}, on {policy.device}{', the tiny stand-in and not PI0.5' * opened.stand_in}")
+        if opened.published:
+            say(f"It is in {opened.config.name}'s layout, and has {opened.describe()}.")
         say(f"Trained at the speeds {opened.config.data.describe_speeds()}")
         if opened.controller is not None:
             say(f"Controller: {opened.controller}")
+        elif opened.config.data.joint_velocities:
+            say("Actions: joint velocities, and then the gripper's position. Do not send them as joint positions.")
         elif (robot := opened.config.data.robot) and robot.parts:
             say(f"Actions: {robot.describe()}")
         say(f"Requests need: {', '.join(policy.request_keys)}")

@@ -182,6 +182,11 @@ def _read_provenance(path: Path, tolerant: bool = False) -> dict[str, Any]:
     return record["made_from"]
 
 
+def is_foreign(path: Path) -> bool:
+    """Whether `path` holds statistics that another tool wrote."""
+    return path.exists() and Statistics.load(path).fingerprint() not in _read_provenance(path)
+
+
 def _changes(demos: Demonstrations, saved: Statistics, path: Path) -> list[str]:
     origin = _read_provenance(path).get(saved.fingerprint())
     if origin is None:

@@ -19,6 +19,8 @@ from robostage.train.retime.settings import (
     RetimeSettings,
 )
 
+type ImageResize = Literal["robostage", "openpi", "lerobot", "lerobot_0.4"]
+
 MAX_CAMERAS = 3
 DATASET_STRIDE = 1_000_000  # episode n of the k-th extra dataset has the number k * DATASET_STRIDE + n
 ONE_DATASET = LastOnly("To train on several datasets, give the others with --data.extra-repo-ids.")
@@ -129,6 +131,17 @@ class DataConfig(Settings):
     """Whether an `action_limit` of 1 is the range of LIBERO's controller, which does not hold for targets."""
     version: int = setting(2, at_least=1, at_most=2)
     """Runs of release 0.1 are at 1: the training seed splits their episodes, and they have no `robot`."""
+    statistics_from: Literal["base", "data"] | None = setting(
+        None,
+        "Normalise with the statistics of the checkpoint that the run starts from, or with the dataset's.",
+        shown_default="those of a published policy for this robot, else the dataset's",
+    )
+    image_resize: ImageResize = "robostage"
+    """Whose way of fitting a frame to the model's square the weights were trained with."""
+    prompt_state_width: int = setting(0, at_least=0, at_most=1024)
+    """The prompt's state is padded with zeros to this many numbers, as lerobot did before its version 0.5."""
+    joint_velocities: bool = False
+    """Whether the deltas are velocities of the joints. They add up over time as other deltas do."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

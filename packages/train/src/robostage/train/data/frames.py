@@ -41,4 +41,5 @@ class FrameStore:
         return [frames[step] for frames in self._kept[number]]
 
     def _decode(self, episode: Episode, camera: str, steps: list[int] | None) -> list[np.ndarray]:
-        return [resize_to_fit(frame, self._size) for frame in episode.iter_frames(camera, steps)]
+        resize = self._demos.config.image_resize
+        return [resize_to_fit(frame, self._size, resize) for frame in episode.iter_frames(camera, steps)]

@@ -6,6 +6,9 @@ from typing import Self
 
 import cv2
 import numpy as np
+from PIL import Image
+
+from robostage.train.data.config import ImageResize
 
 CROP = 0.95
 MAX_DEGREES = 5.0
@@ -23,7 +26,30 @@ def fitted_shape(height: int, width: int, size: int) -> tuple[int, int]:
     return max(1, height * size // longest), max(1, width * size // longest)
 
 
-def resize_to_fit(frame: np.ndarray, size: int) -> np.ndarray:
+def model_image(frame: np.ndarray, size: int, resize: ImageResize) -> np.ndarray:
+    """A frame as the model's square: uint8, or floats from -1 to 1 after lerobot's resize, which does not round."""
+    if not resize.startswith("lerobot"):
+        return pad_to_square(resize_to_fit(frame, size, resize), size)
+    # lerobot before 0.5 padded with -1 while black was still 0, and its policies learned those darker bars.
+    bars = -3 if resize == "lerobot_0.4" else -1
+    return pad_to_square(_resize_as_lerobot(frame, size) / 127.5 - 1, size, bars)
+
+
+def _published_size(frame: np.ndarray, size: int) -> tuple[int, int]:
+    """The (width, height) that both libraries resize to. Their rounding can leave it a pixel short of ours."""
+    ratio = max(frame.shape[:2]) / size
+    return max(1, int(frame.shape[1] / ratio)), max(1, int(frame.shape[0] / ratio))
+
+
+def _resize_as_lerobot(frame: np.ndarray, size: int) -> np.ndarray:
+    return cv2.resize(frame.astype(np.float32), _published_size(frame, size), interpolation=cv2.INTER_LINEAR)
+
+
+def resize_to_fit(frame: np.ndarray, size: int, resize: ImageResize = "robostage") -> np.ndarray:
+    if resize == "openpi":
+        return np.asarray(Image.fromarray(frame).resize(_published_size(frame, size), Image.Resampling.BILINEAR))
+    if resize != "robostage":
+        return np.rint(_resize_as_lerobot(frame, size)).astype(np.uint8)
     height, width = fitted_shape(frame.shape[0], frame.shape[1], size)
     if (height, width) == frame.shape[:2]:
         return frame
@@ -37,12 +63,12 @@ def padding_offset(height: int, width: int, size: int) -> tuple[int, int]:
     return (size - height) // 2, (size - width) // 2
 
 
-def pad_to_square(frame: np.ndarray, size: int) -> np.ndarray:
+def pad_to_square(frame: np.ndarray, size: int, fill: int = 0) -> np.ndarray:
     height, width = frame.shape[:2]
     if (height, width) == (size, size):
         return frame
     top, left = padding_offset(height, width, size)
-    square = np.zeros((size, size, 3), np.uint8)
+    square = np.full((size, size, 3), fill, frame.dtype)
     square[top : top + height, left : left + width] = frame
     return square
 

@@ -29,6 +29,7 @@ def check_model_fits(demos: Demonstrations, transforms: Transforms) -> None:
             f"actual {width}.",
             f"A config has both data.include_track_targets and a model.track_head_dim of {POINT_DIM}, or neither.",
         )
+    data.require("image_resize", data.image_resize != "lerobot_0.4", "lerobot in training, whose bars are black")
     widths = (transforms.state_dim, transforms.action_dim)
     if widths != (demos.state_dim, demos.action_dim):
         raise DatasetError(

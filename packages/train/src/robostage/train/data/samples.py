@@ -32,13 +32,16 @@ class Sample:
 
 
 class SampleMaker:
-    """Runs `steps` in order on a new `Sample`. Safe to share between threads."""
+    """Runs `steps` in order on a new `Sample`. Safe to share between threads.
 
-    def __init__(self, demos: Demonstrations, image_size: int, horizon: int) -> None:
+    With no `image_size`, the frames stay as the cameras gave them, for a policy that resizes them itself.
+    """
+
+    def __init__(self, demos: Demonstrations, image_size: int | None, horizon: int) -> None:
         self._demos, self._image_size, self._horizon = demos, image_size, horizon
         config = demos.config
         self._cameras = config.cameras or ()
-        self._frames = FrameStore(demos, image_size)
+        self._frames = FrameStore(demos, image_size) if image_size else None
         self._retimers: dict[tuple[int, RetimeSettings], Retimer] = {}
         self.retime_settings = functools.cache(self._retime_settings)
         self.steps: list[Callable[[Sample], None]] = [self._retime_actions, self._read_state, self._read_images]
@@ -79,7 +82,11 @@ class SampleMaker:
         sample.state = sample.episode.states[sample.frame].copy()
 
     def _read_images(self, sample: Sample) -> None:
-        sample.images = self._frames.frames(sample.episode.number, sample.frame)
+        if self._frames is None:
+            episode = self._demos.handle(sample.episode.number)
+            sample.images = [episode.frames(camera, [sample.frame])[0] for camera in self._cameras]
+        else:
+            sample.images = self._frames.frames(sample.episode.number, sample.frame)
 
     def _retime_tracks(self, sample: Sample) -> None:
         offsets = np.stack([chunk.times[:-1] for chunk in sample.chunks]) - sample.frame
@@ -107,4 +114,5 @@ class SampleMaker:
         return [points[..., POINTS_BY_VIEW[view], :] for points in every]
 
     def _pad_images(self, sample: Sample) -> None:
-        sample.images = [pad_to_square(image, self._image_size) for image in sample.images]
+        if self._image_size:
+            sample.images = [pad_to_square(image, self._image_size) for image in sample.images]

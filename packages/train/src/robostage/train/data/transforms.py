@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from robostage.core.errors import SettingsError
 from robostage.train.data.config import DataConfig
-from robostage.train.data.images import pad_to_square, resize_to_fit
+from robostage.train.data.images import model_image
 from robostage.train.data.statistics import Statistics
 from robostage.train.model.config import Pi05Config
 from robostage.train.model.inputs import Observation, Targets, pad_tokens
@@ -70,13 +70,14 @@ class Transforms:
         """A batch from raw requests, each with `request_keys`. A malformed one raises `SettingsError`."""
         if not requests or len(requests) != len(speeds):
             raise SettingsError(f"There are {len(requests)} requests and {len(speeds)} speeds.", "Give one of each.")
-        size = self.model.image_size
-        images = self.empty_images(len(requests))
-        for row, request in enumerate(requests):
-            for view, key in enumerate(self.image_keys):
-                images[view, row] = pad_to_square(resize_to_fit(_frame(self._get(request, key), key), size), size)
+        images = self.model_images([[_frame(self._get(one, key), key) for one in requests] for key in self.image_keys])
         states = self.request_states(requests) if self.model.state_input else None
         return self.observation(images, states, [self.request_prompt(request) for request in requests], speeds)
+
+    def model_images(self, views: Iterable[Iterable[np.ndarray]]) -> np.ndarray:
+        """Each view's uint8 frames, of any sizes, as the (views, count, size, size, 3) that a policy is shown."""
+        size, resize = self.model.image_size, self.data.image_resize
+        return np.array([[model_image(frame, size, resize) for frame in frames] for frames in views])
 
     def request_states(self, requests: Sequence[Mapping[str, Any]]) -> np.ndarray | None:
         """The requests' raw states as (B, state_dim), unless neither the model nor its actions need them."""
@@ -84,7 +85,13 @@ class Transforms:
 
     def longest_encoding(self, prompt: str, speeds: Iterable[float]) -> int:
         """The tokens of `prompt` beside the state that takes the most digits to spell, at the worst of `speeds`."""
-        return max(len(self.tokenizer.encode(prompt, speed, np.ones(self.state_dim))) for speed in speeds)
+        state = self.prompt_state(np.ones(self.state_dim))
+        return max(len(self.tokenizer.encode(prompt, speed, state)) for speed in speeds)
+
+    def prompt_state(self, state: np.ndarray) -> np.ndarray:
+        """A normalised state with the zeros that the prompt spells after it, if there are any."""
+        padding = self.data.prompt_state_width - len(state)
+        return np.pad(state, (0, padding)) if padding > 0 else state
 
     def empty_images(self, count: int) -> np.ndarray:
         """Room for `count` samples' square images, as (views, count, size, size, 3)."""
@@ -99,7 +106,7 @@ class Transforms:
         first_speeds = speeds.reshape(len(prompts), -1)[:, 0].tolist()
         tokens, token_mask = pad_tokens(
             [
-                self.tokenizer.encode(prompt, speed, None if states is None else states[row])
+                self.tokenizer.encode(prompt, speed, None if states is None else self.prompt_state(states[row]))
                 for row, (prompt, speed) in enumerate(zip(prompts, first_speeds, strict=True))
             ]
         )

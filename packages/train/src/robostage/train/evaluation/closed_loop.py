@@ -39,12 +39,14 @@ def evaluate(
     device: str = "auto",
     workers: int | None = None,
     overwrite: bool = False,
+    tokenizer: str | Path | None = None,
 ) -> Evaluation:
-    """Evaluate a step's folder, or the newest step of a run's folder. Episodes that are already done are kept.
+    """Evaluate what `Checkpoint.open` finds at `checkpoint`. Episodes that are already done are kept.
 
     Results go under `project_root`: by default the one that holds the checkpoint, else the current folder.
     """
-    settings, saved, workers = settings or EvalSettings(), Checkpoint.open(checkpoint), worker_count(workers)
+    settings, workers = settings or EvalSettings(), worker_count(workers)
+    saved = Checkpoint.open(checkpoint, tokenizer=tokenizer)
     if settings.loop != "fast" and not settings.tag:
         settings = dataclasses.replace(settings, tag=settings.loop)  # so that folders and reports tell the two apart
     controller = settings.controller or saved.controller or "widened"  # a policy with none is refused below
@@ -69,6 +71,8 @@ def evaluate(
         ]
         model = "the tiny stand-in for PI0.5" if saved.stand_in else "PI0.5"
         say(f"Evaluating {saved.path} ({model}) on the {controller} controller, rendered with {renderer}.")
+        if saved.published:
+            say(f"It is in {saved.config.name}'s layout, and has {saved.describe()}.")
         if len(to_run) < len(rollouts):
             say(f"{len(rollouts) - len(to_run)} of {len(rollouts)} episodes are already done.")
         if to_run:
@@ -119,7 +123,7 @@ def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folde
             f"Choose --replan-steps and --delay-steps that add up to {model.action_horizon} or fewer.",
         )
     if not checkpoint.stand_in and any(task.suite != results.OWN_SUITE for task in tasks):
-        say(results.comparison_note(checkpoint.config.batch_size, settings.loop))
+        say(results.comparison_note(_batch_size(checkpoint), settings.loop))
     for task in tasks:
         task.entry_point_for(settings.loop)  # refuses a task that the loop cannot run
         if task.num_starts is not None and settings.starts > task.num_starts:
@@ -147,6 +151,10 @@ def _plan(checkpoint: Checkpoint, settings: EvalSettings, controller: str, folde
     ]
 
 
+def _batch_size(checkpoint: Checkpoint) -> int | None:
+    return None if checkpoint.published else checkpoint.config.batch_size
+
+
 def _description(checkpoint: Checkpoint, settings: EvalSettings, controller: str) -> dict[str, Any]:
     config = checkpoint.config
     retimed = config.data.retimes
@@ -159,7 +167,7 @@ def _description(checkpoint: Checkpoint, settings: EvalSettings, controller: str
         "controller": controller,
         "tag": settings.tag,
         "stand_in": checkpoint.stand_in,
-        "batch_size": config.batch_size,
+        "batch_size": _batch_size(checkpoint),
         "trained_speeds": config.data.speeds,
         "speed_integration": config.model.speed_integration,
         "retiming": config.data.retime_settings().describe() if retimed else "none",
@@ -208,7 +216,7 @@ def loaded_policy(checkpoint: Checkpoint, device: str) -> Iterator[InferBatch]:
 
     from robostage.train.policy import Policy
 
-    policy = Policy.load(checkpoint.path, device=device)
+    policy = Policy.load(checkpoint.path, device=device, tokenizer=checkpoint.tokenizer_file)
     on_cpu = policy.device.type == "cpu"
 
     def infer_batch(waiting: list[tuple[dict[str, Any], int]]) -> list[np.ndarray]:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 _LIBERO_IMAGE_SIZE = 256
 _IMAGE_KEYS = ("observation/image", "observation/wrist_image")
 _STATE_WIDTHS = {"state": 8, "joint_state": 7, "joint_states": 7}
+_BENCHMARK_SUITES = ("libero_spatial", "libero_object", "libero_goal", "libero_10")
+_NAME_TASKS = "Name the tasks with --tasks, such as lift, pick_place, libero_10 or libero_10:2."
 _REMEDY = "Evaluation needs a policy trained on LIBERO's conventions; for another robot, use `robostage train serve`."
 
 
@@ -36,7 +38,7 @@ def policy_inputs(checkpoint: Checkpoint) -> PolicyInputs:
         )
     kind, width = None, statistics.state.width
     if checkpoint.config.model.state_input:
-        column = data.state_column or ""
+        column = data.state_column or "state"
         kind = "query_points" if data.query_points else column.removeprefix("observation.")
         if not (data.query_points or kind in STATE_READERS) or _STATE_WIDTHS.get(kind, width) != width:
             raise SettingsError(
@@ -47,8 +49,15 @@ def policy_inputs(checkpoint: Checkpoint) -> PolicyInputs:
 
 
 def trained_tasks(checkpoint: Checkpoint) -> tuple["Task", ...]:
-    """The simulator's tasks whose instructions the policy was trained on."""
+    """The simulator's tasks whose instructions the policy was trained on.
+
+    A published policy lists none. If it has LIBERO's actions, they are the four suites that scores are given for.
+    """
     sim = sim_package()
+    if checkpoint.published:
+        if checkpoint.controller == "stock":
+            return sim.expand_tasks(_BENCHMARK_SUITES)
+        raise SettingsError(f"{checkpoint.path} does not record its tasks.", _NAME_TASKS)
     unmatched = {_normalised(prompt) for prompt in checkpoint.prompts}
     suites = [sim.expand_tasks([OWN_SUITE])]
     if not unmatched <= {_normalised(task.text) for task in suites[0]}:
@@ -66,7 +75,7 @@ def trained_tasks(checkpoint: Checkpoint) -> tuple["Task", ...]:
     if not found:
         raise SettingsError(
             f"None of the instructions that {checkpoint.path} was trained on is that of a task in the simulator.",
-            "Name the tasks with --tasks, such as lift, pick_place, libero_10 or libero_10:2.",
+            _NAME_TASKS,
         )
     return tuple(found)
 

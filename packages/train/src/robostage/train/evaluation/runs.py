@@ -71,6 +71,10 @@ def checkpoint_at(path: Path, step: int | None) -> Path:
 def root_and_run(checkpoint: Checkpoint) -> tuple[Path | None, str]:
     """The project root that holds a checkpoint, if one does, and the name of its run."""
     path = checkpoint.path
+    if checkpoint.published:
+        # Their trainers write <run>/checkpoints/<step>/pretrained_model and <run>/<step>.
+        parts = [part for part in path.parts[1:] if part not in ("checkpoints", "pretrained_model")] or [path.name]
+        return None, "-".join(parts[-2:]) if parts[-1].isdecimal() or parts[-1] == "last" else parts[-1]
     if not path.name.isdecimal():
         return None, path.name  # a step that was copied out of its run
     in_project = len(path.parents) > 3 and path.parents[2].name == "checkpoints"

@@ -8,7 +8,8 @@ import torch
 from robostage.core.errors import RobostageError, SettingsError, choices_hint
 from robostage.core.files import atomic_folder, write_json
 from robostage.core.progress import say
-from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint
+from robostage.train.checkpoint import NOTES_FILE, STATISTICS_FILE, Checkpoint
+from robostage.train.checkpoint.published import NOTES_VERSION
 from robostage.train.export.lerobot_files import exported_dtype, write_lerobot_files
 from robostage.train.export.plugin_files import write_plugin_files
 from robostage.train.model import BaseWeights, Pi05Config, layouts
@@ -17,7 +18,12 @@ from robostage.train.model.weight_files import require_disk_space, write_tensors
 from robostage.train.retime.settings import check_speed
 
 FORMATS = ("lerobot", "lerobot-plugin", "openpi")
-FORMAT_VERSION = 1
+# What `Checkpoint.open` needs of the data's settings to run an export as it ran here. None of them is a path.
+_DATA_SETTINGS = (
+    *("cameras", "state_column", "state_dims", "default_prompt", "image_resize", "prompt_state_width"),
+    *("robot", "action_space", "gripper_columns", "action_limit", "joint_velocities"),
+    *("online_sliding_speeds", "speed_range"),
+)
 
 
 class ExportError(RobostageError):
@@ -40,6 +46,16 @@ def export_checkpoint(
         raise SettingsError(f"Unknown format {format!r}.", choices_hint(format, FORMATS))
     opened, out = Checkpoint.open(checkpoint), Path(out).expanduser().resolve()
     config = opened.config
+    if opened.published:
+        raise ExportError(
+            f"{opened.path} is already in {config.name}'s layout, and only our own checkpoints are exported.",
+            "Use it as it is, or export a run that was fine-tuned from it.",
+        )
+    if format == "openpi" and config.model.state_input and config.data.prompt_state_width:
+        raise ExportError(
+            f"openpi cannot run {opened.path}: its prompt pads the state, as that of lerobot before 0.5 did.",
+            "Use --format lerobot or `robostage train serve`.",
+        )
     for_plugin = format == "lerobot-plugin"
     if not for_plugin:
         _require_published_model(opened)
@@ -57,14 +73,16 @@ def export_checkpoint(
         else:
             _write_openpi_files(opened, folder)
         origin = {
-            "format_version": FORMAT_VERSION,
+            "format_version": NOTES_VERSION,
             "config": config.name,
             "step": opened.step,
             "speed_integration": config.model.speed_integration,
             "speeds": config.data.speeds,
             "controller": opened.controller,
+            "model": config.model.to_dict(),
+            "data": {name: config.data.to_dict()[name] for name in _DATA_SETTINGS},
         }
-        write_json(folder / "robostage.json", origin)
+        write_json(folder / NOTES_FILE, origin)
         if not for_plugin:
             _write_weights(config.model, weights, folder, layouts.LEROBOT_PREFIX if format == "lerobot" else "")
     if format == "openpi" and config.model.speed_integration == "text":

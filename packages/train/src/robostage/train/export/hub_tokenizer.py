@@ -28,8 +28,14 @@ def write_hub_tokenizer(checkpoint: Checkpoint, folder: Path, speed: float) -> N
     start, padding = pieces.id_to_piece([pieces.bos_id(), max(pieces.pad_id(), 0)])
     ending = [] if config.state_input else pieces.encode("\n")
 
+    # lerobot spells only the state's own numbers. Zeros, which are bin 128, follow where training padded them.
+    zeros = max(checkpoint.config.data.prompt_state_width - checkpoint.statistics().state.width, 0)
+    rules = _prompt_rules(config, speed)
+    if config.state_input and zeros:
+        rules.append(normalizers.Replace(Regex(r";\nAction: \z"), " 128" * zeros + ";\nAction: "))
+
     converted = tokenizers.Tokenizer(_byte_pair_model(pieces))
-    converted.normalizer = normalizers.Sequence([*_prompt_rules(config, speed), normalizers.Replace(" ", _SPACE)])
+    converted.normalizer = normalizers.Sequence([*rules, normalizers.Replace(" ", _SPACE)])
     converted.post_processor = tokenizers.processors.TemplateProcessing(
         single="start $A end",
         special_tokens=[
@@ -39,7 +45,7 @@ def write_hub_tokenizer(checkpoint: Checkpoint, folder: Path, speed: float) -> N
     )
     for task in (_TRIAL_TASK, *checkpoint.prompts):
         text = with_state(clean(task), [128]) if config.state_input else task
-        if converted.encode(text).ids != ours.encode(task, speed, [0.0]):
+        if converted.encode(text).ids != ours.encode(task, speed, [0.0] * (1 + zeros)):
             raise TokenizerError(
                 f"{file} cannot be converted for lerobot: the task {task!r} would get other ids there.",
                 "Only a tokenizer with PaliGemma's settings converts. Use --format openpi or `robostage train serve`.",

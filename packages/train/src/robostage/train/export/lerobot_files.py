@@ -9,11 +9,11 @@ import torch
 from robostage.core.devices import choose_device
 from robostage.core.files import write_json
 from robostage.train.checkpoint import Checkpoint
+from robostage.train.data.statistics import ColumnStatistics, LerobotStatistics
 from robostage.train.export.hub_tokenizer import write_hub_tokenizer
 from robostage.train.model.weight_files import write_tensors
 
 _IMAGES, _STATE, _ACTION = "observation.images.", "observation.state", "action"
-_NORMALISATION = {"VISUAL": "IDENTITY", "STATE": "QUANTILES", "ACTION": "QUANTILES"}
 _STATISTICS_FILE = "policy_statistics.safetensors"
 _TOKENIZER_FOLDER = "tokenizer"
 
@@ -33,11 +33,12 @@ def write_lerobot_files(checkpoint: Checkpoint, folder: Path, final_path: Path, 
     inputs = {name: {"type": "VISUAL", "shape": [3, size, size]} for name in cameras}
     inputs[_STATE] = {"type": "STATE", "shape": [statistics.state.width]}
     outputs = {_ACTION: {"type": "ACTION", "shape": [statistics.actions.width]}}
+    modes = {"VISUAL": "IDENTITY", "STATE": _mode(statistics.state), "ACTION": _mode(statistics.actions)}
     settings = {
         "type": "pi05",
         "input_features": inputs,
         "output_features": outputs,
-        "normalization_mapping": _NORMALISATION,
+        "normalization_mapping": modes,
         "device": device,
         "dtype": "float32" if device == "cpu" else exported_dtype(checkpoint),
         "push_to_hub": False,
@@ -61,7 +62,7 @@ def write_lerobot_files(checkpoint: Checkpoint, folder: Path, final_path: Path, 
     before = [
         processor_step("rename_observations_processor", rename_map={}),
         processor_step("to_batch_processor"),
-        _normaliser("normalizer_processor", inputs | outputs),
+        _normaliser("normalizer_processor", inputs | outputs, modes),
         *([processor_step("pi05_prepare_state_tokenizer_processor_step")] if model.state_input else []),
         processor_step(
             "tokenizer_processor",
@@ -72,7 +73,7 @@ def write_lerobot_files(checkpoint: Checkpoint, folder: Path, final_path: Path, 
         ),
         processor_step("device_processor", device=device),
     ]
-    after = [_normaliser("unnormalizer_processor", outputs), processor_step("device_processor", device="cpu")]
+    after = [_normaliser("unnormalizer_processor", outputs, modes), processor_step("device_processor", device="cpu")]
     for name, steps in (("policy_preprocessor", before), ("policy_postprocessor", after)):
         write_json(folder / f"{name}.json", {"name": name, "steps": steps})
 
@@ -81,5 +82,12 @@ def processor_step(name: str, **settings: Any) -> dict[str, Any]:
     return {"registry_name": name, "config": settings}
 
 
-def _normaliser(name: str, features: dict[str, Any]) -> dict[str, Any]:
-    return processor_step(name, features=features, norm_map=_NORMALISATION) | {"state_file": _STATISTICS_FILE}
+def _mode(column: ColumnStatistics) -> str:
+    """Any range is written as the quantiles, whatever it was first taken from."""
+    if isinstance(column, LerobotStatistics) and column.mode in ("MEAN_STD", "IDENTITY"):
+        return column.mode
+    return "QUANTILES"
+
+
+def _normaliser(name: str, features: dict[str, Any], modes: dict[str, str]) -> dict[str, Any]:
+    return processor_step(name, features=features, norm_map=modes) | {"state_file": _STATISTICS_FILE}

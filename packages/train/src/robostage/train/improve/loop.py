@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from robostage.core.errors import SettingsError
 from robostage.core.outputs import claim_output
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.improve.layout import Layout
@@ -16,6 +17,11 @@ _MAY_CHANGE = ("policy", "data_root", "rounds", "controls", "rollouts")
 def advance(root: Path, settings: ImproveSettings) -> list[Step] | Results:
     layout = Layout(root.expanduser().absolute(), settings)
     start = settings.policy and Checkpoint.open(settings.policy)
+    if start and start.published:
+        raise SettingsError(
+            f"{start.path} is a published policy, which does not record its demonstrations or how it was trained.",
+            "Fine-tune it on your demonstrations with --pytorch-weight-path, and improve that run.",
+        )
     record = {name: value for name, value in settings.to_dict().items() if name not in _MAY_CHANGE}
     record |= {"version": _VERSION, "simulated": not settings.rollouts, "policy": start and [start.run_id, start.step]}
     remedy = "Use the same settings again, or choose another --project-root (for Make, OUT)."

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from robostage.core.errors import RobostageError, SettingsError
-from robostage.core.fingerprints import file_fingerprint
 from robostage.core.outputs import claim_output
 from robostage.core.progress import Progress, say
 from robostage.core.writers import EpisodeData, LeRobotWriter
@@ -30,9 +29,11 @@ def record_rollouts(
     *,
     device: str = "auto",
     workers: int | None = None,
+    tokenizer: str | Path | None = None,
 ) -> Path:
     """Write a LeRobot v2.1 dataset at `out`. Run it again to finish a stopped recording, or to add starts."""
-    settings, saved, out = settings or RolloutSettings(), Checkpoint.open(checkpoint), Path(out).expanduser()
+    settings, out = settings or RolloutSettings(), Path(out).expanduser()
+    saved = Checkpoint.open(checkpoint, tokenizer=tokenizer)
     rollouts, workers = _plan(saved, settings), worker_count(workers)
     sim_package().check_renderer()
     with claim_output(out):
@@ -114,8 +115,7 @@ def _content(checkpoint: Checkpoint, settings: RolloutSettings) -> dict[str, Any
     """Whatever decides the rollouts."""
     chosen = {name: value for name, value in settings.to_dict().items() if name not in ("starts", "libero_assets")}
     return chosen | {
-        "weights": file_fingerprint(checkpoint.weights_path),
-        "statistics": file_fingerprint(checkpoint.norm_stats_path),
+        **checkpoint.fingerprints(),
         "stand_in": checkpoint.stand_in,
         "simulator": simulator_versions(),
     }

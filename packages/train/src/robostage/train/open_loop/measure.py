@@ -10,8 +10,9 @@ import numpy as np
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.outputs import claim_output
 from robostage.core.progress import say, track
-from robostage.train.checkpoint import Checkpoint
-from robostage.train.data import Demonstrations
+from robostage.train.checkpoint import NOTES_FILE, Checkpoint
+from robostage.train.checkpoint.comparing import matching_cameras, robot_difference
+from robostage.train.data import DataConfig, Demonstrations
 from robostage.train.data.demonstrations import Demonstration
 from robostage.train.data.robot import Robot
 from robostage.train.data.samples import Sample, SampleMaker
@@ -37,11 +38,12 @@ def evaluate_open_loop(
 
     Results go under `project_root`: by default the one that holds the checkpoint, else the current folder.
     """
-    settings, saved = settings or OpenLoopSettings(), Checkpoint.open(checkpoint)
+    settings = settings or OpenLoopSettings()
+    saved = Checkpoint.open(checkpoint, tokenizer=settings.tokenizer)
     config, speeds = saved.config, _speeds(saved, settings)
     demos, episodes = _unseen_episodes(saved, settings)
     robot = _robot(demos, settings)
-    maker = SampleMaker(demos, config.model.image_size, config.model.action_horizon)
+    maker = SampleMaker(demos, None, config.model.action_horizon)
     predictor = _Predictor(Policy(saved, device=settings.device), maker, robot, settings.seed)
     frames = _spread_frames(episodes, settings.chunks)
 
@@ -80,6 +82,9 @@ def _speeds(saved: Checkpoint, settings: OpenLoopSettings) -> list[float]:
 
 
 def _unseen_episodes(saved: Checkpoint, settings: OpenLoopSettings) -> tuple[Demonstrations, list[Demonstration]]:
+    if saved.published:
+        demos = _dataset_for_published(saved, settings)
+        return demos, list(demos.episodes)
     data = replace(saved.config.data, augment=False, cache_mb=0)
     if settings.test_repo_id is not None:
         whole = {"episodes": None, "exclude_episodes": (), "tasks": None, "extra_repo_ids": (), "weights": ()}
@@ -112,6 +117,20 @@ def _unseen_episodes(saved: Checkpoint, settings: OpenLoopSettings) -> tuple[Dem
     if not (episodes := [episode for episode in demos.episodes if episode.number in held_out]):
         raise SettingsError(f"{saved.path} held no episodes out.", "Name an unseen dataset with --test-repo-id.")
     return demos, episodes
+
+
+def _dataset_for_published(saved: Checkpoint, settings: OpenLoopSettings) -> Demonstrations:
+    if settings.test_repo_id is None:
+        raise SettingsError(f"{saved.path} does not record its training data.", "Name a dataset with --test-repo-id.")
+    demos = Demonstrations.open(DataConfig(repo_id=settings.test_repo_id, augment=False))
+    if difference := robot_difference(saved, demos):
+        raise DatasetError(f"{saved.path} is for another robot: {difference}.", "Give a dataset of the same robot.")
+    remedy = f'Name them in that order in {saved.path / NOTES_FILE}, as {{"data": {{"cameras": [...]}}}}.'
+    data = replace(demos.config, cameras=matching_cameras(saved, demos, remedy))
+    if data.action_space is None:
+        meaning = saved.config.data
+        data = replace(data, action_space=meaning.action_space, gripper_columns=meaning.gripper_columns)
+    return demos if data == demos.config else Demonstrations.open(data)
 
 
 def _is_training_data(demos: Demonstrations, saved: Checkpoint) -> bool:

@@ -17,6 +17,7 @@ class OpenLoopSettings(Settings):
     test_repo_id: str | None = setting(None, "Another dataset of the same robot, all of whose episodes are used.")
     action_space: ActionSpace | None = setting(None, "For the baseline, if training did not need to know it.")
     device: str = setting("auto", "Where the policy runs: auto, cpu, cuda or cuda:<number>.")
+    tokenizer: str | None = setting(None, "PaliGemma's tokenizer.model.", shown_default="the checkpoint's or the Hub's")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -10,13 +10,14 @@ import torch
 from robostage.core.devices import choose_device
 from robostage.core.errors import SettingsError
 from robostage.core.fingerprints import bytes_fingerprint, to_jsonable
-from robostage.train.checkpoint import TOKENIZER_FOLDER, Checkpoint, run_folder, saved_steps
+from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
+from robostage.train.checkpoint.published import tokenizer_beside
 from robostage.train.configs import CONFIG_NAMES, TrainConfig, get_config
 from robostage.train.data import Demonstrations, Loader, Statistics, Transforms
 from robostage.train.model import BaseWeights, check_base_weights
 from robostage.train.objectives import objective_class
 from robostage.train.objectives.base import Objective
-from robostage.train.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
+from robostage.train.tokenizer import Tokenizer, load_tokenizer
 from robostage.train.tracks import CalibrationSet, read_calibrations
 from robostage.train.training.episode_record import recorded_held_out, require_same_videos
 from robostage.train.training.options import RunOptions
@@ -143,9 +144,7 @@ def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations
         require_same_videos(saved, demos)
     config = _fitted_warmup(replace(config, data=demos.config), options, saved.config if saved else None)
     base = _base_weights(config, options, run_dir, resumable=saved is not None)
-    nearby = [saved.tokenizer_path] if saved else []
-    nearby += [base.file.parent / TOKENIZER_FOLDER, base.file.parent] if base else []
-    found = next((folder for folder in nearby if (folder / TOKENIZER_FILE).is_file()), None)
+    found = (tokenizer_beside(saved.path) if saved else None) or (tokenizer_beside(base.file.parent) if base else None)
     tokenizer = load_tokenizer(config.model, options.tokenizer or found)
     held_out, narrows = None, None
     if saved is not None and config.data.exclude_episodes:

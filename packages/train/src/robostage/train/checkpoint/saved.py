@@ -1,54 +1,42 @@
-"""A run's folder and its checkpoints, for reading. Importing this does not import torch.
+"""One saved step, ours or a published one."""
 
-checkpoints/<config>/<run name>/
-    metrics.jsonl
-    frozen.safetensors               the weights that are not trained, if there are any
-    <step>/
-        checkpoint.json              the config, the step, and what the run must match to be resumed
-        model.safetensors            the trained weights to use: their EMA, if the run keeps one
-        norm_stats.json
-        episodes.json                which episodes are held out, and a checksum of each episode
-        tokenizer/                   absent for the tiny model, whose tokenizer has no file
-        calibration.json             the cameras, for a track config whose dataset records them
-        training_state.safetensors   the optimiser and the live weights; in the newest step only
-"""
-
-import json
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from robostage.core.errors import RobostageError
 from robostage.core.files import read_json, write_json
-from robostage.core.fingerprints import file_fingerprint
+from robostage.core.fingerprints import file_fingerprint, fingerprint
 from robostage.core.outputs import check_version
+from robostage.train.checkpoint.files import (
+    CALIBRATION_FILE,
+    DESCRIPTION_FILE,
+    FORMAT_VERSION,
+    STATISTICS_FILE,
+    TOKENIZER_FOLDER,
+    CheckpointError,
+    saved_steps,
+)
+from robostage.train.checkpoint.from_lerobot import read_lerobot
+from robostage.train.checkpoint.from_openpi import read_openpi
+from robostage.train.checkpoint.published import Published, tokenizer_beside
 from robostage.train.configs import TrainConfig
 from robostage.train.model.config import PRUNED_REMEDY, WEIGHTS_FILE
+from robostage.train.tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     import torch
 
     from robostage.train.data import Demonstrations, Statistics
     from robostage.train.model import BaseWeights, Pi05
-    from robostage.train.tokenizer import Tokenizer
     from robostage.train.tracks import CalibrationSet
 
-__all__ = ["Checkpoint", "CheckpointError", "read_metrics", "run_folder", "saved_steps"]
 
-FORMAT_VERSION = 2  # version 1 kept the frozen weights in every step's model.safetensors
-DESCRIPTION_FILE = "checkpoint.json"
-STATE_FILE = "training_state.safetensors"
-STATISTICS_FILE = "norm_stats.json"
-TOKENIZER_FOLDER = "tokenizer"
-CALIBRATION_FILE = "calibration.json"
-METRICS_FILE = "metrics.jsonl"
-
-
-class CheckpointError(RobostageError):
-    """A checkpoint is missing, damaged, or from a newer robostage."""
+NO_STATISTICS = (
+    "openpi's converter usually leaves assets/ behind, so if this is a fine-tuned policy such as pi05_libero, copy "
+    "that folder into it from the JAX checkpoint."
+)
 
 
 @dataclass(frozen=True)
@@ -66,18 +54,44 @@ class Checkpoint:
     """The dataset's distinct task texts."""
     camera_sizes: Mapping[str, tuple[int, int]]
     """The height and width that each camera has in the dataset."""
+    published: Published | None = None
+    """What was read from openpi's or lerobot's files. Such a folder is at step 0, with no identity and no prompts."""
+    tokenizer_file: Path | None = None
+    """A tokenizer to use in place of the folder's."""
 
     @classmethod
-    def open(cls, path: str | Path) -> Self:
-        """Read a step's folder, or the newest step of a run's folder."""
+    def open(cls, path: str | Path, *, tokenizer: str | Path | None = None) -> Self:
+        """Read a step's folder, the newest step of a run's folder, or a policy that openpi or lerobot fine-tuned."""
         path = Path(path).expanduser().absolute()
         if steps := saved_steps(path):
             path /= str(steps[-1])
+        opened = cls.open_published(path) or cls._open_own(path)
+        return opened if tokenizer is None else replace(opened, tokenizer_file=Path(tokenizer).expanduser())
+
+    @classmethod
+    def open_published(cls, path: Path) -> Self | None:
+        """The policy in openpi's or lerobot's folder. Anything else gives None, and so does a base like pi05_base."""
+        if (path / DESCRIPTION_FILE).exists() or not (path / WEIGHTS_FILE).is_file():
+            return None
+        published = read_lerobot(path) or read_openpi(path)
+        if published is None:
+            return None
+        run_id = fingerprint([published.config.to_dict(), published.statistics.to_dict()])[:12]
+        return cls(path, 0, published.config, {}, run_id, (), published.camera_sizes, published)
+
+    @classmethod
+    def _open_own(cls, path: Path) -> Self:
         file = path / DESCRIPTION_FILE
+        if not file.is_file() and (path / WEIGHTS_FILE).is_file():
+            raise CheckpointError(
+                f"{path} holds no checkpoint: it has weights, but no {DESCRIPTION_FILE} and no one robot's statistics.",
+                f"A base such as pi05_base must be fine-tuned first, with --pytorch-weight-path. {NO_STATISTICS}",
+            )
         if not file.is_file():
             raise CheckpointError(
                 f"{path} holds no checkpoint." if path.exists() else f"The checkpoint {path} does not exist.",
-                "Give checkpoints/<config>/<run name>, or one of the steps in it; `robostage train run` writes them.",
+                "Give checkpoints/<config>/<run name>, or one of the steps in it; `robostage train run` writes them. "
+                f"Of openpi's or lerobot's, give the folder that has {WEIGHTS_FILE}.",
             )
         description = read_json(file)
         try:
@@ -120,6 +134,20 @@ class Checkpoint:
         """Whether this is the tiny model and not PI0.5."""
         return self.config.model.is_tiny
 
+    def describe(self) -> str:
+        """How the policy reads an observation and what it gives, in words."""
+        model, data, statistics = self.config.model, self.config.data, self.statistics()
+        state = "no state in the prompt"
+        if model.state_input:
+            padding = f", padded to {data.prompt_state_width} numbers" if data.prompt_state_width else ""
+            state = f"the state in the prompt, normalised by {statistics.state.method}{padding}"
+        relative = ", relative to the state" if data.relative_actions else ""
+        return (
+            f"the cameras {', '.join(data.cameras or ())}, with {data.image_resize}'s resize; {state}; chunks of "
+            f"{model.action_horizon} actions{relative}, normalised by {statistics.actions.method}; "
+            f"{model.sampling_steps} flow steps"
+        )
+
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
@@ -130,6 +158,8 @@ class Checkpoint:
     def fingerprints(self) -> dict[str, str]:
         """Digests of the files that decide what the policy does."""
         with self._reading():
+            if self.published:
+                return {"weights": file_fingerprint(self.weights_path), "statistics": self.run_id}
             return {
                 "weights": file_fingerprint(self.weights_path),
                 "statistics": file_fingerprint(self.norm_stats_path),
@@ -138,12 +168,11 @@ class Checkpoint:
     def statistics(self) -> "Statistics":
         from robostage.train.data import Statistics
 
-        return Statistics.load(self.norm_stats_path)
+        return self.published.statistics if self.published else Statistics.load(self.norm_stats_path)
 
-    def tokenizer(self) -> "Tokenizer":
-        from robostage.train.tokenizer import load_tokenizer
-
-        return load_tokenizer(self.config.model, self.tokenizer_path)
+    def tokenizer(self) -> Tokenizer:
+        own = tokenizer_beside(self.path) if self.published else self.tokenizer_path
+        return load_tokenizer(self.config.model, self.tokenizer_file or own)
 
     def calibrations(self) -> "CalibrationSet | None":
         """The cameras that the dataset's points were labelled with, where that is known."""
@@ -182,7 +211,7 @@ def write_description(
     run_id: str,
     demos: "Demonstrations",
     statistics: "Statistics",
-    tokenizer: "Tokenizer",
+    tokenizer: Tokenizer,
     calibrations: "CalibrationSet | None",
 ) -> None:
     """Write all of a checkpoint but its tensors."""
@@ -203,34 +232,3 @@ def write_description(
         "identity": identity,
     }
     write_json(folder / DESCRIPTION_FILE, description)
-
-
-def run_folder(project_root: str | Path, config_name: str, exp_name: str) -> Path:
-    return Path(project_root) / "checkpoints" / config_name / exp_name
-
-
-def saved_steps(run_dir: str | Path) -> list[int]:
-    """The steps that a run has on disk, oldest first."""
-    names = (file.parent.name for file in Path(run_dir).glob(f"*/{DESCRIPTION_FILE}"))
-    return sorted(int(name) for name in names if name.isdecimal())
-
-
-def read_metrics(run_dir: str | Path) -> list[dict[str, float]]:
-    """The run's metrics in order. It is safe while the run goes on.
-
-    Lines that a kill cut short or that have no step are left out, and so are values that are not finite numbers.
-    """
-    path = Path(run_dir) / METRICS_FILE
-    lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            line = {name: value for name, value in json.loads(text).items() if _is_finite_number(value)}
-        except (ValueError, AttributeError):
-            continue
-        if "step" in line:
-            lines.append(line)
-    return lines
-
-
-def _is_finite_number(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
