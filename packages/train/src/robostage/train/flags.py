@@ -89,12 +89,21 @@ def resolve_run(
         raise SettingsError("--resume and --overwrite contradict each other.", "Give one of them.")
     if "warmup_steps" in changes.get("lr_schedule", {}):
         options["fit_warmup"] = False
+    # A sweep hands over what its user chose, among settings of its own.
+    layers = [changes] if "chosen_settings" in options else [changes, resolved.get("config", {})]
     if isinstance(config, str) and is_config_file(config):
         file = ConfigFile.read(config, TrainConfig)
+        layers.append(file.changes)
         if file.experiments or file.seeds:
             say(f"This leaves out the experiments and seeds of {config}. `robostage train ablate --study` runs them.")
+    options["chosen_settings"] = sorted({*(options.get("chosen_settings") or ()), *setting_names(*layers)})
     preset = (get_config(config) if isinstance(config, str) else config).updated(resolved.get("config", {}))
     return resolve_config(preset, changes), RunOptions.from_dict(options)
+
+
+def setting_names(*layers: Mapping[str, Any]) -> set[str]:
+    """The model's and the data's settings that any of `layers` changes, such as "model.action_horizon"."""
+    return {f"{group}.{name}" for layer in layers for group in ("model", "data") for name in layer.get(group, ())}
 
 
 def run_flags(function: Callback) -> Callback:

@@ -21,7 +21,7 @@ from robostage.train.checkpoint import run_folder, saved_steps
 from robostage.train.config_files import ConfigFile, is_config_file
 from robostage.train.configs import TrainConfig, extended_preset, get_config
 from robostage.train.experiments import Experiment, seeded_name, select_experiments, split_seed
-from robostage.train.flags import changes_from, merged, parse_run_flags, resolve_run
+from robostage.train.flags import changes_from, merged, parse_run_flags, resolve_run, setting_names
 from robostage.train.toml_files import blaming
 from robostage.train.training.options import RunOptions
 from robostage.train.training.recorded import checkpoint_to_resume
@@ -98,10 +98,11 @@ def make_job(
         "wandb_enabled": settings.wandb,
     }
     extra = _extra_flags(settings)
+    of_the_experiment = {"data": {name: value for name, value in own.items() if value is not None}}
     layers = (
         file.changes if file else {},
         _shorthands(settings, TrainConfig),
-        {"data": {name: value for name, value in own.items() if value is not None}},
+        of_the_experiment,
         experiment.changes,
         settings.config,
         extra["changes"],
@@ -114,7 +115,10 @@ def make_job(
         names = changes["data"].keys() & {"online_sliding_speeds", "speed_range"}
         speeds = preset.data.updated({name: changes["data"][name] for name in names}).speeds
         changes = merged({"eval_speed_set": speeds, "model": _conditioning(preset, speeds, changes, options)}, changes)
-        return Job(experiment, *resolve_run(preset, changes, options, resume=extra["resume"]))
+        config, resolved = resolve_run(preset, changes, options, resume=extra["resume"])
+    # Every experiment has a folder for statistics, which is no reason to prefer them to those of a published base.
+    chosen = setting_names(*(layer for layer in layers if layer is not of_the_experiment))
+    return Job(experiment, config, replace(resolved, chosen_settings=tuple(sorted(chosen))))
 
 
 def _shorthands(settings: AblationSettings, cls: type) -> dict[str, Any]:

@@ -19,6 +19,7 @@ def prepare(settings: AblationSettings, jobs: Sequence[Job], to_train: Sequence[
     """Check the jobs that will train, and only then write statistics, so that a refusal replaces none."""
     from robostage.train.data import ensure_statistics, require_statistics, statistics_path
     from robostage.train.data.assets import compute_statistics, usable_statistics
+    from robostage.train.training.adoption import adopt
 
     for job in to_train:
         _check_machine(job, machine)
@@ -28,6 +29,12 @@ def prepare(settings: AblationSettings, jobs: Sequence[Job], to_train: Sequence[
         if trains := job in to_train:
             job = replace(job, config=as_recorded(job.config, job.options))
         demos = _demonstrations(job.config.data, job.options.project_root, opened)
+        if trains:
+            adopted = adopt(job.config, job.options, demos)
+            job, demos = replace(job, config=adopted.config), adopted.demos
+            if adopted.statistics is not None:
+                _check_inputs(job, demos, adopted.statistics)
+                continue
         path = statistics_path(job.options.project_root, job.config.name, demos.config)
         if settings.stage == "train":
             statistics = require_statistics(demos, path)

@@ -42,6 +42,8 @@ class RunOptions(Settings):
     fast_paths: bool = setting(True, "Without them, the step is plain and eager.")
     fit_warmup: bool = True
     """Whether the preset's own warm-up shrinks to fit a short new run. Giving the warm-up's flag turns this off."""
+    chosen_settings: tuple[str, ...] | None = None
+    """The model's and the data's settings that flags or a file gave, which a published base does not replace."""
 
     def __post_init__(self) -> None:
         if self.compile_mode == "None":
