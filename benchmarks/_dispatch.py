@@ -21,8 +21,10 @@ from torch.utils._pytree import tree_leaves
 
 from robostage.train import TrainConfig
 from robostage.train.bench import RandomLoader
-from robostage.train.model import Observation, Pi05
-from robostage.train.model.layers import Layer
+from robostage.train.model import FlowNoise, Observation, Pi05
+from robostage.train.model.inference import InferencePi05
+from robostage.train.model.inputs import Guidance
+from robostage.train.model.layers import Layer, LayeredModel
 from robostage.train.objectives import objective_class
 from robostage.train.objectives.base import Objective
 from robostage.train.sampler import inference_model
@@ -36,13 +38,18 @@ _ATEN = torch.ops.aten
 _READS = {_ATEN._local_scalar_dense, _ATEN.nonzero, _ATEN.masked_select, _ATEN.equal, _ATEN.is_nonzero}
 _PRODUCTS = {_ATEN.mm, _ATEN.addmm, _ATEN.bmm, _ATEN._scaled_dot_product_efficient_attention}
 _INDEXING = {_ATEN.index, _ATEN.index_put, _ATEN.index_put_}
+_FREE = {_ATEN._unsafe_view, _ATEN.empty, _ATEN.empty_like, _ATEN.new_empty, _ATEN.empty_strided}
 _WEIGHT_SIZE = 2**16  # a cast of fewer numbers than this is not counted as one of weights
+
+
+def kind_of(layer: Layer) -> str:
+    return f"{'last ' if getattr(layer, 'is_last', False) else ''}{type(layer).__name__}"
 
 
 class Counts(TorchDispatchMode):
     """Counts operations, among them those that make the CPU wait for the device, and the collectives."""
 
-    def __init__(self, model: Pi05) -> None:
+    def __init__(self, model: LayeredModel) -> None:
         super().__init__()
         self.of, self.layer_depth, self.paused = Counter[str](), 0, False
         for layer in model.layers():
@@ -70,6 +77,7 @@ class Counts(TorchDispatchMode):
         by_mask = operation in _INDEXING and any(index is not None and index.dtype == torch.bool for index in args[1])
         self.of["reads"] += operation in _READS or by_mask
         target = torch.device(kwargs.get("device") or (tensors[0].device if tensors else "cpu")).type
+        self.of["kernels"] += target == "cuda" and not function.is_view and operation not in _FREE
         if operation is _ATEN._to_copy and target != args[0].device.type:
             self.of["reads"] += target == "cpu"
             self.of["blocking copies"] += target != "cpu" and not kwargs.get("non_blocking")
@@ -92,6 +100,7 @@ class Counts(TorchDispatchMode):
             @staticmethod
             def forward(context: Any, count: int, *tensors: Tensor) -> Any:
                 context.tensors = tensors
+                counts.of[kind_of(layer)] += 1
                 return counts._one_call(lambda: layer.eager(*tensors[:count]))
 
             @staticmethod
@@ -160,26 +169,44 @@ def _fake_process_group(world_size: int) -> Iterator[None]:
 
 
 def random_objective(config: TrainConfig, rows: int) -> Objective[Any]:
-    config = replace(config, batch_size=rows, data=replace(config.data, cameras=("main", "wrist")))
+    config = replace(config, batch_size=rows, data=replace(config.data, cameras=config.data.cameras or ("a", "b")))
     return objective_class(config.objective_name)(config, RandomLoader(config))
 
 
 def count_forward(config: TrainConfig, *, tuned: bool) -> Counter[str]:
     objective, model = random_objective(config, 2), trainable_model(config)
     batch, counts, model.pinned_copies = objective.batch(1, 0, 1), Counts(model), tuned
+    model.flash_attention = tuned
     with _fake_cuda():
         model.to_empty(device="cuda")
         return counts.during(lambda: objective.losses(model, batch))
 
 
-def count_sampling(config: TrainConfig, *, cast_once: bool, compiled: bool = False) -> Counter[str]:
-    model = inference_model(config, "mixed" if cast_once else "float32")
-    batch, counts, model.pinned_copies = random_objective(config, 1).batch(1, 0, 1), Counts(model), cast_once
-    for layer in model.layers() if compiled else ():
-        counts.as_if_compiled(layer)
+def sampling_network(model: Pi05, *, rearranged: bool) -> tuple[LayeredModel, Callable[[Any], object]]:
+    """The plain model or the sampler's, and a function that samples a batch from it as a CUDA graph would."""
+    network = InferencePi05(model, model.config.sampling_steps) if rearranged else model
+
+    def sample(batch: Any) -> object:
+        noise = FlowNoise.draw(model.config, (1,)).map(model.to_device)
+        return network.denoise(model.prepare(batch.observation), noise, Guidance.none(noise))
+
+    return network, sample
+
+
+def count_sampling(
+    config: TrainConfig, *, cast_once: bool = True, rearranged: bool = True, compiled: bool = False
+) -> Counter[str]:
+    model, batch = (
+        inference_model(config, "mixed" if cast_once else "float32"),
+        random_objective(config, 1).batch(1, 0, 1),
+    )
+    model.pinned_copies, model.flash_attention = cast_once, rearranged
     with _fake_cuda():
-        model.to_empty(device="cuda")
-        return counts.during(lambda: model.sample(batch.observation, batch.noise))
+        network, sample = sampling_network(model.to_empty(device="cuda"), rearranged=rearranged)
+        counts = Counts(network)
+        for layer in network.layers() if compiled else ():
+            counts.as_if_compiled(layer)
+        return counts.during(lambda: sample(batch))
 
 
 def count_step(config: TrainConfig, *, tuned: bool, ranks: int = 1, micro_batches: int = 1) -> Counter[str]:

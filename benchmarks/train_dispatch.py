@@ -1,9 +1,9 @@
-"""What Python must launch for a full-size step and for one served chunk, with the fast paths and without.
+"""What Python must launch for a full-size step, with the fast paths and without.
 
 These are counts on fake tensors, and not times. A compiled layer counts as one call, whatever kernels it launches.
 """
 
-from benchmarks._dispatch import count_forward, count_sampling, count_step
+from benchmarks._dispatch import count_forward, count_step
 from benchmarks.common import print_table
 from robostage.train import get_config
 
@@ -15,7 +15,6 @@ def main() -> None:
     for tuned in (False, True):
         step, forward = count_step(config, tuned=tuned), count_forward(config, tuned=tuned)
         sharded = count_step(config, tuned=tuned, ranks=_RANKS, micro_batches=_MICRO_BATCHES)
-        chunk = count_sampling(config, cast_once=tuned, compiled=tuned)
         rows.append(
             {
                 "Step: operations": step["operations"],
@@ -24,9 +23,6 @@ def main() -> None:
                 "Step: blocking copies": forward["blocking copies"],
                 f"FSDP, {_RANKS} ranks and {_MICRO_BATCHES} micro-batches: collectives": sharded["collectives"],
                 "FSDP: GB of whole tensors in them": round(sharded["collective bytes"] / 1e9, 1),
-                "Chunk: operations, before a CUDA graph records them": chunk["operations"],
-                "Chunk: calls of compiled layers": chunk["compiled calls"],
-                "Chunk: weights cast": chunk["weights cast"],
             }
         )
     table = [[name, *(f"{row[name]:,}" for row in rows)] for name in rows[0]]

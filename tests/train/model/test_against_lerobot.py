@@ -64,7 +64,7 @@ def test_the_full_size_check_passes_on_equal_models_and_fails_on_others(monkeypa
     table = capsys.readouterr().out
     assert "openpi" in table and "lerobot" in table
 
-    monkeypatch.setattr("robostage.train.model.layers._ROTARY_BASE", 9000.0)
+    monkeypatch.setattr("robostage.train.model.attention._ROTARY_BASE", 9000.0)
     with pytest.raises(SystemExit, match="does not equal"):
         train_full_size_parity.main()
 

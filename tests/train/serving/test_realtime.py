@@ -80,12 +80,12 @@ def test_one_captured_graph_serves_guided_and_plain_requests(policy, monkeypatch
     model, observation = policy.model, policy.transforms.observe([REQUEST], [1])
     monkeypatch.setattr(model, "token_buckets", ())
     noise = FlowNoise.draw(model.config, (1,), torch.Generator().manual_seed(1))
-    guidance = Guidance(-noise.actions, torch.linspace(1, 0, 10)[None], torch.tensor([10.0]))
+    guidance = Guidance(-noise.actions, torch.linspace(1, 0, 10)[None], torch.tensor([10.0]), torch.tensor([0]))
     expected = [model.sample(observation, noise, pull).actions for pull in (guidance, None)]
     tuned = sampler.Sampler(model, "float32")
     assert "CUDA graphs" in tuned.tune(observation, (32,), compile_mode=None)
     torch.testing.assert_close([tuned(observation, noise, pull).actions for pull in (guidance, None)], expected)
-    assert len(replays) == 3
+    assert len(replays) == 4  # the check, the warm-up and the two requests
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@
 
 import gc
 import os
+import shutil
 import signal
 import sys
+import types
 
 import pytest
 import torch
@@ -69,6 +71,12 @@ def train_and_outlive_ddp(rank, port, config, options):
     torch.distributed.destroy_process_group = counted
     train(config, options)
     assert wrappers == [0]
+
+
+def train_with_a_full_disk_on_rank_1(rank, port, config, options):
+    if rank == 1:
+        shutil.disk_usage = lambda path: types.SimpleNamespace(free=0)
+    train_as_rank(rank, 2, 2, port, [(config, options)], sigterm=False)
 
 
 def expect_error(config, options, message):

@@ -19,6 +19,7 @@ from robostage.train.checkpoint import STATE_FILE, WEIGHTS_FILE, Checkpoint, rea
 from robostage.train.configs import AdamW, LearningRate
 from robostage.train.flags import parse_run_flags, resolve_run
 from robostage.train.model import VisionConfig
+from robostage.train.training import shards
 from tests.train.training import children
 
 REPOSITORY = Path(__file__).parents[3]
@@ -77,7 +78,7 @@ def folder_of(root, name="pi05_tiny"):
 def tensors(path):
     """Everything that the newest checkpoint at `path` holds."""
     folder = Checkpoint.open(path).path
-    return load_file(folder / WEIGHTS_FILE) | load_file(folder / STATE_FILE)
+    return load_file(folder / WEIGHTS_FILE) | shards.join(folder / STATE_FILE)
 
 
 def losses(run_dir):

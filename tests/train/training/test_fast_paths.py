@@ -80,7 +80,7 @@ def test_attention_that_gives_nan_at_64_mod_128_keys_is_turned_off(monkeypatch, 
 
     monkeypatch.setattr(functional, "scaled_dot_product_attention", faulty)
     try:
-        fast_paths.choose_attention(NARROW, torch.device("cpu"), "float32", [40])
+        fast_paths.choose_attention(build_model(NARROW), "float32", [40])
         assert (backends.cudnn_sdp_enabled(), backends.flash_sdp_enabled()) == (False, True)
     finally:
         backends.enable_cudnn_sdp(True)
@@ -129,7 +129,10 @@ def test_a_graph_is_used_only_if_it_follows_new_inputs(checkpoint, monkeypatch, 
     tuned = sampler.Sampler(policy.model, "float32")
     assert ("CUDA graphs" in tuned.tune(observations[0], (32, 64), compile_mode=None)) == used
     torch.testing.assert_close([tuned(each, noise) for each in observations], expected, atol=1e-4, rtol=1e-4)
-    assert not used or [graph.call_count for graph in graphs] == [1 + 2, 1 + 1]
+    assert not used or [graph.call_count for graph in graphs] == [
+        2 + 2,
+        2 + 1,
+    ]  # its check and its warm-up, then the requests
 
 
 def test_the_server_warms_up_before_it_listens_and_later_replies_are_the_same(checkpoint, monkeypatch):

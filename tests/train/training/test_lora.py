@@ -79,7 +79,8 @@ def test_only_adapters_and_projections_train_and_start_as_the_base(config, preci
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     assert {name.split(".")[0] for name in trained if not is_adapter(name)} == {"time", "action_head"}
     assert {weight.dtype for weight in trained.values()} == {torch.float32}
-    assert {weight.dtype for weight in model.parameters() if not weight.requires_grad} == {held_as}
+    frozen = {weight for weight in model.parameters() if not weight.requires_grad} - model.float32_parameters()
+    assert {weight.dtype for weight in frozen} == {held_as}
     torch.testing.assert_close(model.float()(*BATCH), build_model(NARROW)(*BATCH), rtol=0.02, atol=0)
 
 
@@ -89,7 +90,19 @@ def test_frozen_weights_are_stored_once_even_across_a_resume(config, run_copy, t
     assert saved_steps(run_copy) == [2, 4, 6] and list(run_copy.rglob(FROZEN_FILE)) == [run_copy / FROZEN_FILE]
     assert (run_copy / FROZEN_FILE).stat().st_ino == written.st_ino
     frozen, saved = load_file(run_copy / FROZEN_FILE), load_file(newest.weights_path)
-    assert {tensor.dtype for tensor in frozen.values()} == {torch.bfloat16} and frozen.keys().isdisjoint(saved)
+    assert {frozen[name].dtype for name in frozen if "_proj" in name} == {torch.bfloat16} and frozen.keys().isdisjoint(
+        saved
+    )
+
+
+def test_the_image_encoder_can_learn_beside_the_adapters(config, base, trained, tmp_path):
+    both = run(replace(config, lora=Lora(2, 3, image_encoder=True)), tmp_path, pytorch_weight_path=base).checkpoint
+    start, saved = load_file(base / "model.safetensors"), load_file(both.weights_path)
+    added = saved.keys() - load_file(trained.weights_path).keys()
+    assert added == {name for name in start if name.startswith("vision.")}
+    assert not any(torch.equal(saved[name], start[name]) for name in added if "k_proj.bias" not in name)
+    served = Policy(both).model.state_dict()
+    assert all(torch.equal(served[name], saved[name]) for name in added)
 
 
 def test_serving_and_a_merged_export_equal_the_adapted_model(trained, base, tmp_path):

@@ -8,13 +8,14 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from robostage.train.checkpoint import read_metrics, run_folder, saved_steps
+from robostage.train.checkpoint import CheckpointError, read_metrics, run_folder, saved_steps
 from tests.train.training import children
 from tests.train.training.support import (
     PATIENCE,
     REPOSITORY,
     assert_identical,
     assert_same_but_for_rounding,
+    contents,
     finish,
     folder_of,
     fork,
@@ -36,6 +37,7 @@ def test_two_processes_give_the_update_of_one(libero_dataset, tracked_dataset, t
         "pieces": (small_config(libero_dataset, **shared_prefix), {"gradient_accumulation": 2}),
         "expert": (small_config(libero_dataset, trainable="expert"), {"activation_checkpointing": True}),
         "lora": (small_config(libero_dataset, trainable="lora"), {"gradient_accumulation": 2}),
+        "noises": (small_config(libero_dataset, noises_per_prefix=3, model={"max_delay": 2}), {}),
         "plain": (small_config(libero_dataset), {"gradient_accumulation": 2, "fast_paths": False}),
         "head": (small_config(tracked_dataset, "pi05_tiny_stage2_track"), {}),
     }
@@ -63,6 +65,8 @@ def test_sigterm_to_one_rank_saves_all_and_resume_is_bit_identical(
     assert_identical(folder_of(stopped.project_root), folder_of(whole.project_root))
     exact = run(replace(config, precision="float32"), tmp_path / "float32").checkpoint.path.parent
     assert losses(folder_of(whole.project_root))[-1] == pytest.approx(losses(exact)[-1], rel=0.05)
+    first, exact_first = (losses(run_dir)[1] for run_dir in (folder_of(whole.project_root), exact))
+    assert first["grad_norm"] == pytest.approx(exact_first["grad_norm"], rel=0.03)
 
 
 def test_a_run_moves_between_one_process_and_two_sharded_nodes(libero_dataset, tmp_path):
@@ -73,6 +77,35 @@ def test_a_run_moves_between_one_process_and_two_sharded_nodes(libero_dataset, t
     assert run_ranks(4, [launch], per_node=2) == [0] * 4
     run(config, tmp_path)
     assert_same_but_for_rounding(folder_of(tmp_path), folder_of(tmp_path / "alone"))
+
+
+def test_each_rank_saves_its_own_shards_and_another_number_of_ranks_resumes(libero_dataset, tmp_path):
+    config, run_dir = small_config(libero_dataset, num_train_steps=6, batch_size=6), folder_of(tmp_path)
+    for count, steps in ((3, 2), (2, 4)):
+        launch = (replace(config, num_train_steps=steps), options_for(tmp_path, strategy="fsdp"))
+        assert run_ranks(count, [launch]) == [0] * count
+        states = sorted(run_dir.glob("*/training_state*"))
+        assert [file.parent.name for file in states] == [str(steps)] * count and not any(run_dir.glob(".partial*"))
+        sizes = [file.stat().st_size for file in states]
+        assert max(sizes) < 1.2 * sum(sizes) / count
+
+    for lost in states:
+        kept = lost.rename(tmp_path / "kept")
+        with pytest.raises(CheckpointError, match=f"{lost.name} is missing or damaged"):
+            run(config, tmp_path)
+        kept.rename(lost)
+    run(config, tmp_path)
+    run(config, tmp_path / "alone")
+    assert_same_but_for_rounding(run_dir, folder_of(tmp_path / "alone"))
+
+
+def test_a_rank_that_cannot_write_its_shard_stops_the_run_and_earlier_steps_stay(libero_dataset, tmp_path):
+    config, options = small_config(libero_dataset, num_train_steps=2), options_for(tmp_path, strategy="fsdp")
+    assert run_ranks(2, [(config, options)]) == [0, 0]
+    before, launch = contents(folder_of(tmp_path) / "2"), (free_port(), replace(config, num_train_steps=50), options)
+    ranks = [fork(children.train_with_a_full_disk_on_rank_1, rank, *launch) for rank in (0, 1)]
+    assert [finish(process) for process in ranks] == [1, 1]
+    assert saved_steps(folder_of(tmp_path)) == [2] and contents(folder_of(tmp_path) / "2") == before
 
 
 def test_ddp_is_freed_before_its_group_since_the_other_order_can_deadlock(libero_dataset, tmp_path):

@@ -27,15 +27,16 @@ def narrow_config(**changes):
 @pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
 def test_cuda_is_never_waited_for_and_layers_multiply_in_bf16(changes):
     config = narrow_config(**changes)
-    for counts in (count_forward(config, tuned=True), count_sampling(config, cast_once=True)):
-        assert counts["reads"] == counts["blocking copies"] == counts["torch.float32 products in layers"] == 0
+    # Training works out each expert layer's two norms in float32, and the sampler looks them up.
+    for counts, norms in ((count_forward(config, tuned=True), 2 * config.model.depth), (count_sampling(config), 0)):
+        assert counts["reads"] == counts["blocking copies"] == 0 and counts["torch.float32 products in layers"] == norms
         assert counts["torch.bfloat16 products in layers"] > 0
 
 
 def test_the_counts_notice_blocking_copies_and_weights_that_are_cast_again():
     config = narrow_config(model=narrow(sampling_steps=2, prefix_mlp_width=2048))
     assert count_forward(config, tuned=False)["blocking copies"] > 0
-    assert count_sampling(config, cast_once=False)["weights cast"] > 0
+    assert count_sampling(config, cast_once=False, rearranged=False)["weights cast"] > 0
     assert count_sampling(config, cast_once=True)["weights cast"] == 0
 
 

@@ -5,8 +5,10 @@ never the result.
 """
 
 import functools
+import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -14,15 +16,18 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from robostage.core.cache import cache_folder
 from robostage.core.progress import say
-from robostage.train.model import Pi05, Pi05Config
-from robostage.train.model.layers import Layer
+from robostage.train.model import Pi05
+from robostage.train.model.attention import flash_attention, sequence_starts
+from robostage.train.model.layers import Layer, LayeredModel
 
 type Results = Sequence[Tensor | None]
 
 # The largest relative error, by norm. Two correct bf16 computations of a layer's gradients differ by about 1%.
 BF16_TOLERANCE, FLOAT32_TOLERANCE = 0.05, 5e-3
 
+_COMPILED_CODE = "TORCHINDUCTOR_CACHE_DIR"
 _BUCKET_STEP = 32
 _BUCKET_QUANTILES = (0.5, 0.95, 1.0)
 # cuDNN's attention is said to give NaN for key lengths of 64 mod 128 (pytorch issue 196678, unconfirmed).
@@ -69,54 +74,96 @@ def pin_copies(model: Pi05) -> bool:
     return model.pinned_copies
 
 
-def choose_attention(config: Pi05Config, device: torch.device, precision: str, prefix_lengths: Iterable[int]) -> None:
-    """Turn torch's fused attention kernels off, the least tried first, until the rest agree with plain maths.
+def choose_attention(model: Pi05, precision: str, prefix_lengths: Sequence[int], *, chunks: int = 1) -> bool:
+    """Keep only the attention kernels that agree with plain maths. Return whether the prefix can take the flash one.
 
-    The choice holds for the whole process. `prefix_lengths` are the numbers of prefix tokens that the model will see.
+    `prefix_lengths` are the numbers of prefix tokens that the model will see, and `chunks` share each prefix.
     """
-    suffix = config.action_horizon * (2 if config.track_head_dim else 1)
-    lengths = {*_SUSPECT_KEY_LENGTHS, *(length + extra for length in prefix_lengths for extra in (0, suffix))}
+    config, device = model.config, model.device
     dtype = torch.float32 if precision == "float32" else torch.bfloat16
-    cases = [(config.kv_heads, config.head_dim, length, True) for length in sorted(lengths)]
-    cases.append(
-        (config.vision.heads, config.vision.width // config.vision.heads, config.vision.tokens_per_image, False)
-    )
+    suffix, group = chunks * config.expert_tokens, config.heads // config.kv_heads
+    lengths = sorted({*_SUSPECT_KEY_LENGTHS, *(length + extra for length in prefix_lengths for extra in (0, suffix))})
 
-    def attend() -> list[Tensor]:
-        return [result for case in cases for result in _attention_with_gradients(*case, device, dtype)]
+    def masked(queries: Tensor, keys: Tensor, values: Tensor, present: Tensor) -> Tensor:
+        return functional.scaled_dot_product_attention(queries, keys, values, attn_mask=present[:, None, None])
+
+    def flash(queries: Tensor, keys: Tensor, values: Tensor, present: Tensor) -> Tensor:
+        return flash_attention(queries, keys, values, sequence_starts(present))
+
+    def unmasked(queries: Tensor, keys: Tensor, values: Tensor, _: Tensor) -> Tensor:
+        return functional.scaled_dot_product_attention(queries, keys, values)
+
+    def gemma(attend: Callable[..., Tensor]) -> list[Tensor]:
+        shapes = [(config.kv_heads, length, config.head_dim) for length in lengths]
+        return [result for shape in shapes for result in _attention_trial(attend, shape, group, device, dtype)]
+
+    def everything() -> list[Tensor]:
+        vision = config.vision
+        shape = (vision.heads, vision.tokens_per_image, vision.width // vision.heads)
+        return gemma(masked) + _attention_trial(unmasked, shape, 1, device, dtype)
 
     with sdpa_kernel(SDPBackend.MATH):
-        expected = attend()
-    backends = torch.backends.cuda
+        expected = everything()
+    backends, tolerance = torch.backends.cuda, tolerance_for(precision)
+    # These switches hold for the whole process. The least tried kernel goes first.
     for name, enable in (
         ("cuDNN attention", backends.enable_cudnn_sdp),
         ("flash attention", backends.enable_flash_sdp),
         ("memory-efficient attention", backends.enable_mem_efficient_sdp),
     ):
-        if agrees(name, attend, expected, tolerance_for(precision)):
-            return
+        if agrees(name, everything, expected, tolerance):
+            break
         enable(False)
+    return (
+        device.type == "cuda"
+        and dtype == torch.bfloat16
+        and agrees("flash attention in the prefix", lambda: gemma(flash), expected[: 2 * len(lengths)], tolerance)
+    )
 
 
 @torch.enable_grad()
-def _attention_with_gradients(
-    heads: int, head_dim: int, length: int, masked: bool, device: torch.device, dtype: torch.dtype
+def _attention_trial(
+    attend: Callable[..., Tensor], shape: tuple[int, int, int], group: int, device: torch.device, dtype: torch.dtype
 ) -> list[Tensor]:
-    values = torch.randn(4, 2, heads, length, head_dim, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    queries, keys, attended = (part.clone().requires_grad_() for part in values[:3])
-    # One sample has padding, as a shorter prompt does.
-    mask = (torch.arange(length) < torch.tensor([[length], [length - 9]]))[:, None, None].to(device) if masked else None
-    output = functional.scaled_dot_product_attention(queries, keys, attended, attn_mask=mask)
-    return [output.detach(), torch.cat(torch.autograd.grad(output, (queries, keys, attended), values[3]))]
+    """The output and the gradients for two samples of (heads, length, head size), with `group` queries a key."""
+    (heads, length, size), generator = shape, torch.Generator().manual_seed(0)
+    direction, *inputs = (
+        torch.randn(2, heads, rows * length, size, generator=generator).to(device, dtype).requires_grad_()
+        for rows in (group, group, 1, 1)
+    )
+    # One sample has padding, as a shorter prompt does. Nothing reads what its padded tokens attend to.
+    present = (torch.arange(length) < torch.tensor([[length], [length - min(9, length - 1)]])).to(device)
+    output = attend(*inputs, present) * present.repeat_interleave(group, dim=1)[:, None, :, None]
+    return [output.detach(), torch.cat(torch.autograd.grad(output, inputs, direction), dim=2)]
+
+
+def _keep_compiled_code() -> None:
+    """torch keeps compiled code in the temporary folder, which a requeued job no longer has. A user's choice stands."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # torch sets this variable to its own default as it is imported.
+    if os.environ.get(_COMPILED_CODE, default_cache_dir()) == default_cache_dir():
+        with suppress(OSError):  # with a read-only home, torch's own folder still serves
+            (folder := cache_folder("compiled")).mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                os.environ[_COMPILED_CODE] = str(folder)
+
+
+def compilations() -> Counter[str]:
+    """How many graphs this process has "compiled", and how many it has "reused" from an earlier one."""
+    counts = torch._dynamo.utils.counters["inductor"]
+    compiled = counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"]
+    return Counter(compiled=compiled, reused=counts["fxgraph_cache_hit"])
 
 
 @contextmanager
-def compiling(model: Pi05, mode: str, precision: str) -> Iterator[None]:
+def compiling(model: LayeredModel, mode: str, precision: str) -> Iterator[None]:
     """Compile `model`'s layers for the shapes that they meet in the block, and check each against the eager layer.
 
     The check is inside the layer, where FSDP has gathered the weights and no collective runs, so one rank can fall back
     without the others. After a failure the whole model is eager again.
     """
+    _keep_compiled_code()
     model.compile_layers(mode, dynamic=False)
     compiled = {layer: layer.compiled for layer in model.layers()}
     verdicts: dict[object, bool] = {}
@@ -166,7 +213,7 @@ def _outputs_and_gradients(layer: Layer, function: Callable[..., Any], inputs: S
 
 
 @contextmanager
-def no_recompiling(model: Pi05) -> Iterator[None]:
+def no_recompiling(model: LayeredModel) -> Iterator[None]:
     """Within the block, a shape that was not compiled runs eagerly, and never stalls the work for a new compilation."""
     if not model.is_compiled:
         yield

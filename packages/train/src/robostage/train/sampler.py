@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from robostage.train import fast_paths
 from robostage.train.configs import TrainConfig
 from robostage.train.model import Chunks, FlowNoise, Observation, Pi05
+from robostage.train.model.inference import InferencePi05
 from robostage.train.model.inputs import Guidance
 from robostage.train.model.lora import LoraLinear
 from robostage.train.model.weights import empty_model
@@ -22,14 +23,13 @@ def inference_model(config: TrainConfig, precision: str) -> Pi05:
     if config.trainable == "lora" and precision != "float32":
         # Merged into a bf16 weight, a change under half its last digit would round away. So the adapters stay apart.
         model.add_lora(config.lora.rank, config.lora.expert_rank)
-    if precision == "bfloat16":
-        model.bfloat16()
-    elif precision == "mixed":
-        model.set_trainable(config.trainable)
-        model.cast_frozen(torch.bfloat16)
-        # Autocast would cast these on every call. The heads stay float32, since they set the activations' dtype.
-        for name, module in model.named_modules():
-            if isinstance(module, nn.Linear | nn.Conv2d | LoraLinear) and "_head." not in name:
+    if precision != "float32":
+        model.set_trainable(config.trainable, image_encoder=config.lora.image_encoder)
+        model.cast(torch.bfloat16, only_frozen=precision == "mixed")
+        # Autocast would cast these on every call.
+        kept = model.float32_parameters()
+        for module in model.modules():
+            if isinstance(module, nn.Linear | LoraLinear) and module.weight not in kept:
                 module.bfloat16()
     return model.requires_grad_(False).eval()
 
@@ -55,75 +55,105 @@ def capture_cuda_graph(function: Callable[[], Chunks]) -> Callable[[], Chunks]:
 
 
 class Sampler:
-    """Calls `Pi05.sample`. After `tune`, inputs of the shapes that it was shown take the fast paths."""
+    """Samples from `model`, which it takes over, in `steps` flow steps or else the model's own number.
 
-    def __init__(self, model: Pi05, precision: str) -> None:
+    After `tune`, requests take the fast paths. A batch is then padded to a power of two, so that few shapes need them.
+    """
+
+    def __init__(self, model: Pi05, precision: str, steps: int | None = None) -> None:
         self.model, self._precision = model, precision
+        self.steps = steps or model.config.sampling_steps
+        self._network = InferencePi05(model, self.steps)
         self._graphs: dict[object, tuple[list[Tensor], Callable[[], Chunks]]] = {}
+        self._prepared: set[object] = set()
+        self._compile_mode: str | None = None
+        self._captures, self._largest_batch = False, 0
 
     def __call__(self, observation: Observation, noise: FlowNoise, guidance: Guidance | None = None) -> Chunks:
-        with self._on_device(), self._autocast(), fast_paths.no_recompiling(self.model):
-            if self._graphs and not observation.image_masks:
-                # One graph serves both kinds of request, since guidance with no weight changes nothing.
-                pull = Guidance.none(noise) if guidance is None else guidance
-                inputs = _tensors(observation.trimmed(self.model.token_buckets), noise, pull)
-                if captured := self._graphs.get(_shapes(inputs)):
-                    return _replay(*captured, inputs)
-            return self.model.sample(observation, noise, guidance)
+        """Chunks for an observation with one speed a row."""
+        observation = dataclasses.replace(observation.trimmed(self.model.token_buckets), state=None)
+        rows, is_bucketed = len(noise.time), observation.tokens.shape[1] in self.model.token_buckets
+        with self._on_device(), self._autocast():
+            if rows > self._largest_batch or observation.image_masks or not is_bucketed:
+                return self._run(observation, noise, guidance)
+            # One graph serves both kinds of request, since guidance with no weight changes nothing.
+            guidance = guidance or Guidance.none(noise)
+            padded = torch.arange(min(2 ** (rows - 1).bit_length(), self._largest_batch)) % rows
+            inputs = observation[padded], noise[padded], guidance[padded]
+            values = _tensors(*inputs)
+            if (shapes := _shapes(values)) not in self._prepared:
+                self._prepared.add(shapes)
+                self._prepare(*inputs)
+            actions, tracks = _replay(*self._graphs[shapes], values) if shapes in self._graphs else self._run(*inputs)
+        # The next replay overwrites these.
+        return Chunks(actions[:rows].clone(), None if tracks is None else tracks[:rows].clone())
 
-    def tune(self, observation: Observation, buckets: Sequence[int], *, compile_mode: str | None) -> list[str]:
-        """Set up the fast paths for batches like `observation`, and name those that passed their checks."""
+    def tune(
+        self, observation: Observation, buckets: Sequence[int], *, compile_mode: str | None, largest_batch: int = 1
+    ) -> list[str]:
+        """Turn the fast paths on, and name those that passed their checks.
+
+        Batches like `observation` are made ready now, at each length in `buckets`. Other batches, of up to
+        `largest_batch` rows, are compiled and captured when they first come.
+        """
         model, config = self.model, self.model.config
-        names = ["pinned copies"] if fast_paths.pin_copies(model) else []
         lengths = [config.prefix_length(len(observation.images), bucket) for bucket in buckets]
-        fast_paths.choose_attention(config, model.device, self._precision, lengths)
+        model.flash_attention = fast_paths.choose_attention(model, self._precision, lengths)
+        passed = {"pinned copies": fast_paths.pin_copies(model), "flash attention": model.flash_attention}
+        self._compile_mode, self._captures, self._largest_batch = compile_mode, True, largest_batch
         noise = FlowNoise.draw(config, observation.speed.shape, torch.Generator().manual_seed(0))
-        cases = []
         for bucket in buckets:
             model.token_buckets = (bucket,)
-            cases.append((model.prepare(observation), noise.map(model.to_device)))
+            self(observation, noise)
         model.token_buckets = tuple(buckets)
+        passed |= {"compiled layers": self._network.is_compiled, "CUDA graphs": bool(self._graphs)}
+        return [name for name, is_used in passed.items() if is_used]
 
-        def sample_all() -> list[Tensor | None]:
-            return [chunk for case in cases for chunk in model.denoise(*case)]
+    def _run(self, observation: Observation, noise: FlowNoise, guidance: Guidance | None) -> Chunks:
+        to_device = self.model.to_device
+        with fast_paths.no_recompiling(self._network):
+            return self._network.denoise(
+                self.model.prepare(observation), noise.map(to_device), guidance and guidance.map(to_device)
+            )
 
-        with self._on_device(), self._autocast():
-            if compile_mode:
-                expected = sample_all()
-                with fast_paths.compiling(model, compile_mode, self._precision):
-                    passed = fast_paths.agrees("compiled layers", sample_all, expected, self._tolerance)
-                if not passed:
-                    model.uncompile()
-            names += ["compiled layers"] * model.is_compiled
-            with fast_paths.no_recompiling(model):
-                if all(self._capture(*case) for case in cases):
-                    return [*names, "CUDA graphs"]
-        self._graphs.clear()
-        return names
+    def _prepare(self, observation: Observation, noise: FlowNoise, guidance: Guidance) -> None:
+        """Compile and capture for these shapes. A path that disagrees with the plain model is not tried again."""
 
-    def _capture(self, observation: Observation, noise: FlowNoise) -> bool:
-        # The check uses other inputs than the capture, since a graph that ignored its inputs would pass on the same.
-        other = dataclasses.replace(
-            observation,
-            images={camera: 255 - image for camera, image in observation.images.items()},
-            tokens=observation.tokens.roll(1, dims=1),
+        def own_copy(tensor: Tensor) -> Tensor:
+            return tensor.to(self.model.device, copy=True)
+
+        observation, noise, guidance = observation.map(own_copy), noise.map(own_copy), guidance.map(own_copy)
+        # The checks use other inputs than the capture, since a graph that ignored its inputs would pass on the same.
+        images = {camera: 255 - image for camera, image in observation.images.items()}
+        other = (
+            dataclasses.replace(observation, images=images, tokens=observation.tokens.roll(1, dims=1)),
+            noise.map(torch.neg),
+            Guidance(
+                noise.actions.roll(1, -1), noise.actions[..., 0].sigmoid(), noise.time + 1, (guidance.delay == 0).long()
+            ),
         )
-        other_noise = noise.map(torch.neg)
-        other_guidance = Guidance(noise.actions.roll(1, dims=-1), noise.actions[..., 0].sigmoid(), noise.time + 1)
-        expected = self.model.denoise(other, other_noise, other_guidance)
-        captured = observation.map(torch.clone), noise.map(torch.clone), Guidance.none(noise)
-        inputs = _tensors(*captured)
+        with torch.compiler.set_stance("force_eager"):
+            expected = self._network.denoise(*other)
+        tolerance = fast_paths.tolerance_for(self._precision)
 
         def capture_and_replay() -> Chunks:
-            graph = capture_cuda_graph(functools.partial(self.model.denoise, *captured))
-            self._graphs[_shapes(inputs)] = (inputs, graph)
-            return _replay(inputs, graph, _tensors(other, other_noise, other_guidance))
+            graph = capture_cuda_graph(functools.partial(self._network.denoise, observation, noise, guidance))
+            self._graphs[_shapes(captured)] = (captured, graph)
+            return _replay(captured, graph, _tensors(*other))
 
-        return fast_paths.agrees("CUDA graphs", capture_and_replay, expected, self._tolerance)
-
-    @property
-    def _tolerance(self) -> float:
-        return fast_paths.tolerance_for(self._precision)
+        if self._compile_mode:
+            with fast_paths.compiling(self._network, self._compile_mode, self._precision):
+                passed = fast_paths.agrees(
+                    "compiled layers", lambda: self._network.denoise(*other), expected, tolerance
+                )
+            if not (passed and self._network.is_compiled):
+                self._network.uncompile()
+                self._compile_mode = None
+        captured = _tensors(observation, noise, guidance)
+        with fast_paths.no_recompiling(self._network):
+            if self._captures and not fast_paths.agrees("CUDA graphs", capture_and_replay, expected, tolerance):
+                self._graphs.clear()
+                self._captures = False
 
     def _on_device(self) -> AbstractContextManager[object]:
         """Streams and graphs belong to a thread's current GPU, which is the first unless it is set."""
@@ -137,7 +167,7 @@ class Sampler:
 
 def _tensors(observation: Observation, noise: FlowNoise, guidance: Guidance) -> list[Tensor]:
     parts = [observation.tokens, observation.token_mask, observation.speed, noise.time, noise.actions, noise.tracks]
-    parts += [guidance.actions, guidance.weights, guidance.max_weight]
+    parts += [guidance.actions, guidance.weights, guidance.max_weight, guidance.delay]
     return [*observation.images.values(), *(part for part in parts if part is not None)]
 
 
@@ -148,5 +178,4 @@ def _shapes(tensors: Sequence[Tensor]) -> object:
 def _replay(inputs: Sequence[Tensor], graph: Callable[[], Chunks], values: Sequence[Tensor]) -> Chunks:
     for target, value in zip(inputs, values, strict=True):
         target.copy_(value, non_blocking=True)
-    actions, tracks = graph()
-    return Chunks(actions.clone(), None if tracks is None else tracks.clone())  # the next replay overwrites them
+    return graph()

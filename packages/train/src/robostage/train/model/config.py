@@ -155,6 +155,11 @@ class Pi05Config(Settings):
         """Whether this is the stand-in, which has its own tokenizer and no published weights."""
         return self.number_slots > 0
 
+    @property
+    def expert_tokens(self) -> int:
+        """One for each step of a chunk's actions, and as many again for its tracks."""
+        return self.action_horizon * (2 if self.track_head_dim else 1)
+
     def prefix_length(self, cameras: int, text_tokens: int) -> int:
         soft_prompt = self.soft_prompt_p if self.speed_integration == "soft_prompt" else 0
         return cameras * self.vision.tokens_per_image + soft_prompt + text_tokens

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from robostage.train.model.config import LEVELS_PER_UNIT, NUMBER_LEVELS, Pi05Config
 from robostage.train.model.layers import NORM_EPSILON, VisionLayer
+from robostage.train.model.linear import Float32Linear, without_autocast
 
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 4e-3, 4.0
 
@@ -57,11 +58,13 @@ class VisionEncoder(nn.Module):
         if images_BHW3.dtype == torch.uint8:
             images_BHW3 = images_BHW3.float() / 127.5 - 1
         x = images_BHW3.to(self.positions.dtype).permute(0, 3, 1, 2)
-        for convolution in self.stem:
-            x = functional.relu(convolution(x))
-        x = self.patches(x).flatten(2).transpose(1, 2) + self.positions
-        if self.numbers is not None and numbers_BN is not None:
-            x = x + self.numbers(numbers_BN.to(self.positions.dtype))[:, None]
+        with without_autocast(x):
+            for convolution in self.stem:
+                x = functional.relu(convolution(x))
+            x = self.patches(x).flatten(2).transpose(1, 2) + self.positions
+            if self.numbers is not None and numbers_BN is not None:
+                x = x + self.numbers(numbers_BN.to(self.positions.dtype))[:, None]
+        x = x.to(self.norm.weight.dtype)
         for layer in self.layers:
             x = layer(x)
         return self.projection(self.norm(x))
@@ -117,19 +120,19 @@ class SpeedModulation(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.hidden = nn.Linear(1, width)
-        self.output = nn.Linear(width, width)
+        self.hidden = Float32Linear(1, width)
+        self.output = Float32Linear(width, width)
 
     def forward(self, speed: Tensor) -> Tensor:
         # The logarithm puts half speed and double speed equally far from 1.
-        return self.output(functional.silu(self.hidden(speed.log2()[..., None].to(self.hidden.weight.dtype))))
+        return self.output(functional.silu(self.hidden(speed.log2()[..., None])))
 
 
 class TimeEmbedding(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.hidden = nn.Linear(width, width)
-        self.output = nn.Linear(width, width)
+        self.hidden = Float32Linear(width, width)
+        self.output = Float32Linear(width, width)
 
     def forward(self, time: Tensor) -> Tensor:
         # Angles reach 1,571 radians, where float32 is off by 1e-4. Apple's GPUs have nothing better.
@@ -137,5 +140,5 @@ class TimeEmbedding(nn.Module):
         fractions = torch.linspace(0, 1, self.hidden.in_features // 2, dtype=precise, device=time.device)
         periods = _SHORTEST_PERIOD * (_LONGEST_PERIOD / _SHORTEST_PERIOD) ** fractions
         angles = time[..., None].to(precise) * (2 * math.pi / periods)
-        waves = torch.cat([angles.sin(), angles.cos()], dim=-1).to(self.hidden.weight.dtype)
+        waves = torch.cat([angles.sin(), angles.cos()], dim=-1)
         return functional.silu(self.output(functional.silu(self.hidden(waves))))

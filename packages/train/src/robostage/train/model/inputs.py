@@ -2,6 +2,7 @@
 
 Shapes: B samples, V speeds of one sample, T steps of a chunk, L text tokens. The V axis is there only when several
 speeds share one prefix pass, which `modulation` allows; it is then on `speed`, the targets and the noise alike.
+The noise, and so the losses, may have one more axis after those, for several noises that share the pass.
 """
 
 import dataclasses
@@ -102,35 +103,45 @@ class Targets(_Batch):
 
 @dataclass(frozen=True)
 class FlowNoise(_Batch):
-    """The random part of one training step, in float32. Sampling starts from one too, and ignores its time."""
+    """The random part of one training step, in float32. Sampling reads only its actions and tracks."""
 
     time: Tensor
     """(B, [V]): 1 is pure noise and 0 is the data."""
     actions: Tensor
     tracks: Tensor | None = None
+    delay: Tensor | None = None
+    """Shaped as `time`: how many of a chunk's first actions stay clean, in a model that learns real-time chunking."""
 
     @classmethod
-    def draw(cls, config: Pi05Config, shape: Sequence[int], generator: torch.Generator | None = None) -> Self:
-        """Noise for `shape`, which is (B,) or (B, V). It is drawn on the CPU, so a seed means the same everywhere."""
+    def draw(
+        cls, config: Pi05Config, shape: Sequence[int], generator: torch.Generator | None = None, *, copies: int = 1
+    ) -> Self:
+        """Noise for `shape`, which is (B,) or (B, V). It is drawn on the CPU, so a seed means the same everywhere.
+
+        Several `copies` of each chunk's noise add an axis after those.
+        """
+        shape = (*shape, copies) if copies > 1 else tuple(shape)
+        # Each copy's time comes from its own equal share of the distribution, so together they cover it evenly.
+        uniform = (torch.rand(shape, generator=generator) + torch.arange(copies)) / copies
         # A power of a uniform number follows Beta(alpha, 1), and unlike torch's Beta it takes a generator.
-        time = torch.rand(tuple(shape), generator=generator) ** (1 / config.time_alpha)
+        time = uniform ** (1 / config.time_alpha)
         chunk = (*shape, config.action_horizon)
         return cls(
             time=_EARLIEST_TIME + (1 - _EARLIEST_TIME) * time,
             actions=torch.randn(*chunk, config.action_dim, generator=generator),
             tracks=torch.randn(*chunk, config.track_head_dim, generator=generator) if config.track_head_dim else None,
+            delay=torch.randint(config.max_delay + 1, shape, generator=generator) if config.max_delay else None,
         )
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        tracks = [part.tracks for part in parts if part.tracks is not None]
-        time, actions = torch.cat([part.time for part in parts]), torch.cat([part.actions for part in parts])
-        return cls(time, actions, torch.cat(tracks) if tracks else None)
+        columns = zip(*([getattr(part, each.name) for each in dataclasses.fields(cls)] for part in parts), strict=True)
+        return cls(*(None if column[0] is None else torch.cat(column) for column in columns))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
 class Guidance(_Batch):
-    """The old chunk that real-time chunking pulls a new one towards. With weights of 0 it changes nothing."""
+    """The old chunk that real-time chunking joins a new one to. With no weights and no delay it changes nothing."""
 
     actions: Tensor
     """(B, T, action_dim), normalised and padded."""
@@ -138,12 +149,13 @@ class Guidance(_Batch):
     """(B, T), from 0 to 1."""
     max_weight: Tensor
     """(B,): the limit on the pull, which grows without bound towards both ends of the flow."""
+    delay: Tensor
+    """(B,) int64: how many first steps are set to the old chunk's. Only a model with a `max_delay` reads it."""
 
     @classmethod
     def none(cls, noise: FlowNoise) -> Self:
-        return cls(
-            torch.zeros_like(noise.actions), torch.zeros_like(noise.actions[..., 0]), torch.ones_like(noise.time)
-        )
+        actions, time = torch.zeros_like(noise.actions), torch.ones_like(noise.time)
+        return cls(actions, torch.zeros_like(actions[..., 0]), time, torch.zeros_like(time, dtype=torch.int64))
 
     def steer(self, chunk: Tensor, velocity: Tensor, time: float, steps: int) -> Tensor:
         """`velocity`, turned so that the clean chunk that it points at comes nearer to the old one.

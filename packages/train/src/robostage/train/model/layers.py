@@ -1,42 +1,30 @@
 """The three kinds of transformer layer: SigLIP's, Gemma's over the prefix, and the action expert's.
 
 The prefix never attends to the expert's tokens, so it runs first and hands over only its keys and values. That one
-path serves training, sampling, a frozen prefix, and several speeds from one prefix.
+path serves training, sampling, a frozen prefix, and several chunks from one prefix.
 
-Shapes: B batch, S tokens, W width, K key heads, D head size, V speeds, T tokens of one speed.
+Shapes: B batch, S tokens, W width, V chunks that share a prefix, T tokens of one chunk.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from robostage.train.model.attention import GroupedAttention, flash_attention
 from robostage.train.model.config import Pi05Config, VisionConfig
+from robostage.train.model.linear import Float32Linear, Projections
 
 NORM_EPSILON = 1e-6
-_ROTARY_BASE = 10_000.0
 # Layers of one kind share their compiled code. As a CUDA graph, that code would reuse its output's memory, and each
 # prefix layer would overwrite the keys that the expert still needs from the layer before.
 _WITHOUT_CUDA_GRAPHS: dict[str | None, str] = {
     "reduce-overhead": "default",
     "max-autotune": "max-autotune-no-cudagraphs",
 }
-
-
-def rotary_angles(positions_BS: Tensor, head_dim: int) -> Tensor:
-    """Cosines and sines for `_rotate`, as (2, B, S, 1, D / 2)."""
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device=positions_BS.device) / head_dim
-    angles = positions_BS[:, :, None, None].float() * (1 / _ROTARY_BASE**exponents)
-    return torch.stack([angles.cos(), angles.sin()])
-
-
-def _rotate(x_BSHD: Tensor, rotary: Tensor) -> Tensor:
-    cos, sin = rotary
-    first, second = x_BSHD.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x_BSHD.dtype)
 
 
 def _gelu(x: Tensor) -> Tensor:
@@ -61,55 +49,38 @@ class RMSNorm(nn.Module):
         return functional.rms_norm(x.float(), x.shape[-1:], 1 + self.weight.float(), NORM_EPSILON).to(x.dtype)
 
 
+def modulate(x_TW: Tensor, modulation: Tensor, pinned_T: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """`x_TW` normalised, scaled and shifted, and the gate of the branch that follows. Leading axes broadcast.
+
+    `modulation` has a row for the chunk's flow time. With `pinned_T`, it has a second row for the tokens marked there.
+    """
+    if pinned_T is not None:
+        modulation = modulation[..., 1:, :].where(pinned_T[..., None], modulation[..., :1, :])
+    scale, shift, gate = modulation.chunk(3, dim=-1)
+    return torch.addcmul(shift, functional.rms_norm(x_TW, x_TW.shape[-1:], eps=NORM_EPSILON), 1 + scale), gate
+
+
 class AdaptiveRMSNorm(nn.Module):
-    """A norm whose scale and shift come from the flow time, with a gate for the branch that follows it."""
+    """A float32 norm whose scale and shift come from the flow time, with a gate for the branch that follows it."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.dense = nn.Linear(width, 3 * width)
+        self.dense = Float32Linear(width, 3 * width)
 
-    def forward(self, x_BVTW: Tensor, condition_BVW: Tensor) -> tuple[Tensor, Tensor]:
-        scale, shift, gate = self.dense(condition_BVW).unsqueeze(2).chunk(3, dim=-1)
-        normed = functional.rms_norm(x_BVTW.float(), x_BVTW.shape[-1:], eps=NORM_EPSILON)
-        return torch.addcmul(shift.float(), normed, 1 + scale.float()).to(x_BVTW.dtype), gate
+    def forward(self, x_BVTW: Tensor, condition: Tensor, pinned_BVT: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return modulate(x_BVTW, self.dense(condition), pinned_BVT)
 
 
-class GatedMLP(nn.Module):
+class GatedMLP(Projections):
     def __init__(self, width: int, hidden_width: int) -> None:
-        super().__init__()
+        super().__init__(("gate_proj", "up_proj"))
         self.gate_proj = nn.Linear(width, hidden_width, bias=False)
         self.up_proj = nn.Linear(width, hidden_width, bias=False)
         self.down_proj = nn.Linear(hidden_width, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(_gelu(self.gate_proj(x)) * self.up_proj(x))
-
-
-class GroupedAttention(nn.Module):
-    """Rotary attention in which several query heads share each key head."""
-
-    def __init__(self, config: Pi05Config, width: int, *, has_queries: bool = True) -> None:
-        super().__init__()
-        self.kv_heads, self.head_dim = config.kv_heads, config.head_dim
-        self.k_proj = nn.Linear(width, config.kv_heads * config.head_dim, bias=False)
-        self.v_proj = nn.Linear(width, config.kv_heads * config.head_dim, bias=False)
-        if has_queries:
-            self.q_proj = nn.Linear(width, config.heads * config.head_dim, bias=False)
-            self.o_proj = nn.Linear(config.heads * config.head_dim, width, bias=False)
-
-    def keys_and_values(self, x_BSW: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
-        keys = _rotate(self.k_proj(x_BSW).unflatten(-1, (-1, self.head_dim)), rotary)
-        values = self.v_proj(x_BSW).unflatten(-1, (-1, self.head_dim))
-        return keys.transpose(1, 2), values.transpose(1, 2)
-
-    def forward(self, x_BSW: Tensor, rotary: Tensor, keys_BKSD: Tensor, values_BKSD: Tensor, mask: Tensor) -> Tensor:
-        """`mask` has one row for all queries, or a row for each head of a group within each token."""
-        queries = _rotate(self.q_proj(x_BSW).unflatten(-1, (-1, self.head_dim)), rotary)
-        # A group's heads are laid out as more queries of their one key head. No key is copied, and every fused
-        # kernel that takes a mask applies; with `enable_gqa` CUDA's memory-efficient one would not.
-        queries = queries.unflatten(2, (self.kv_heads, -1)).transpose(1, 2).flatten(2, 3)
-        mixed = functional.scaled_dot_product_attention(queries, keys_BKSD, values_BKSD, attn_mask=mask)
-        return self.o_proj(mixed.unflatten(2, (x_BSW.shape[1], -1)).transpose(1, 2).flatten(2))
+        gate, up = self.project(x)
+        return self.down_proj(_gelu(gate) * up)
 
 
 class Layer(nn.Module):
@@ -159,32 +130,41 @@ class LayeredModel(nn.Module):
     def is_compiled(self) -> bool:
         return any(layer.compiled is not None for layer in self.layers())
 
-    def cast_frozen(self, dtype: torch.dtype) -> None:
+    def float32_parameters(self) -> set[nn.Parameter]:
+        """Those that are held and used in float32 at every precision."""
+        return set()
+
+    def cast(self, dtype: torch.dtype, *, only_frozen: bool = False) -> Self:
+        """Hold the weights in `dtype`, but for `float32_parameters`."""
+        kept = self.float32_parameters()
         for weight in self.parameters():
-            if not weight.requires_grad:
+            if weight not in kept and not (only_frozen and weight.requires_grad):
                 weight.data = weight.data.to(dtype)
+        return self
+
+
+class VisionAttention(Projections):
+    def __init__(self, config: VisionConfig) -> None:
+        super().__init__(("q_proj", "k_proj", "v_proj"))
+        self.heads = config.heads
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(config.width, config.width) for _ in range(4))
+
+    def forward(self, x_BSW: Tensor) -> Tensor:
+        queries, keys, values = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in self.project(x_BSW))
+        return self.out_proj(functional.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2))
 
 
 class VisionLayer(Layer):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
-        self.heads = config.heads
         self.attention_norm = LayerNorm(config.width, eps=NORM_EPSILON)
-        self.attention = nn.ModuleDict(
-            {name: nn.Linear(config.width, config.width) for name in ("q_proj", "k_proj", "v_proj", "out_proj")}
-        )
+        self.attention = VisionAttention(config)
         self.mlp_norm = LayerNorm(config.width, eps=NORM_EPSILON)
         self.fc1 = nn.Linear(config.width, config.mlp_width)
         self.fc2 = nn.Linear(config.mlp_width, config.width)
 
     def _compute(self, x_BSW: Tensor) -> Tensor:
-        normed = self.attention_norm(x_BSW)
-        queries, keys, values = (
-            self.attention[name](normed).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for name in ("q_proj", "k_proj", "v_proj")
-        )
-        mixed = functional.scaled_dot_product_attention(queries, keys, values)
-        x_BSW = x_BSW + self.attention["out_proj"](mixed.transpose(1, 2).flatten(2))
+        x_BSW = x_BSW + self.attention(self.attention_norm(x_BSW))
         return x_BSW + self.fc2(_gelu(self.fc1(self.mlp_norm(x_BSW))))
 
 
@@ -200,16 +180,22 @@ class PrefixLayer(Layer):
             self.mlp_norm = RMSNorm(config.prefix_width)
             self.mlp = GatedMLP(config.prefix_width, config.prefix_mlp_width)
 
-    def _compute(self, x_BSW: Tensor, rotary: Tensor, mask: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-        normed = self.attention_norm(x_BSW)
-        keys, values = self.attention.keys_and_values(normed, rotary)
+    def _compute(self, x_BSW: Tensor, rotary: Tensor, visible: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        """`visible` is a mask of the keys, or the `sequence_starts` that ask for the flash kernel."""
+        keys, values, *queries = self.attention(self.attention_norm(x_BSW), rotary)
         if self.is_last:
             return None, keys, values
-        x_BSW = x_BSW + self.attention(normed, rotary, keys, values, mask)
+        if visible.dtype == torch.bool:
+            mixed = functional.scaled_dot_product_attention(queries[0], keys, values, attn_mask=visible)
+        else:
+            mixed = flash_attention(queries[0], keys, values, visible)
+        x_BSW = x_BSW + self.attention.output(mixed, x_BSW.shape[1])
         return x_BSW + self.mlp(self.mlp_norm(x_BSW)), keys, values
 
 
 class ExpertLayer(Layer):
+    """Its input and output are float32 at every precision."""
+
     def __init__(self, config: Pi05Config) -> None:
         super().__init__()
         self.attention_norm = AdaptiveRMSNorm(config.expert_width)
@@ -220,16 +206,19 @@ class ExpertLayer(Layer):
     def _compute(
         self,
         x_BVTW: Tensor,
-        condition_BVW: Tensor,
+        condition: Tensor,
         rotary: Tensor,
         mask: Tensor,
         prefix_keys: Tensor,
         prefix_values: Tensor,
+        pinned_BVT: Tensor | None = None,
     ) -> Tensor:
-        normed, gate = self.attention_norm(x_BVTW, condition_BVW)
-        normed = normed.flatten(1, 2)
-        keys, values = self.attention.keys_and_values(normed, rotary)
+        dtype = self.mlp.down_proj.weight.dtype
+        normed, gate = self.attention_norm(x_BVTW, condition, pinned_BVT)
+        normed = normed.flatten(1, 2).to(dtype)
+        keys, values, queries = self.attention(normed, rotary)
         keys, values = torch.cat([prefix_keys, keys], dim=2), torch.cat([prefix_values, values], dim=2)
-        x_BVTW = x_BVTW + gate * self.attention(normed, rotary, keys, values, mask).view_as(x_BVTW)
-        normed, gate = self.mlp_norm(x_BVTW, condition_BVW)
-        return x_BVTW + gate * self.mlp(normed)
+        mixed = functional.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
+        x_BVTW = x_BVTW + gate * self.attention.output(mixed, normed.shape[1]).view_as(x_BVTW)
+        normed, gate = self.mlp_norm(x_BVTW, condition, pinned_BVT)
+        return x_BVTW + gate * self.mlp(normed.to(dtype))

@@ -1,6 +1,5 @@
 """PI0.5: a prefix of images and text, and an action expert that reads it and is trained by flow matching."""
 
-import contextlib
 import dataclasses
 from typing import NamedTuple, get_args
 
@@ -9,11 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robostage.core.errors import SettingsError, choices_hint
-from robostage.train.model import lora
+from robostage.train.model import flow, lora
+from robostage.train.model.attention import rotary_angles, sequence_starts
 from robostage.train.model.config import Pi05Config, Trainable
 from robostage.train.model.embeddings import SoftPrompt, SpeedModulation, TimeEmbedding, TokenEmbedding, VisionEncoder
 from robostage.train.model.inputs import Chunks, FlowNoise, Guidance, Losses, Observation, Targets
-from robostage.train.model.layers import AdaptiveRMSNorm, ExpertLayer, LayeredModel, PrefixLayer, rotary_angles
+from robostage.train.model.layers import AdaptiveRMSNorm, ExpertLayer, LayeredModel, PrefixLayer, RMSNorm
+from robostage.train.model.linear import Float32Linear
 
 TRAINABLE: tuple[str, ...] = get_args(Trainable.__value__)
 
@@ -28,20 +29,15 @@ class _Context(NamedTuple):
 
 
 class ChunkHead(nn.Module):
-    """The two linear maps that take the steps of a chunk into the expert and out of it."""
+    """The two linear maps that take the steps of a chunk into the expert and out of it.
+
+    These numbers drive a robot, and bf16 would keep under three digits of them.
+    """
 
     def __init__(self, chunk_width: int, expert_width: int) -> None:
         super().__init__()
-        self.input = nn.Linear(chunk_width, expert_width)
-        self.output = nn.Linear(expert_width, chunk_width)
-
-    def embed(self, chunk: Tensor) -> Tensor:
-        return self.input(chunk.to(self.input.weight.dtype))
-
-    def read(self, hidden: Tensor) -> Tensor:
-        # These numbers drive a robot, and bf16 would keep under three digits of them.
-        with contextlib.nullcontext() if hidden.is_meta else torch.autocast(hidden.device.type, enabled=False):
-            return functional.linear(hidden.float(), self.output.weight.float(), self.output.bias.float())
+        self.input = Float32Linear(chunk_width, expert_width)
+        self.output = Float32Linear(expert_width, chunk_width)
 
 
 class Pi05(LayeredModel):
@@ -53,6 +49,8 @@ class Pi05(LayeredModel):
     """For warming up only: force every batch into the one bucket, even if that cuts its prompts short."""
     pinned_copies = False
     """Whether inputs go to the GPU through pinned memory, which lets the CPU run on during the copy."""
+    flash_attention = False
+    """Whether the prefix attends with the flash kernel, which needs CUDA and bf16."""
 
     def __init__(self, config: Pi05Config) -> None:
         super().__init__()
@@ -77,8 +75,15 @@ class Pi05(LayeredModel):
         lora.add_adapters(self.prefix, rank)
         lora.add_adapters(self.expert, expert_rank)
 
-    def set_trainable(self, part: Trainable) -> None:
-        """Freeze all but `part`. No backward pass enters a frozen prefix, unless a soft prompt is learning in it."""
+    def float32_parameters(self) -> set[nn.Parameter]:
+        """As in openpi: the patch and position embeddings, Gemma's norms, the time MLP and the action projections."""
+        modules = [module for module in self.modules() if isinstance(module, Float32Linear | RMSNorm)]
+        embedding = (self.vision.stem, self.vision.patches, self.vision.numbers)
+        kept = {weight for module in (*modules, *embedding) if module is not None for weight in module.parameters()}
+        return kept | {self.vision.positions}
+
+    def set_trainable(self, part: Trainable, *, image_encoder: bool = False) -> None:
+        """Freeze all but `part`, and any `image_encoder`. No backward pass enters a prefix in which nothing learns."""
         if part not in TRAINABLE:
             raise SettingsError(f"Unknown part to train: {part!r}.", choices_hint(part, TRAINABLE))
         self.requires_grad_(part != "track_head")
@@ -93,25 +98,34 @@ class Pi05(LayeredModel):
             if self.track_head is None:
                 raise SettingsError("This model has no track head to train.", "Choose a stage 2 config.")
             self.track_head.requires_grad_(True)
+        if image_encoder:
+            self.vision.requires_grad_(True)
 
     def forward(self, observation: Observation, targets: Targets, noise: FlowNoise) -> Losses:
-        """The flow-matching losses of a batch."""
-        self._check_chunks(observation, noise)
-        self._check_chunks(observation, targets)
-        context = self._encode_prefix(self.prepare(observation))
+        """The flow-matching losses of a batch, shaped as `noise.time`."""
+        shape = observation.speed.shape
+        self._check_chunks(observation, targets, shape)
+        self._check_chunks(observation, noise, shape + noise.time.shape[len(shape) :])
+        context = self._context(self.prepare(observation), chunks=noise.time.shape[1:].numel())
         targets, noise = targets.map(self.to_device), noise.map(self.to_device)
-        time = noise.time[..., None, None]
-        noisy_tracks = None
+        if noise.time.ndim > len(shape):
+            targets = targets.map(lambda tensor: tensor.unsqueeze(len(shape)))
+        time, action_mask = noise.time[..., None, None], targets.action_mask[..., None]
+        actions, tracks = torch.lerp(targets.actions, noise.actions, time), None
         if targets.tracks is not None and noise.tracks is not None:
-            noisy_tracks = torch.lerp(targets.tracks, noise.tracks, time)
-        predicted = self._predict(context, torch.lerp(targets.actions, noise.actions, time), noisy_tracks, noise.time)
+            tracks = torch.lerp(targets.tracks, noise.tracks, time)
+        if noise.delay is not None and self.config.max_delay:
+            # Training-time real-time chunking (arXiv 2512.05964): the steps of the delay are given, and not predicted.
+            given = flow.within_delay(noise.delay, self.config.action_horizon)[..., None]
+            actions, action_mask = targets.actions.where(given, actions), action_mask & ~given
+        predicted = self._predict(context, Chunks(actions, tracks), noise.time, noise.delay)
 
         def loss(prediction: Tensor, clean: Tensor, start: Tensor, mask: Tensor) -> Tensor:
             wanted = clean if self.config.prediction == "sample" else start - clean
-            mask = mask.expand_as(wanted)
+            mask = mask.expand_as(prediction)
             return ((prediction - wanted).square() * mask).sum(dim=(-2, -1)) / mask.sum(dim=(-2, -1)).clamp(min=1)
 
-        action_loss = loss(predicted.actions, targets.actions, noise.actions, targets.action_mask[..., None])
+        action_loss = loss(predicted.actions, targets.actions, noise.actions, action_mask)
         if predicted.tracks is None or targets.tracks is None or noise.tracks is None:
             return Losses(action_loss, None)
         track_mask = targets.action_mask[..., None] if targets.track_mask is None else targets.track_mask
@@ -122,7 +136,7 @@ class Pi05(LayeredModel):
         self, observation: Observation, noise: FlowNoise, guidance: Guidance | None = None, *, steps: int | None = None
     ) -> Chunks:
         """Actions, and tracks if there is a track head, by Euler steps from `noise`."""
-        self._check_chunks(observation, noise)
+        self._check_chunks(observation, noise, observation.speed.shape)
         guidance = None if guidance is None else guidance.map(self.to_device)
         return self.denoise(self.prepare(observation), noise.map(self.to_device), guidance, steps=steps)
 
@@ -145,28 +159,19 @@ class Pi05(LayeredModel):
         self, observation: Observation, noise: FlowNoise, guidance: Guidance | None = None, *, steps: int | None = None
     ) -> Chunks:
         """`sample` for prepared inputs. It never copies to or from the CPU, so a CUDA graph can capture it."""
-        context = self._encode_prefix(observation)
-        actions, tracks = noise.actions, noise.tracks
-        steps = steps or self.config.sampling_steps
+        context = self._context(observation, chunks=noise.time.shape[1:].numel())
+        times = flow.sampling_times(steps or self.config.sampling_steps)
+        delay = None if guidance is None else guidance.delay
 
-        def advance(chunk: Tensor, prediction: Tensor, time: float, guidance: Guidance | None = None) -> Tensor:
-            velocity = (chunk - prediction) / time if self.config.prediction == "sample" else prediction
-            if guidance is not None:
-                velocity = guidance.steer(chunk, velocity, time, steps)
-            return chunk - velocity / steps
+        def predict(chunks: Chunks, step: int) -> Chunks:
+            return self._predict(context, chunks, torch.full_like(noise.time, times[step]), delay)
 
-        for step in range(steps):
-            time = 1 - step / steps
-            predicted = self._predict(context, actions, tracks, torch.full_like(noise.time, time))
-            actions = advance(actions, predicted.actions, time, guidance)
-            if tracks is not None and predicted.tracks is not None:
-                tracks = advance(tracks, predicted.tracks, time)
-        return Chunks(actions, tracks)
+        return flow.integrate(self.config, predict, noise, guidance, len(times))
 
     def sample_actions(self, observation: Observation, noise: FlowNoise, *, steps: int | None = None) -> Tensor:
         return self.sample(observation, noise, steps=steps).actions
 
-    def _check_chunks(self, observation: Observation, chunks: Targets | FlowNoise) -> None:
+    def _check_chunks(self, observation: Observation, chunks: Targets | FlowNoise, shape: torch.Size) -> None:
         config, name = self.config, type(chunks).__name__
         if observation.speed.ndim > 1 and config.speed_integration != "modulation":
             raise SettingsError(
@@ -175,7 +180,7 @@ class Pi05(LayeredModel):
             )
         for part, width in (("actions", config.action_dim), ("tracks", config.track_head_dim)):
             tensor = getattr(chunks, part)
-            expected = (*observation.speed.shape, config.action_horizon, width) if width else None
+            expected = (*shape, config.action_horizon, width) if width else None
             actual = None if tensor is None else tuple(tensor.shape)
             if actual != expected:
                 raise SettingsError(f"{name}.{part} has shape {actual}, but this model expects {expected}.")
@@ -185,16 +190,28 @@ class Pi05(LayeredModel):
                     "Under FSDP, set cast_forward_inputs=False.",
                 )
 
-    def _encode_prefix(self, observation: Observation) -> _Context:
+    def encode_prefix(self, observation: Observation) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
+        """Each layer's keys and values, and which of their tokens each sample has."""
         x_BSW, present_BS = self._embed_prefix(observation)
+        if self.flash_attention and observation.image_masks:
+            # A missing camera leaves a gap, and the kernel wants all padding at the end. No position changes.
+            present_BS, order_BS = present_BS.sort(dim=1, descending=True, stable=True)
+            x_BSW = x_BSW.take_along_dim(order_BS[..., None], dim=1)
         rotary = rotary_angles(present_BS.cumsum(dim=1) - 1, self.config.head_dim)
+        visible = sequence_starts(present_BS) if self.flash_attention else present_BS[:, None, None, :]
         keys_and_values = []
         for layer in self.prefix:
-            x_BSW, keys, values = layer(x_BSW, rotary, present_BS[:, None, None, :])
+            x_BSW, keys, values = layer(x_BSW, rotary, visible)
             keys_and_values.append((keys, values))
-        speed_BV = observation.speed.reshape(len(present_BS), -1)
-        speed_condition = None if self.speed_modulation is None else self.speed_modulation(speed_BV)
-        return _Context(keys_and_values, *self._expert_layout(present_BS, speed_BV.shape[1]), speed_condition)
+        return keys_and_values, present_BS
+
+    def _context(self, observation: Observation, chunks: int) -> _Context:
+        keys_and_values, present_BS = self.encode_prefix(observation)
+        speed_condition = None
+        if self.speed_modulation is not None:
+            speed_BV = observation.speed.reshape(len(present_BS), -1)
+            speed_condition = self.speed_modulation(speed_BV).repeat_interleave(chunks // speed_BV.shape[1], dim=1)
+        return _Context(keys_and_values, *self.expert_layout(present_BS, chunks), speed_condition)
 
     def _embed_prefix(self, observation: Observation) -> tuple[Tensor, Tensor]:
         """The prefix's tokens (cameras, soft prompt, text), and which of them each sample has."""
@@ -231,11 +248,10 @@ class Pi05(LayeredModel):
             parts.append((tokens, present[:, None].expand(-1, tokens.shape[1])))
         return parts
 
-    def _expert_layout(self, present_BS: Tensor, speeds: int) -> tuple[Tensor, Tensor]:
-        """Positions and attention mask of the expert's tokens: for each speed, its tracks and then its actions."""
-        config = self.config
-        length = config.action_horizon * (1 if self.track_head is None else 2)
-        index = torch.arange(speeds * length, device=self.device)
+    def expert_layout(self, present_BS: Tensor, chunks: int) -> tuple[Tensor, Tensor]:
+        """Positions and attention mask of the expert's tokens. Each chunk sees only the prefix and itself."""
+        config, length = self.config, self.config.expert_tokens
+        index = torch.arange(chunks * length, device=self.device)
         chunk, step = index // length, index % length
         part = step // config.action_horizon
         rotary = rotary_angles(present_BS.sum(dim=1, keepdim=True) + step, config.head_dim)
@@ -245,20 +261,36 @@ class Pi05(LayeredModel):
         )
         return rotary, mask.repeat_interleave(config.heads // config.kv_heads, dim=1)[:, None]
 
-    def _predict(self, context: _Context, actions: Tensor, tracks: Tensor | None, time: Tensor) -> Chunks:
+    def embed_chunks(self, chunks: Chunks) -> Tensor:
+        """The expert's tokens: any tracks, and then the actions."""
+        x = self.action_head.input(chunks.actions)
+        if self.track_head is None or chunks.tracks is None:
+            return x
+        return torch.cat([self.track_head.input(chunks.tracks), x], dim=-2)
+
+    def read_chunks(self, hidden: Tensor) -> Chunks:
         horizon = self.config.action_horizon
-        x = self.action_head.embed(actions)
-        if self.track_head is not None and tracks is not None:
-            x = torch.cat([self.track_head.embed(tracks), x], dim=-2)
-        # Under autocast this keeps the residual stream in float32, as the prefix's is.
-        x_BVTW = x.reshape(len(x), -1, *x.shape[-2:]).to(self.action_head.input.weight.dtype)
-        condition_BVW = self.time(time.reshape(len(x), -1))
-        if context.speed_condition is not None:
-            condition_BVW = condition_BVW + context.speed_condition
-        for layer, (keys, values) in zip(self.expert, context.keys_and_values, strict=True):
-            x_BVTW = layer(x_BVTW, condition_BVW, context.rotary, context.mask, keys, values)
-        hidden = self.expert_norm(x_BVTW, condition_BVW)[0].reshape(x.shape)
         return Chunks(
-            self.action_head.read(hidden[..., -horizon:, :]),
-            None if self.track_head is None else self.track_head.read(hidden[..., :horizon, :]),
+            self.action_head.output(hidden[..., -horizon:, :]),
+            None if self.track_head is None else self.track_head.output(hidden[..., :horizon, :]),
         )
+
+    def pinned_tokens(self, delay: Tensor | None, time: Tensor) -> list[Tensor]:
+        """The layers' last input: which tokens hold clean actions. A model with no `max_delay` has no such input."""
+        config = self.config
+        if not config.max_delay:
+            return []
+        pinned = flow.within_delay(torch.zeros_like(time) if delay is None else delay, config.action_horizon)
+        return [functional.pad(pinned, (config.expert_tokens - config.action_horizon, 0))]
+
+    def _predict(self, context: _Context, chunks: Chunks, time: Tensor, delay: Tensor | None) -> Chunks:
+        x = self.embed_chunks(chunks)
+        x_BVTW = x.reshape(len(x), -1, *x.shape[-2:])
+        pinned = [tokens.reshape(x_BVTW.shape[:-1]) for tokens in self.pinned_tokens(delay, time)]
+        # Pinned tokens are clean, so they get a second condition, for a flow time of 0.
+        condition = self.time(functional.pad(time.reshape(len(x), -1, 1), (0, len(pinned))))
+        if context.speed_condition is not None:
+            condition = condition + context.speed_condition[:, :, None]
+        for layer, (keys, values) in zip(self.expert, context.keys_and_values, strict=True):
+            x_BVTW = layer(x_BVTW, condition, context.rotary, context.mask, keys, values, *pinned)
+        return self.read_chunks(self.expert_norm(x_BVTW, condition, *pinned)[0].reshape(x.shape))

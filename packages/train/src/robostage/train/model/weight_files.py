@@ -73,7 +73,7 @@ def require_disk_space(folder: Path, needed: int, remedy: str, error: type[Robos
 
 def is_finite(tensor: Tensor) -> bool:
     # The extremes show any NaN or infinity, and need no second tensor of the same size.
-    return not tensor.is_floating_point() or all(bound.isfinite() for bound in tensor.aminmax())
+    return not (tensor.is_floating_point() and tensor.numel()) or all(bound.isfinite() for bound in tensor.aminmax())
 
 
 def checksum(tensor: Tensor) -> int:

@@ -94,7 +94,7 @@ def build_model(
 ) -> Pi05:
     """A model that starts from `weights`, or from `seed` alone. Only one copy of it is ever in memory."""
     base = None if weights is None else check_base_weights(config, weights)
-    return fill_weights(empty_model(config).to(dtype), base, seed=seed, device=device)
+    return fill_weights(empty_model(config).cast(dtype), base, seed=seed, device=device)
 
 
 def empty_model(config: Pi05Config) -> Pi05:

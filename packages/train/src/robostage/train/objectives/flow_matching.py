@@ -25,8 +25,8 @@ class FlowBatch:
         return type(self)(self.observation[rows], self.targets[rows], self.noise[rows])
 
 
-def mean_over_speeds(loss: Tensor) -> Tensor:
-    """With a shared prefix, a row has a chunk at every speed."""
+def mean_over_chunks(loss: Tensor) -> Tensor:
+    """A row has a chunk for each of its noises, and with a shared prefix for each speed too."""
     return loss.reshape(len(loss), -1).mean(dim=1)
 
 
@@ -51,12 +51,15 @@ class FlowMatching(Objective[FlowBatch]):
             yield f"{speed:g}", batches
 
     def losses(self, model: nn.Module, batch: FlowBatch) -> Mapping[str, Tensor]:
-        return {"action_loss": mean_over_speeds(model(batch.observation, batch.targets, batch.noise).actions)}
+        return {"action_loss": mean_over_chunks(model(batch.observation, batch.targets, batch.noise).actions)}
 
     def _noise(self, shape: Sequence[int], step: int, rank: int, world_size: int) -> FlowNoise:
         """This rank's rows of noise that is drawn for all ranks, so that the number of ranks changes nothing."""
         rows, *speeds = shape
-        noise = FlowNoise.draw(self.config.model, (rows * world_size, *speeds), step_generator(self.config.seed, step))
+        config, generator = self.config, step_generator(self.config.seed, step)
+        # Held-out loss has one noise a frame, so that it can be compared between runs.
+        copies = 1 if step == _HELD_OUT_STEP else config.noises_per_prefix
+        noise = FlowNoise.draw(config.model, (rows * world_size, *speeds), generator, copies=copies)
         return noise[rank * rows : (rank + 1) * rows]
 
 

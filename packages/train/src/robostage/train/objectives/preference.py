@@ -22,7 +22,7 @@ from robostage.train.data.samples import Sample
 from robostage.train.improve.segments import Pair, Pairs, Segment
 from robostage.train.model import BaseWeights, FlowNoise
 from robostage.train.objectives.base import Objective, step_generator
-from robostage.train.objectives.flow_matching import FlowBatch
+from robostage.train.objectives.flow_matching import FlowBatch, mean_over_chunks
 
 _STREAM = 12  # keeps these draws apart from the loader's, which have the same seed
 _HELD_OUT_STEP = 0
@@ -48,7 +48,8 @@ class PairBatch:
 
     def errors(self, model: nn.Module) -> Tensor:
         chunks = self.chunks
-        return model(chunks.observation, chunks.targets, chunks.noise).actions.reshape(self.counts_BSK.shape)
+        errors = model(chunks.observation, chunks.targets, chunks.noise).actions
+        return mean_over_chunks(errors).reshape(self.counts_BSK.shape)
 
 
 class Preference(Objective[PairBatch]):
@@ -123,8 +124,10 @@ class Preference(Objective[PairBatch]):
                 samples += made + made[:1] * padding
                 counts += [count] * len(made) + [0.0] * padding
         each = 2 * self._chunks
-        noise = FlowNoise.draw(self.config.model, (len(pairs) * each,), step_generator(self.config.seed, step))
-        noise = replace(noise, time=noise.time[::each].repeat_interleave(each))  # a pair shares its flow time
+        config, generator = self.config, step_generator(self.config.seed, step)
+        noise = FlowNoise.draw(config.model, (len(pairs) * each,), generator, copies=config.noises_per_prefix)
+        shared = noise.map(lambda tensor: tensor[::each].repeat_interleave(each, dim=0))
+        noise = replace(noise, time=shared.time, delay=shared.delay)  # the chunks of a pair differ only in their noise
         batch = self.loader.collate(samples)
         chunks = FlowBatch(batch.observation, batch.targets, noise[rows.start * each : rows.stop * each])
         return PairBatch(chunks, torch.tensor(counts).reshape(len(rows), 2, self._chunks))

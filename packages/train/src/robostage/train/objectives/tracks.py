@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from robostage.train.configs import TrainConfig
 from robostage.train.data import Loader
-from robostage.train.objectives.flow_matching import FlowBatch, FlowMatching, mean_over_speeds
+from robostage.train.objectives.flow_matching import FlowBatch, FlowMatching, mean_over_chunks
 
 
 class Tracks(FlowMatching):
@@ -19,7 +19,7 @@ class Tracks(FlowMatching):
         return {**super().weights, "track_loss": self.config.track_loss_weight}
 
     def losses(self, model: nn.Module, batch: FlowBatch) -> Mapping[str, Tensor]:
-        actions, tracks = map(mean_over_speeds, model(batch.observation, batch.targets, batch.noise))
+        actions, tracks = map(mean_over_chunks, model(batch.observation, batch.targets, batch.noise))
         return {"action_loss": actions, "track_loss": tracks}
 
 

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from robostage.train.checkpoint import STATE_FILE, Checkpoint, CheckpointError
+from robostage.train.checkpoint import STATE_FILE, Checkpoint
 from robostage.train.model.layers import LayeredModel
 from robostage.train.objectives.base import Objective, Rows
+from robostage.train.training import shards as saved_shards
 from robostage.train.training.cpu_bf16 import Float32Products
 from robostage.train.training.memory import StepPlan
 from robostage.train.training.optimizer import Optimizer
@@ -48,10 +47,12 @@ class Learner:
         shape, names = ((replicas, shards), ("replicate", "shard")) if replicas > 1 else ((shards,), ("shard",))
         mesh = init_device_mesh(self._ranks.device.type, shape, mesh_dim_names=names)
         gathered = torch.bfloat16 if self._config.precision == "mixed" else None
-        # The embeddings and the heads, which are outside the layers, keep their dtype as they do under DDP.
+        # FSDP gathers all of a layer in one dtype. So the few weights that must stay float32 are whole on every rank.
+        whole = self.model.float32_parameters() if self._config.precision != "float32" else set()
+        # The embeddings, which are outside the layers, keep their dtype as they do under DDP.
         for module, dtype in [*((layer, gathered) for layer in self.model.layers()), (self.model, None)]:
             policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True, ignored_params=whole)
 
     def follow(self, plan: StepPlan) -> None:
         self.plan = plan
@@ -67,13 +68,17 @@ class Learner:
                 losses = self._summed_losses(self._network, micro_batch)
                 (losses[0] / len(batch)).backward()
             sums.append(losses.detach())
+        if self.shards > 1:
+            self._ranks.average(self.optimizer.gradients(sharded=False))
         return sum(sums[1:], sums[0])
 
     def gradient_norm(self) -> Tensor:
-        norm = torch.stack(torch._foreach_norm(self.optimizer.gradients(), dtype=torch.float32)).norm()
-        if self.shards > 1:
-            norm = (self._ranks.sum(norm.square()) * (self.shards / self._ranks.world_size)).sqrt()
-        return norm
+        whole, sharded = self.optimizer.gradients(sharded=False), self.optimizer.gradients(sharded=True)
+        norms = list(torch._foreach_norm(whole, dtype=torch.float32)) if whole else []
+        if sharded:
+            own = torch.stack(torch._foreach_norm(sharded, dtype=torch.float32)).norm()
+            norms.append((self._ranks.sum(own.square()) * (self.shards / self._ranks.world_size)).sqrt())
+        return torch.stack(norms).norm()
 
     def train_step(self, batch: Rows, step: int) -> Tensor:
         """Make update number `step`. Return, unread, the rows' summed losses and then the gradient's norm."""
@@ -138,11 +143,14 @@ class Learner:
 
     @torch.no_grad()
     def snapshot(self, *, with_frozen: bool) -> Snapshot:
-        """Whole tensors, so that any number of ranks can resume. All ranks take part, and only rank 0 gets them."""
+        """This rank's part of a save: its own shards, and on rank 0 also what is not sharded. No rank waits."""
 
         def collect(tensors: Mapping[str, Tensor], copy: bool = True) -> dict[str, Tensor]:
-            whole = ((name, x.full_tensor() if isinstance(x, DTensor) else x) for name, x in tensors.items())
-            return {name: x.detach().to("cpu", copy=copy).contiguous() for name, x in whole if self._ranks.is_rank_0}
+            return {
+                name: saved_shards.local_part(tensor).detach().to("cpu", copy=copy).contiguous()
+                for name, tensor in tensors.items()
+                if self._ranks.rank < (self.shards if isinstance(tensor, DTensor) else 1)
+            }
 
         frozen = {name: weight for name, weight in self.model.named_parameters() if not weight.requires_grad}
         changing = {name: tensor for name, tensor in self.model.state_dict().items() if name not in frozen}
@@ -156,20 +164,5 @@ class Learner:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Take up `checkpoint`'s training state. The model must have been loaded from its weights."""
         self.optimizer.set_step(checkpoint.step)
-        _load_into(self.optimizer.ema, checkpoint.weights_path)
-        _load_into(self.optimizer.state() | self._reference.state(), checkpoint.path / STATE_FILE)
-
-
-def _load_into(tensors: dict[str, Tensor], path: Path) -> None:
-    try:
-        with safe_open(path, framework="pt") as file:
-            for name, tensor in tensors.items():
-                saved = file.get_tensor(name)
-                if isinstance(tensor, DTensor):
-                    saved = distribute_tensor(saved, tensor.device_mesh, tensor.placements, src_data_rank=None)
-                tensor.copy_(saved)
-    except (SafetensorError, FileNotFoundError) as error:
-        raise CheckpointError(
-            f"The run cannot be resumed, since {path} is missing or damaged ({error}).",
-            f"Restore it, or start a run of another name from these weights: --pytorch-weight-path {path.parent}",
-        ) from error
+        saved_shards.restore(self.optimizer.ema, checkpoint.weights_path)
+        saved_shards.restore(self.optimizer.state() | self._reference.state(), checkpoint.path / STATE_FILE)

@@ -34,7 +34,7 @@ class _UnreadableDataError(Exception):
 
 @dataclass
 class Loop:
-    """`metrics` and `saver` write only on rank 0."""
+    """Only rank 0 has `metrics`."""
 
     config: TrainConfig
     ranks: Ranks
@@ -56,7 +56,7 @@ class Loop:
                 stop_signal = self._train(batches, stop, progress)
             except _UnreadableDataError as unreadable:
                 self._stop_for_data(str(unreadable))
-            self.ranks.on_rank_0(self.saver.wait)
+            self.saver.wait()
         return stop_signal
 
     def _train(self, batches: Iterator[Rows], stop: StopRequest, progress: Progress) -> int:
@@ -68,7 +68,10 @@ class Loop:
             batch, fault = _try_to_read(batches)
             window.waiting += window.lap()
             request = stop.number or signal.SIGHUP * self.ranks.orphaned
-            request, save_failed, unreadable = self.ranks.largest([request, int(self.saver.failed), len(fault)])
+            news = [request, int(self.saver.is_busy), int(self.saver.failed), len(fault)]
+            request, saving, save_failed, unreadable = self.ranks.largest(news)
+            if not (saving or save_failed):
+                self.saver.join_shards()
             if unreadable:
                 raise _UnreadableDataError(max(self.ranks.gather(fault)))
             self._unread.append(self.learner.train_step(batch, step))
@@ -99,9 +102,9 @@ class Loop:
             self._read()  # steps that diverged must not be saved
         if self._step > self._saved:
             self._save()
+        self.saver.wait()
 
         def report() -> NoReturn:
-            self.saver.wait()
             raise DatasetError(
                 f"Training stopped after step {self._step}. {self.saver.describe_newest()} {fault}\n",
                 "Mend the file and run the same command again, or go on without its episode by adding "
@@ -152,15 +155,13 @@ class Loop:
             self.metrics.log(self._step, values)
 
     def _save(self) -> None:
-        self.ranks.on_rank_0(self.saver.wait)  # so that host memory never holds two snapshots
-        snapshot = self.learner.snapshot(with_frozen=self.ranks.on_rank_0(lambda: not self.saver.frozen_checksums))
-        if self.ranks.is_rank_0:
-            self.saver.start(self._step, snapshot)
+        self.saver.start(self._step, self.learner.snapshot)
         self._saved = self._step
 
     def _diverged(self, step: int, values: dict[str, float]) -> None:
+        self.saver.wait()
+
         def report() -> NoReturn:
-            self.saver.wait()
             shown = ", ".join(f"{name} {value:g}" for name, value in values.items())
             error = NonFiniteLossError(
                 f"Training stopped at step {step}, where the loss or its gradient is not finite ({shown}). "

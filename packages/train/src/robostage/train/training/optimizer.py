@@ -9,14 +9,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from robostage.train.configs import TrainConfig
+from robostage.train.training.shards import local_part
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # bf16 weights are widened for the EMA this many tensors at a time, which bounds the copies' memory.
 _WIDENED_AT_ONCE = 32
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def ema_weight(decay: float, step: int) -> float:
@@ -36,8 +33,11 @@ class Optimizer:
     def __init__(self, weights: Mapping[str, Tensor], config: TrainConfig, *, fused: bool = True) -> None:
         self.weights, self._config, self._fused = dict(weights), config, fused
         adamw = config.optimizer
+        # One kernel cannot take both shards and whole tensors.
+        self._sharded = [weight for weight in self.weights.values() if isinstance(weight, DTensor)]
+        self._whole = [weight for weight in self.weights.values() if not isinstance(weight, DTensor)]
         self._adamw = torch.optim.AdamW(
-            self.weights.values(),
+            [{"params": group} for group in (self._sharded, self._whole) if group],
             betas=(adamw.b1, adamw.b2),
             eps=adamw.eps,
             weight_decay=adamw.weight_decay,
@@ -54,8 +54,10 @@ class Optimizer:
             if config.ema_decay is not None
         }
 
-    def gradients(self) -> list[Tensor]:
-        return [local_part(weight.grad) for weight in self.weights.values() if weight.grad is not None]
+    def gradients(self, *, sharded: bool) -> list[Tensor]:
+        """This rank's part of the gradients that FSDP shards, or else those that every rank holds whole."""
+        weights = self._sharded if sharded else self._whole
+        return [local_part(weight.grad) for weight in weights if weight.grad is not None]
 
     def clear_gradients(self) -> None:
         self._adamw.zero_grad()
@@ -64,8 +66,9 @@ class Optimizer:
     def update(self, step: int, learning_rate: float, gradient_norm: Tensor) -> None:
         """Clip the gradients, whose norm is given, and apply them. That makes `step` updates in all."""
         scale = (self._config.optimizer.clip_gradient_norm / (gradient_norm + 1e-6)).clamp(max=1)
-        torch._foreach_mul_(self.gradients(), scale)
-        self._adamw.param_groups[0]["lr"] = learning_rate
+        torch._foreach_mul_(self.gradients(sharded=True) + self.gradients(sharded=False), scale)
+        for group in self._adamw.param_groups:
+            group["lr"] = learning_rate
         self._adamw.step()
         self.clear_gradients()
         if self._config.ema_decay is None:

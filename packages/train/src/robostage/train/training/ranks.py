@@ -40,6 +40,14 @@ class Ranks(DistributedContext):
             dist.all_reduce(values)
         return values
 
+    def average(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Replace each tensor by its mean over the ranks, in one collective."""
+        if tensors:
+            joined = torch.cat([tensor.flatten() for tensor in tensors])
+            dist.all_reduce(joined.div_(self.world_size))
+            means = joined.split([tensor.numel() for tensor in tensors])
+            torch._foreach_copy_(list(tensors), [mean.view_as(x) for mean, x in zip(means, tensors, strict=True)])
+
     def largest(self, values: Sequence[int]) -> list[int]:
         """The maximum of each number over the ranks."""
         if self.world_size == 1:

@@ -23,7 +23,7 @@ from robostage.train.model.weights import fill_weights
 from robostage.train.training.episode_record import episode_record, write_episode_record
 from robostage.train.training.learner import Learner
 from robostage.train.training.loop import Loop
-from robostage.train.training.memory import Footprint, explained_out_of_memory
+from robostage.train.training.memory import Footprint, explained_out_of_memory, shard_count
 from robostage.train.training.metrics import Metrics
 from robostage.train.training.options import RunOptions
 from robostage.train.training.preflight import Inputs, check_batch, check_inputs, training_device
@@ -69,8 +69,9 @@ def _train_steps(inputs: Inputs, options: RunOptions, ranks: Ranks, claim: Claim
     config = inputs.config
     resumed = ranks.on_all(functools.partial(_resumed_weights, claim.resumed)) if claim.resumed else None
     model = trainable_model(config, resumed)
-    with _saver(claim, inputs, options, resumed) as saver:
-        ranks.on_rank_0(lambda: _check_disk(claim, saver, config, options, Footprint.of(model, config)))
+    shards = shard_count(config, options, ranks.device, ranks.world_size)
+    with _saver(claim, inputs, options, resumed, ranks, shards) as saver:
+        ranks.on_rank_0(lambda: _check_disk(claim, saver, config, options, Footprint.of(model, config), shards))
         learner = _learner(model, inputs, options, ranks, claim.resumed, resumed)
         if new_statistics is not None:
             ranks.on_rank_0(lambda: ensure_statistics(inputs.demos, new_statistics, force=True))
@@ -119,7 +120,9 @@ def _resumed_weights(checkpoint: Checkpoint) -> BaseWeights:
     return checkpoint.weights()
 
 
-def _saver(claim: Claim, inputs: Inputs, options: RunOptions, resumed: BaseWeights | None) -> Saver:
+def _saver(
+    claim: Claim, inputs: Inputs, options: RunOptions, resumed: BaseWeights | None, ranks: Ranks, shards: int
+) -> Saver:
     identity, episodes = inputs.identity(), episode_record(inputs.loader)
     if claim.resumed:
         identity["base_weights"] = claim.resumed.identity["base_weights"]  # a resumed launch need not name them
@@ -140,10 +143,12 @@ def _saver(claim: Claim, inputs: Inputs, options: RunOptions, resumed: BaseWeigh
 
     # A step that was copied into a new run's folder may carry the frozen weights itself, and will be pruned.
     stored = resumed.frozen_checksums if resumed and (claim.run_dir / FROZEN_FILE).is_file() else {}
-    return Saver(claim.run_dir, options.keep_checkpoints, describe, stored)
+    return Saver(claim.run_dir, ranks, shards, options.keep_checkpoints, describe, stored)
 
 
-def _check_disk(claim: Claim, saver: Saver, config: TrainConfig, options: RunOptions, footprint: Footprint) -> None:
+def _check_disk(
+    claim: Claim, saver: Saver, config: TrainConfig, options: RunOptions, footprint: Footprint, shards: int
+) -> None:
     needed = space_for_run(
         footprint.weights_file,
         footprint.state_file,
@@ -151,7 +156,9 @@ def _check_disk(claim: Claim, saver: Saver, config: TrainConfig, options: RunOpt
         to_save=math.ceil(config.num_train_steps / config.save_interval) - claim.start // config.save_interval,
         keep=options.keep_checkpoints,
     )
-    require_space(claim.run_dir, needed + footprint.frozen * (not saver.frozen_checksums) - claim.bytes_to_clear())
+    frozen = 0 if saver.frozen_checksums else footprint.frozen
+    shards_to_join = footprint.weights_file + frozen if shards > 1 else 0
+    require_space(claim.run_dir, needed + frozen + shards_to_join - claim.bytes_to_clear())
 
 
 def _metrics(claim: Claim, inputs: Inputs, options: RunOptions) -> Metrics:

@@ -13,6 +13,7 @@ from robostage.core.outputs import check_version, require_same_settings
 from robostage.core.progress import say
 from robostage.train.checkpoint import METRICS_FILE, STATE_FILE, Checkpoint, CheckpointError, saved_steps
 from robostage.train.model.config import FROZEN_FILE
+from robostage.train.training.shards import shard_files
 
 _RECORD_FILE = ".launch.json"
 _RECORD_VERSION = 1
@@ -35,7 +36,8 @@ def discard(folder: Path) -> None:
 def drop_old_states(run_dir: Path) -> None:
     """Only the newest step keeps its optimiser, which is three times the size of its weights."""
     for step in saved_steps(run_dir)[:-1]:
-        (run_dir / str(step) / STATE_FILE).unlink(missing_ok=True)
+        for file in shard_files(run_dir / str(step) / STATE_FILE):
+            file.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)

@@ -49,12 +49,11 @@ def trainable_model(config: TrainConfig, resumed: BaseWeights | None = None) -> 
     model = empty_model(config.model)
     if config.trainable == "lora":
         model.add_lora(config.lora.rank, config.lora.expert_rank)
-    model.to(torch.bfloat16 if config.precision == "bfloat16" else torch.float32).set_trainable(config.trainable)
-    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
-    if frozen and config.precision == "mixed":
+    model.set_trainable(config.trainable, image_encoder=config.lora.image_encoder)
+    if config.precision == "mixed":
         # Runs of checkpoint format 1 held frozen weights in float32, and go on doing so.
-        model.cast_frozen(resumed.dtype(frozen[0]) if resumed else torch.bfloat16)
-    return model
+        return model.cast(resumed.dtype("text.words.weight") if resumed else torch.bfloat16, only_frozen=True)
+    return model.cast(torch.bfloat16) if config.precision == "bfloat16" else model
 
 
 def check_fit(model: Pi05, config: TrainConfig, options: RunOptions, ranks: Ranks) -> Footprint:
@@ -75,9 +74,11 @@ def tune(model: Pi05, objective: Objective[Any], options: RunOptions, ranks: Ran
     compile_mode = options.chosen_compile_mode(worth_it=on_gpu and not config.model.is_tiny)
     buckets = fast_paths.token_buckets(objective.loader.prompt_lengths)
     if on_gpu:
-        cameras = len(config.data.cameras or ())
-        lengths = [config.model.prefix_length(cameras, bucket) for bucket in buckets]
-        fast_paths.choose_attention(config.model, device, config.precision, lengths)
+        lengths = [config.model.prefix_length(len(config.data.cameras or ()), bucket) for bucket in buckets]
+        chunks = config.noises_per_prefix * (len(config.data.speeds) if config.data.shared_prefix else 1)
+        model.flash_attention = fast_paths.choose_attention(model, config.precision, lengths, chunks=chunks)
+        model.flash_attention &= options.fast_paths
+        names += ["flash attention"] * model.flash_attention
         names += ["pinned copies"] * (options.fast_paths and fast_paths.pin_copies(model))
     fused = options.fast_paths and all(ranks.gather(_fused_update_agrees(config, device)))
     names += ["fused AdamW and EMA"] * (fused and on_gpu)
@@ -94,8 +95,11 @@ def tune(model: Pi05, objective: Objective[Any], options: RunOptions, ranks: Ran
             plan = replace(plan, gather_once=False)
         learner.follow(plan)
         if compile_mode:
-            ranks.say("Compiling the layers, which takes a few minutes. --model.pytorch-compile-mode None skips this.")
+            ranks.say("Compiling the layers takes minutes the first time. --model.pytorch-compile-mode None skips it.")
+            before = fast_paths.compilations()
             _compile(model, learner, batch, buckets, compile_mode)
+            graphs = fast_paths.compilations() - before
+            ranks.say(f"Compiled {graphs['compiled']} graphs, and reused {graphs['reused']} from an earlier launch.")
     model.token_buckets = buckets if model.is_compiled else ()
     names += ["one gather and one reduction a step"] * plan.gather_once
     names += [f"compiled layers (text padded to {' or '.join(map(str, buckets))} tokens)"] * model.is_compiled
