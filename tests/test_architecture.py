@@ -95,6 +95,13 @@ def test_models_import_without_lerobot_tensorflow_or_the_simulator():
     assert not loaded & {"lerobot", "tensorflow", "mujoco", "robosuite"}
 
 
+def test_a_package_imports_its_public_names_only_when_they_are_used():
+    assert "numpy" not in loaded_by("import robostage.core, robostage.pbrl, robostage.preprocess, robostage.sim")
+    assert "load_pairs" in import_module("robostage.pbrl").__all__
+    with pytest.raises(ImportError, match="load_pair"):
+        from robostage.pbrl import load_pair  # noqa: F401
+
+
 def test_every_exported_name_exists():
     modules = [".".join(file.parent.relative_to(PACKAGES).parts[2:]) for file in PACKAGES.glob("*/src/**/__init__.py")]
     exported = [(module, name) for module in map(import_module, modules) for name in getattr(module, "__all__", ())]

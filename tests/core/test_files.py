@@ -49,6 +49,15 @@ def test_json_lines_keep_their_text_and_name_a_bad_line(tmp_path):
         read_json_lines(path)
 
 
+def test_a_growing_file_of_json_lines_may_be_absent_or_end_half_way_through_a_line(tmp_path):
+    path = tmp_path / "episodes.jsonl"
+    assert read_json_lines(path, growing=True) == []
+    path.write_text('{"step": 1}\n{"step": 2')
+    assert read_json_lines(path, growing=True) == [{"step": 1}]
+    with pytest.raises(DatasetError, match="line 2"):
+        read_json_lines(path)
+
+
 def test_settings_are_compared_by_value():
     assert (
         fingerprint({"a": (1, 2), "b": 3}) == fingerprint({"b": 3, "a": [1, 2]}) != fingerprint({"a": [2, 1], "b": 3})

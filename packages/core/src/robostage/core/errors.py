@@ -63,4 +63,4 @@ def abridge(items: Sequence[object], limit: int = 12) -> str:
 def name_episodes(numbers: Sequence[int], limit: int = 8) -> str:
     """Such as "episode 3" or "episodes 3 5 8 and 20 more", with the numbers as a flag takes them."""
     more = f" and {len(numbers) - limit} more" if len(numbers) > limit else ""
-    return f"episode{'s' * (len(numbers) != 1)} {' '.join(map(str, numbers[:limit]))}{more}"
+    return f"{'episode' if len(numbers) == 1 else 'episodes'} {' '.join(map(str, numbers[:limit]))}{more}"

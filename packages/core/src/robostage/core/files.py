@@ -117,8 +117,13 @@ def read_json(path: str | Path) -> Any:
         return json.loads(_read_bytes(Path(path)))
 
 
-def read_json_lines(path: str | Path) -> list[Any]:
+def read_json_lines(path: str | Path, *, growing: bool = False) -> list[Any]:
+    """A `growing` file is one that a run appends to. It may not exist yet, and an unfinished last line is left out."""
+    if growing and not Path(path).exists():
+        return []
     raw, values = _read_bytes(Path(path)), []
+    if growing:
+        raw = raw[: raw.rfind(b"\n") + 1]
     with _parsing(path):
         # Decoded as json.loads decodes bytes. str.splitlines would also cut at separators inside JSON strings.
         lines = list(io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)))

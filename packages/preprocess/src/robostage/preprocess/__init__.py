@@ -1,25 +1,15 @@
 """Turn demonstrations into a Ctrl-World dataset."""
+# ruff: noqa: F401
 
 from typing import TYPE_CHECKING
 
-from robostage.core.lazy import lazy_names
-from robostage.preprocess.settings import PreprocessSettings
+from robostage.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from robostage.preprocess.checking.dataset import Verdict, verify
     from robostage.preprocess.checking.episode import Finding
     from robostage.preprocess.checking.preview import preview
     from robostage.preprocess.run import IncompleteError, Summary, preprocess
-
-__all__ = ["Finding", "IncompleteError", "PreprocessSettings", "Summary", "Verdict", "preprocess", "preview", "verify"]
-
-# Imported on first use, so that `robostage preprocess --help` does not wait for torch.
-__getattr__ = lazy_names(
-    __name__,
-    {
-        "checking.episode": ("Finding",),
-        "checking.preview": ("preview",),
-        "run": ("IncompleteError", "Summary", "preprocess"),
-        "checking.dataset": ("Verdict", "verify"),
-    },
-)
+    from robostage.preprocess.settings import PreprocessSettings
+else:
+    __getattr__, __all__ = lazy_exports(__name__)

@@ -377,7 +377,8 @@ class LeRobotEpisode(Episode):
         seconds = video_index(video).seconds[available.start : available.stop]
         clocks = (self.clock("timestamp"), self.clock("frame_index")) if self.has_data() else (None, None)
         places = frames_for_rows(seconds, rows, source.fps or rate_of(seconds) or 1, *clocks) if rows else None
-        counts = f"The video {video} has {len(available)} frames" + (" in this episode's span" * source.shares_files)
+        span = " in this episode's span" if source.shares_files else ""
+        counts = f"The video {video} has {len(available)} frames{span}"
         if places is None:
             raise DatasetError(
                 f"{counts}, but {self} has {rows} steps.", "Download or export it again, or leave that episode out."
