@@ -20,6 +20,7 @@ from robostage.train.fast_paths import no_recompiling
 from robostage.train.model import BaseWeights, Pi05
 from robostage.train.model.config import FROZEN_FILE
 from robostage.train.model.weights import fill_weights
+from robostage.train.training.adoption import adopt
 from robostage.train.training.episode_record import episode_record, write_episode_record
 from robostage.train.training.learner import Learner
 from robostage.train.training.loop import Loop
@@ -91,8 +92,12 @@ def _open_inputs(config: TrainConfig, options: RunOptions, ranks: Ranks) -> tupl
     ranks.on_all(lambda: check_batch(config, ranks.world_size))
     config = ranks.on_rank_0(functools.partial(as_recorded, config, options))
     demos = ranks.on_all(lambda: Demonstrations.open(config.data, options.project_root))
+    adopted = ranks.on_all(lambda: adopt(config, options, demos))
+    config, demos = adopted.config, adopted.demos
+    for note in adopted.notes:
+        ranks.say(note)
     path = statistics_path(options.project_root, config.name, demos.config)
-    stored = ranks.on_rank_0(lambda: usable_statistics(demos, path))
+    stored = adopted.statistics or ranks.on_rank_0(lambda: usable_statistics(demos, path))
     statistics = stored or ranks.on_rank_0(lambda: compute_statistics(demos))
     inputs = ranks.on_all(lambda: check_inputs(config, options, demos, statistics))
     return inputs, path if stored is None and inputs.statistics is statistics else None
