@@ -165,3 +165,14 @@ def test_a_base_gives_only_its_weights(kind, libero_dataset, paligemma, tmp_path
         saved = train(dataclasses.replace(config, num_train_steps=2), options).checkpoint
     assert saved.config.model == model and saved.config.data.statistics_from is None
     np.testing.assert_allclose(1.1 * saved.statistics().state.mean, rows_of(libero_dataset)[0].mean(axis=0), 1e-4)
+
+
+def test_one_of_our_runs_hands_on_its_statistics_when_asked(launch, libero_dataset, tmp_path):
+    base = folders.as_before_lerobot_05(folders.lerobot_folder(tmp_path / "base", rows_of(libero_dataset)))
+    first = trained(launch(base, libero_dataset), tmp_path)
+    asked = ["--exp-name", "second", "--data.statistics-from", "base"]
+    assert "no policy that has statistics" in launch(base / "model.safetensors", libero_dataset, *asked).output
+    result = launch(first.path.parent, libero_dataset, *asked)
+    assert result.exit_code == 0, result.output
+    second = Checkpoint.open(tmp_path / "checkpoints/pi05/second")
+    assert second.config == first.config and second.statistics().to_dict() == first.statistics().to_dict()

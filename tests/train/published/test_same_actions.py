@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from benchmarks._pi05_reference import empty_reference, give_weights, reference_name
 from robostage.train import Checkpoint, Policy
+from robostage.train.checkpoint import CheckpointError
 from robostage.train.export import export_checkpoint
 from tests.train.model.support import narrow, random_request, scrambled_checkpoint
 from tests.train.published import folders
@@ -145,3 +146,19 @@ def test_our_own_export_loads_back_with_its_speed(format, state_input, libero_da
     actions, metadata = served(out, Checkpoint.open(run).tokenizer_path, request)
     assert_same_actions(actions, served(run, None, request)[0])
     assert metadata | {"config": "pi05_tiny", "step": 1} == Policy.load(run).metadata
+
+
+@pytest.mark.parametrize("format", ["lerobot", "openpi"])
+def test_an_export_of_the_first_release_loads_back_with_its_speed(format, libero_dataset, tmp_path):
+    model = narrow(vision=folders.SIZES.vision, speed_integration="text", state_input=True)
+    run = scrambled_checkpoint(tmp_path, libero_dataset, model)
+    out = export_checkpoint(run, tmp_path / "out", format=format, device="cpu")
+    with folders.edited(out / "robostage.json") as notes:
+        del notes["model"], notes["data"]
+    if format == "openpi":
+        with pytest.raises(CheckpointError, match=r"which cameras.*Keep what it holds"):
+            Checkpoint.open(out)
+        with folders.edited(out / "robostage.json") as notes:
+            notes["data"] = {"cameras": ["image", "wrist_image"]}
+    request = random_request(70) | {"speed": 2}
+    assert_same_actions(served(out, run / "tokenizer", request)[0], served(run, None, request)[0])

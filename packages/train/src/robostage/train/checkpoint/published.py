@@ -66,7 +66,8 @@ class Notes:
     def question(self, problem: str, *answers: tuple[Changes, str]) -> CheckpointError:
         """An error that offers each of `answers`, a JSON object with the case in which it is right."""
         offered = "; or ".join(f"{json.dumps(answer)} {case}" for answer, case in answers)
-        return CheckpointError(problem, f"Say so in {self.path}: {offered}. {ONLY_WEIGHTS}")
+        how = "Keep what it holds, and add this to" if self.path.exists() else "Write this in"
+        return CheckpointError(problem, f"{how} {self.path}: {offered}. {ONLY_WEIGHTS}")
 
 
 @contextmanager
