@@ -17,16 +17,17 @@ _ROTARY_BASE = 10_000.0
 
 
 def rotary_angles(positions_BS: Tensor, head_dim: int) -> Tensor:
-    """Cosines and sines for `_rotate`, as (2, B, S, 1, D / 2)."""
+    """Cosines and signed sines for `_rotate`, for each half of a head: (2, B, S, 1, 2, D / 2)."""
     exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device=positions_BS.device) / head_dim
     angles = positions_BS[:, :, None, None].float() * (1 / _ROTARY_BASE**exponents)
-    return torch.stack([angles.cos(), angles.sin()])
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([torch.stack([cos, cos], dim=-2), torch.stack([-sin, sin], dim=-2)])
 
 
 def _rotate(x_BSHD: Tensor, rotary: Tensor) -> Tensor:
-    cos, sin = rotary
-    first, second = x_BSHD.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x_BSHD.dtype)
+    # Swapping the halves, in place of joining two results, lets the compiler make this one kernel.
+    (cos, sin), halves = rotary, x_BSHD.unflatten(-1, (2, -1))
+    return (halves * cos + halves.flip(-2) * sin).flatten(-2).to(x_BSHD.dtype)
 
 
 def sequence_starts(present_BS: Tensor) -> Tensor:
