@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.common import hardware, print_table
 from robostage.sim import RecordSettings, record
-from robostage.train import RunOptions, TrainConfig, get_config, train
+from robostage.train import RunOptions, RunResult, TrainConfig, get_config, train
 from robostage.train.bench import RandomLoader
 from robostage.train.configs import LearningRate
 from robostage.train.model import FlowNoise, Pi05
@@ -58,13 +58,16 @@ def sample_flops(config: TrainConfig, noises: int) -> int:
     return counter.get_total_flops()
 
 
+def trained(folder: Path, noises: int, seed: int, max_delay: int = 0) -> RunResult:
+    config = lift_config(folder, noises_per_prefix=noises, num_train_steps=STEPS_BY_NOISES[noises], seed=seed)
+    name = f"noises{noises}_seed{seed}{f'_delay{max_delay}' if max_delay else ''}"
+    options = RunOptions(name, folder, wandb_enabled=False, num_workers=0)
+    return train(config.updated({"model": {"max_delay": max_delay}}), options)
+
+
 def held_out_curve(folder: Path, noises: int) -> dict[int, list[float]]:
     """Each seed's held-out loss, by step."""
-    curves = []
-    for seed in SEEDS:
-        config = lift_config(folder, noises_per_prefix=noises, num_train_steps=STEPS_BY_NOISES[noises], seed=seed)
-        options = RunOptions(f"noises{noises}_seed{seed}", folder, wandb_enabled=False, num_workers=0)
-        curves.append(train(config, options).held_out_losses)
+    curves = [trained(folder, noises, seed).held_out_losses for seed in SEEDS]
     return {step: [curve[step] for curve in curves] for step in curves[0]}
 
 

@@ -33,6 +33,9 @@ class Scripted:
         self.act, self.requests = act, []
         monkeypatch.setattr(Policy, "load", lambda *args, **kwargs: self)
 
+    def warm_up_for_batches(self, *arguments, **named):
+        pass
+
     def infer_batch(self, requests, seeds):
         self.requests += requests
         return [{"actions": self.act(request)} for request in requests]
@@ -70,6 +73,18 @@ def test_a_policy_that_obeys_its_speed_is_measured_so(checkpoint, tmp_path, monk
     assert policy.requests[0]["observation/wrist_image"].shape == (32, 32, 3)  # as it was recorded
     frames = list(iter_video(evaluation.path / "videos/lift/start0_1.5x.mp4"))
     assert len(frames) == 1 + -(-fast.mean_steps_to_success // 2)
+
+
+def test_another_number_of_flow_steps_reaches_the_policy_and_keeps_its_results_apart(checkpoint, tmp_path, monkeypatch):
+    steps, infer = [], Policy.infer_batch
+    monkeypatch.setattr(
+        Policy, "infer_batch", lambda p, *args: steps.append(p.metadata["flow_steps"]) or infer(p, *args)
+    )
+    brief = (checkpoint, "--project-root", tmp_path, "--speeds", 1, "--starts", 1, "--max-steps", 5, "--videos", 0)
+    assert run(*brief).exit_code == run(*brief, "--flow-steps", 7).exit_code == 0
+    assert steps == [2, 7]
+    assert sorted(folder.name for folder in tmp_path.glob("evaluations/*/*/*")) == ["2-widened", "2-widened-flow7"]
+    assert run(*brief, "--tag", "flow7").exit_code == 1
 
 
 def test_it_renders_only_when_the_policy_looks_and_stretches_the_cap_below_1x(checkpoint, tmp_path, monkeypatch):

@@ -74,15 +74,29 @@ def test_a_chunk_starts_as_the_old_one_goes_on_even_at_a_new_speed(policy):
     np.testing.assert_array_equal(empty["actions"], policy.infer(request, 2)["actions"])
 
 
+def test_a_policy_that_learned_the_delay_is_pinned_and_guided_only_beyond_it(libero_dataset, tmp_path):
+    policy = Policy.load(scrambled_checkpoint(tmp_path, libero_dataset, Pi05Config.tiny(max_delay=3, sampling_steps=2)))
+    old = policy.infer(REQUEST, 1)["actions"][2:]
+    other_tail = np.concatenate([old[:5], old[5:] + 1])
+
+    def joined(left_over, delay):
+        return policy.infer(REQUEST | {"prev_chunk_left_over": left_over, "inference_delay": delay}, 2)["actions"]
+
+    for delay in (1, 3, 5):
+        np.testing.assert_allclose(joined(old, delay)[:delay], old[:delay], atol=1e-4)
+        assert np.array_equal(joined(old, delay), joined(other_tail, delay)) == (delay <= 3)
+    assert np.abs(joined(old, 3)[3:] - policy.infer(REQUEST, 2)["actions"][3:]).max() > 1e-3
+
+
 def test_one_captured_graph_serves_guided_and_plain_requests(policy, monkeypatch):
     replays = []
     monkeypatch.setattr(sampler, "capture_cuda_graph", lambda function: lambda: replays.append(1) or function())
     model, observation = policy.model, policy.transforms.observe([REQUEST], [1])
-    monkeypatch.setattr(model, "token_buckets", ())
     noise = FlowNoise.draw(model.config, (1,), torch.Generator().manual_seed(1))
     guidance = Guidance(-noise.actions, torch.linspace(1, 0, 10)[None], torch.tensor([10.0]), torch.tensor([0]))
-    expected = [model.sample(observation, noise, pull).actions for pull in (guidance, None)]
     tuned = sampler.Sampler(model, "float32")
+    monkeypatch.setattr(model, "token_buckets", (32,))
+    expected = [tuned(observation, noise, pull).actions for pull in (guidance, None)]
     assert "CUDA graphs" in tuned.tune(observation, (32,), compile_mode=None)
     torch.testing.assert_close([tuned(observation, noise, pull).actions for pull in (guidance, None)], expected)
     assert len(replays) == 4  # the check, the warm-up and the two requests

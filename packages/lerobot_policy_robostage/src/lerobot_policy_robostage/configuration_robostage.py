@@ -31,6 +31,8 @@ class RobostageConfig(PreTrainedConfig):
     n_action_steps: int = 5
     # Of the sampling noise.
     seed: int = 0
+    # Euler steps for a chunk, in place of the checkpoint's own. A server has its own --flow-steps.
+    flow_steps: int | None = None
     # On a GPU: compiled layers and CUDA graphs, which take a few minutes to set up.
     fast_paths: bool = True
     # For each camera of the training data, its key in lerobot's observations.

@@ -106,6 +106,8 @@ class RobostagePolicy(PreTrainedPolicy):
                 f"The policy's cameras and action width are {served}, and {config.pretrained_path} has {exported}.",
                 "Export the checkpoint that the server runs, and give that folder as --policy.path.",
             )
+        if config.flow_steps not in (None, metadata.get("flow_steps")):
+            raise SettingsError("--policy.flow_steps cannot change a server.", "Give --flow-steps to the server.")
         if not 1 <= config.n_action_steps <= metadata["action_horizon"]:
             raise SettingsError(
                 f"--policy.n_action_steps is {config.n_action_steps}.", f"Give 1 to {metadata['action_horizon']}."
@@ -146,7 +148,7 @@ def _load(config: RobostageConfig) -> Policy:
     folder = Path(config.pretrained_path)
     if not folder.is_dir():
         folder = Path(snapshot_download(folder.as_posix(), revision=config.pretrained_revision))
-    policy = Policy.load(folder, device=config.device, seed=config.seed)
+    policy = Policy.load(folder, device=config.device, seed=config.seed, flow_steps=config.flow_steps)
     policy.warm_up(fast_paths=config.fast_paths)
     return policy
 

@@ -83,10 +83,12 @@ class Policy:
         seed: int = 0,
         calibration: Calibration | None = None,
         max_step: float | None = None,
+        flow_steps: int | None = None,
     ) -> None:
         """`calibration` replaces the checkpoint's own, from which a track policy's query points are worked out.
 
         `max_step` caps how far an action moves in a step, in the data's units. A request can lower it.
+        `flow_steps` replaces the checkpoint's own number of Euler steps.
         """
         config = checkpoint.config
         self._cap = None if max_step is None else cap_settings(config.data, max_step)
@@ -108,7 +110,7 @@ class Policy:
         # A GPU computes as it did in training. Most CPUs are slower in bf16 than in float32.
         precision = config.precision if self.device.type == "cuda" else "float32"
         self.model = fill_weights(inference_model(config, precision), checkpoint.weights(), device=self.device)
-        self._sampler = Sampler(self.model, precision)
+        self._sampler = Sampler(self.model, precision, flow_steps)
         self._fast_paths: list[str] | None = None
 
     @classmethod
@@ -120,11 +122,12 @@ class Policy:
         seed: int = 0,
         calibration: Calibration | None = None,
         max_step: float | None = None,
+        flow_steps: int | None = None,
         tokenizer: str | Path | None = None,
     ) -> Self:
         """From a step's folder, the newest step of a run's folder, or a policy that openpi or lerobot fine-tuned."""
-        checkpoint = Checkpoint.open(path, tokenizer=tokenizer)
-        return cls(checkpoint, device=device, seed=seed, calibration=calibration, max_step=max_step)
+        opened = Checkpoint.open(path, tokenizer=tokenizer)
+        return cls(opened, device=device, seed=seed, calibration=calibration, max_step=max_step, flow_steps=flow_steps)
 
     @property
     def request_keys(self) -> tuple[str, ...]:
@@ -151,6 +154,8 @@ class Policy:
             "image_size": config.model.image_size,
             "image_resize": config.data.image_resize,
             "action_horizon": config.model.action_horizon,
+            "flow_steps": self._sampler.steps,
+            "max_delay": config.model.max_delay,
             "action_dim": self.transforms.action_dim,
             "action_space": "joint_velocity" if config.data.joint_velocities else config.data.action_space,
             "controller": self.checkpoint.controller,
@@ -161,10 +166,11 @@ class Policy:
             "predicts_tracks": config.model.track_head_dim > 0,
         }
 
-    def warm_up(self, *, fast_paths: bool = True) -> list[str]:
+    def warm_up(self, *, fast_paths: bool = True, largest_batch: int = 1) -> list[str]:
         """Do now what would otherwise delay the first request, and return the names of the fast paths in use.
 
         On a GPU this compiles the layers and captures the sampler in CUDA graphs. It changes no later reply's noise.
+        Batches of up to `largest_batch` requests take the same paths, which are set up as each size first comes.
         """
         if self._fast_paths is not None:
             return self._fast_paths
@@ -179,9 +185,15 @@ class Policy:
             longest = max(transforms.longest_encoding(prompt, config.data.speeds) for prompt in prompts)
             buckets = sorted({*token_buckets([longest]), *token_buckets([config.model.max_tokens])})
             mode = None if config.model.is_tiny else "default"
-            self._fast_paths = self._sampler.tune(observation, buckets, compile_mode=mode)
+            self._fast_paths = self._sampler.tune(observation, buckets, compile_mode=mode, largest_batch=largest_batch)
         self._sampler(observation, FlowNoise.draw(config.model, (1,), _seeded(0)))
         return self._fast_paths
+
+    def warm_up_for_batches(self, largest_batch: int, *, fast_paths: bool) -> None:
+        """`warm_up` before a long measurement, where only a GPU gains from it."""
+        if fast_paths and self.device.type == "cuda":
+            say("Setting up the fast paths, which takes minutes the first time. --no-fast-paths skips this.")
+            say(f"Fast paths: {', '.join(self.warm_up(largest_batch=largest_batch)) or 'none'}")
 
     def infer(self, request: Request, seed: int | None = None) -> dict[str, np.ndarray]:
         """`actions` as (horizon, action_dim) in the data's units; with a track head, `tracks` as (horizon, 39, 2).
@@ -221,14 +233,17 @@ class Policy:
     ) -> Guidance | None:
         if not any(overlaps):
             return None
-        guidance = Guidance.none(noise)
+        guidance, max_delay = Guidance.none(noise), self.model.config.max_delay
         for row, overlap in enumerate(overlaps):
             if overlap is not None:
                 steps = len(overlap.actions)
                 states = self.transforms.request_states(requests[row : row + 1])
                 guidance.actions[row, :steps] = torch.from_numpy(self.transforms.model_actions(overlap.actions, states))
-                guidance.weights[row, :steps] = torch.from_numpy(overlap.weights)
-                guidance.max_weight[row] = overlap.max_guidance_weight
+                # A model that learned this delay joins the old chunk by itself. Any other needs the pull.
+                guidance.delay[row] = min(overlap.delay, max_delay)
+                if not max_delay or overlap.delay > max_delay:
+                    guidance.weights[row, :steps] = torch.from_numpy(overlap.weights)
+                    guidance.max_weight[row] = overlap.max_guidance_weight
         return guidance
 
     def _capped(self, chunk: np.ndarray, request: Request, overlap: Overlap | None) -> np.ndarray:

@@ -8,9 +8,11 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor, nn
 
+from robostage.core.errors import SettingsError
 from robostage.train import fast_paths
 from robostage.train.configs import TrainConfig
 from robostage.train.model import Chunks, FlowNoise, Observation, Pi05
+from robostage.train.model.config import MOST_FLOW_STEPS
 from robostage.train.model.inference import InferencePi05
 from robostage.train.model.inputs import Guidance
 from robostage.train.model.lora import LoraLinear
@@ -61,6 +63,8 @@ class Sampler:
     """
 
     def __init__(self, model: Pi05, precision: str, steps: int | None = None) -> None:
+        if steps is not None and not 1 <= steps <= MOST_FLOW_STEPS:
+            raise SettingsError(f"--flow-steps is {steps}.", f"It must be from 1 to {MOST_FLOW_STEPS}.")
         self.model, self._precision = model, precision
         self.steps = steps or model.config.sampling_steps
         self._network = InferencePi05(model, self.steps)
@@ -124,7 +128,7 @@ class Sampler:
 
         observation, noise, guidance = observation.map(own_copy), noise.map(own_copy), guidance.map(own_copy)
         # The checks use other inputs than the capture, since a graph that ignored its inputs would pass on the same.
-        images = {camera: 255 - image for camera, image in observation.images.items()}
+        images = {camera: image.flip(1) for camera, image in observation.images.items()}
         other = (
             dataclasses.replace(observation, images=images, tokens=observation.tokens.roll(1, dims=1)),
             noise.map(torch.neg),

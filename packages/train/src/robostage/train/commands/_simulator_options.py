@@ -16,6 +16,9 @@ workers_option = click.option(
 tokenizer_option = click.option(
     "--tokenizer", metavar="FILE", help="PaliGemma's tokenizer.model. Default: the checkpoint's, else the Hub's."
 )
+fast_paths_option = click.option(
+    "--fast-paths/--no-fast-paths", default=True, help="On a GPU: compiled layers and CUDA graphs."
+)
 libero_assets_option = click.option(
     "--libero-assets",
     envvar="LIBERO_ASSETS",

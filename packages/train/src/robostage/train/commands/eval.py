@@ -9,6 +9,7 @@ from robostage.core.errors import RobostageError, abridge
 from robostage.core.flags import settings_flags
 from robostage.core.progress import say
 from robostage.train.commands._simulator_options import (
+    fast_paths_option,
     libero_assets_option,
     refuse_crashes,
     tokenizer_option,
@@ -30,6 +31,7 @@ from robostage.train.evaluation.settings import EvalSettings, RunSelection
 @settings_flags(EvalSettings, "given")
 @click.option("--overwrite", is_flag=True, help="Delete this evaluation's earlier results.")
 @click.option("--device", default="auto", help="Where the policy runs: auto, cpu, cuda or cuda:<number>.")
+@fast_paths_option
 @tokenizer_option
 @libero_assets_option
 @workers_option

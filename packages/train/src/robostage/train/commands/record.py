@@ -5,7 +5,12 @@ import click
 
 from robostage.core import cli
 from robostage.core.flags import settings_flags
-from robostage.train.commands._simulator_options import libero_assets_option, tokenizer_option, workers_option
+from robostage.train.commands._simulator_options import (
+    fast_paths_option,
+    libero_assets_option,
+    tokenizer_option,
+    workers_option,
+)
 from robostage.train.improve.settings import RolloutSettings
 
 _PATH = click.Path(path_type=Path)
@@ -16,6 +21,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--output-dir", type=_PATH, required=True, help="The dataset to write.")
 @settings_flags(RolloutSettings, "given")
 @click.option("--device", default="auto", help="Where the policy runs: auto, cpu, cuda or cuda:<number>.")
+@fast_paths_option
 @tokenizer_option
 @libero_assets_option
 @workers_option

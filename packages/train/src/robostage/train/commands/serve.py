@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from robostage.core import cli
-from robostage.train.commands._simulator_options import tokenizer_option
+from robostage.train.commands._simulator_options import fast_paths_option, tokenizer_option
+from robostage.train.model.config import MOST_FLOW_STEPS
 
 
 @cli.command("serve")
@@ -23,7 +24,12 @@ from robostage.train.commands._simulator_options import tokenizer_option
     help="For a track policy: the cameras' calibration, in place of the one in the checkpoint.",
 )
 @click.option("--max-step", type=float, help="Slow down a chunk that moves further in a step, in the data's units.")
-@click.option("--fast-paths/--no-fast-paths", default=True, help="On a GPU: compiled layers and CUDA graphs.")
+@click.option(
+    "--flow-steps",
+    type=click.IntRange(1, MOST_FLOW_STEPS),
+    help="Euler steps for a chunk. Fewer are quicker, but one gives the mean action. Default: the checkpoint's.",
+)
+@fast_paths_option
 @tokenizer_option
 def command(
     checkpoint: Path,
@@ -34,6 +40,7 @@ def command(
     max_request_mb: float,
     calibration: Path | None,
     max_step: float | None,
+    flow_steps: int | None,
     fast_paths: bool,
     tokenizer: str | None,
 ) -> None:
@@ -53,7 +60,7 @@ def command(
 
     listen(host, port).close()  # A port that is taken should not cost the minute that loading can take.
     cameras = None if calibration is None else Calibration.from_json(read_json(calibration), calibration)
-    policy = Policy(opened, device=device, seed=seed, calibration=cameras, max_step=max_step)
+    policy = Policy(opened, device=device, seed=seed, calibration=cameras, max_step=max_step, flow_steps=flow_steps)
     say("Warming up. On a GPU this takes a few minutes, and --no-fast-paths a few seconds.")
     if names := policy.warm_up(fast_paths=fast_paths):
         say(f"Fast paths: {', '.join(names)}")

@@ -40,6 +40,7 @@ def evaluate(
     workers: int | None = None,
     overwrite: bool = False,
     tokenizer: str | Path | None = None,
+    fast_paths: bool = True,
 ) -> Evaluation:
     """Evaluate what `Checkpoint.open` finds at `checkpoint`. Episodes that are already done are kept.
 
@@ -47,8 +48,9 @@ def evaluate(
     """
     settings, workers = settings or EvalSettings(), worker_count(workers)
     saved = Checkpoint.open(checkpoint, tokenizer=tokenizer)
-    if settings.loop != "fast" and not settings.tag:
-        settings = dataclasses.replace(settings, tag=settings.loop)  # so that folders and reports tell the two apart
+    if not settings.tag:  # so that folders and reports tell these apart from the usual evaluation
+        unusual = {settings.loop: settings.loop != "fast", f"flow{settings.flow_steps}": settings.flow_steps}
+        settings = dataclasses.replace(settings, tag="-".join(name for name, applies in unusual.items() if applies))
     controller = settings.controller or saved.controller or "widened"  # a policy with none is refused below
     folder = _folder(saved, project_root, controller, settings.tag)
     rollouts = _plan(saved, settings, controller, folder)
@@ -78,7 +80,7 @@ def evaluate(
         if to_run:
             (folder / results.SUMMARY_FILE).unlink(missing_ok=True)
             with (
-                loaded_policy(saved, device) as infer_batch,
+                loaded_policy(saved, device, settings.flow_steps, fast_paths, workers) as infer_batch,
                 Progress("Evaluating", len(rollouts), "episodes", done=len(rollouts) - len(to_run)) as progress,
             ):
                 for rollout, outcome in run_jobs(to_run, workers, infer_batch):
@@ -176,6 +178,7 @@ def _description(checkpoint: Checkpoint, settings: EvalSettings, controller: str
             "loop": settings.loop,
             **checkpoint.fingerprints(),
             **({"delay_steps": settings.delay_steps, "rtc": settings.rtc} if settings.delay_steps else {}),
+            **({"flow_steps": settings.flow_steps} if settings.flow_steps else {}),
             "simulator": simulator_versions(),
         },
     }
@@ -210,13 +213,16 @@ def _set_aside_darkened_episodes(folder: Path) -> None:
 
 
 @contextmanager
-def loaded_policy(checkpoint: Checkpoint, device: str) -> Iterator[InferBatch]:
+def loaded_policy(
+    checkpoint: Checkpoint, device: str, flow_steps: int | None, fast_paths: bool, workers: int
+) -> Iterator[InferBatch]:
     """The policy, as a function from the waiting (request, seed) pairs to their chunks of actions."""
     import torch
 
     from robostage.train.policy import Policy
 
-    policy = Policy.load(checkpoint.path, device=device, tokenizer=checkpoint.tokenizer_file)
+    policy = Policy.load(checkpoint.path, device=device, flow_steps=flow_steps, tokenizer=checkpoint.tokenizer_file)
+    policy.warm_up_for_batches(max(workers, 1), fast_paths=fast_paths)
     on_cpu = policy.device.type == "cpu"
 
     def infer_batch(waiting: list[tuple[dict[str, Any], int]]) -> list[np.ndarray]:

@@ -10,6 +10,7 @@ from robostage.core.devices import usable_cores
 from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.settings import Settings, setting
 from robostage.train.experiments import select_experiments
+from robostage.train.model.config import flow_steps_setting
 from robostage.train.retime.settings import RetimeSettings, Scheme, check_speed
 
 type Controller = Literal["stock", "widened"]
@@ -89,6 +90,7 @@ class EvalSettings(Settings):
     loop: Literal["fast", "robosuite"] = setting(
         "fast", "What steps LIBERO: our controller, or for a benchmark score robosuite's own, slower loop."
     )
+    flow_steps: int | None = flow_steps_setting()
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -13,7 +13,7 @@ from robostage.train.model.weight_files import find_frozen_file, frozen_checksum
 def write_plugin_files(checkpoint: Checkpoint, folder: Path, speed: float) -> None:
     """Nothing is converted or merged, so the plugin's actions are those of `Policy`."""
     files = {file.relative_to(checkpoint.path): file for file in checkpoint.path.rglob("*") if file.is_file()}
-    files.pop(Path(STATE_FILE), None)
+    files = {place: file for place, file in files.items() if not place.name.startswith(Path(STATE_FILE).stem)}
     if frozen_checksums(checkpoint.weights_path):
         files[Path(FROZEN_FILE)] = find_frozen_file(checkpoint.weights_path)
     needed = sum(file.stat().st_size for file in files.values())

@@ -13,7 +13,7 @@ from robostage.core.writers import EpisodeData, LeRobotWriter
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.evaluation.closed_loop import loaded_policy
 from robostage.train.evaluation.from_checkpoint import image_size_for, policy_inputs, trained_tasks
-from robostage.train.evaluation.pool import Crash, run_jobs
+from robostage.train.evaluation.pool import Crash, InferBatch, run_jobs
 from robostage.train.evaluation.settings import worker_count
 from robostage.train.evaluation.simulator import CONTROL_HZ, EnvSpec, sim_package, simulator_versions
 from robostage.train.improve.rollout import RecordedRollout
@@ -30,6 +30,7 @@ def record_rollouts(
     device: str = "auto",
     workers: int | None = None,
     tokenizer: str | Path | None = None,
+    fast_paths: bool = True,
 ) -> Path:
     """Write a LeRobot v2.1 dataset at `out`. Run it again to finish a stopped recording, or to add starts."""
     settings, out = settings or RolloutSettings(), Path(out).expanduser()
@@ -45,17 +46,15 @@ def record_rollouts(
             )
         if writer.count < len(rollouts):
             say(f"Recording {saved.path} ({'the tiny stand-in for PI0.5' if saved.stand_in else 'PI0.5'}).")
-            _record(saved, rollouts, writer, device, workers)
+            with loaded_policy(saved, device, settings.flow_steps, fast_paths, workers) as infer_batch:
+                _record(infer_batch, rollouts, writer, workers)
         writer.finish()
     return out
 
 
-def _record(
-    checkpoint: Checkpoint, rollouts: Sequence[RecordedRollout], writer: LeRobotWriter, device: str, workers: int
-) -> None:
+def _record(infer_batch: InferBatch, rollouts: Sequence[RecordedRollout], writer: LeRobotWriter, workers: int) -> None:
     early: dict[int, EpisodeData] = {}  # those that finished before their turn
     with (
-        loaded_policy(checkpoint, device) as infer_batch,
         Progress("Recording", len(rollouts), "rollouts", done=writer.count) as progress,
         closing(run_jobs(rollouts[writer.count :], workers, infer_batch)) as finished,  # type: ignore[type-var]
     ):
@@ -114,6 +113,8 @@ def _plan(checkpoint: Checkpoint, settings: RolloutSettings) -> list[RecordedRol
 def _content(checkpoint: Checkpoint, settings: RolloutSettings) -> dict[str, Any]:
     """Whatever decides the rollouts."""
     chosen = {name: value for name, value in settings.to_dict().items() if name not in ("starts", "libero_assets")}
+    if settings.flow_steps is None:
+        del chosen["flow_steps"]
     return chosen | {
         **checkpoint.fingerprints(),
         "stand_in": checkpoint.stand_in,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from robostage.core.settings import Settings, setting
+from robostage.train.model.config import flow_steps_setting
 from robostage.train.retime.settings import FASTEST, SLOWEST
 
 type Method = Literal["clone_winners", "preference"]
@@ -38,6 +39,7 @@ class RolloutSettings(Settings):
     image_size: int | None = setting(None, "Pixels a side.", at_least=16, at_most=1024, shown_default="as evaluated")
     video: bool = setting(True, "Store H.264 video, or lossless PNGs.")
     libero_assets: str | None = None  # LIBERO's assets folder, if it is not where LIBERO puts it
+    flow_steps: int | None = flow_steps_setting()
 
     def __post_init__(self) -> None:
         super().__post_init__()

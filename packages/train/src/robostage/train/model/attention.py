@@ -44,8 +44,8 @@ def sequence_starts(present_BS: Tensor) -> Tensor:
 def flash_attention(queries_BKQD: Tensor, keys_BKSD: Tensor, values_BKSD: Tensor, starts: Tensor) -> Tensor:
     """Self-attention within each sequence of `starts`. It needs CUDA and 16-bit floats."""
     (count, _, queries, _), keys = queries_BKQD.shape, keys_BKSD.shape[2]
-    packed = (x.transpose(1, 2).flatten(0, 1) for x in (queries_BKQD, keys_BKSD, values_BKSD))
-    mixed = varlen_attn(*packed, starts * (queries // keys), starts, queries, keys)  # type: ignore[call-arg]
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (queries_BKQD, keys_BKSD, values_BKSD))
+    mixed = varlen_attn(q, k, v, starts * (queries // keys), starts, queries, keys)
     assert isinstance(mixed, Tensor)
     return mixed.unflatten(0, (count, queries)).transpose(1, 2)
 

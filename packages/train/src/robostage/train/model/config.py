@@ -12,6 +12,7 @@ type SpeedIntegration = Literal["none", "text", "soft_prompt", "modulation"]
 type Trainable = Literal["all", "lora", "expert", "track_head"]
 
 PALIGEMMA_VOCAB_SIZE = 257_152
+MOST_FLOW_STEPS = 100
 WEIGHTS_FILE, FROZEN_FILE = "model.safetensors", "frozen.safetensors"
 PRUNED_REMEDY = (
     "A run that is still training deletes its older steps: use its newest, copy the step first, or train with "
@@ -27,6 +28,14 @@ LEVELS_PER_UNIT = 128
 def _require(holds: bool, problem: str, remedy: str = "") -> None:
     if not holds:
         raise SettingsError(problem, remedy)
+
+
+def flow_steps_setting() -> Any:
+    """The field for `--flow-steps`, which every command that runs a policy has."""
+    text = (
+        "Euler steps for a chunk. Fewer are quicker, but one gives the mean action, which is unsafe where paths fork."
+    )
+    return setting(None, text, at_least=1, at_most=MOST_FLOW_STEPS, shown_default="the checkpoint's")
 
 
 def _size(default: int, at_least: int = 1) -> Any:

@@ -44,16 +44,20 @@ def evaluate_open_loop(
     demos, episodes = _unseen_episodes(saved, settings)
     robot = _robot(demos, settings)
     maker = SampleMaker(demos, None, config.model.action_horizon)
-    predictor = _Predictor(Policy(saved, device=settings.device), maker, robot, settings.seed)
+    policy = Policy(saved, device=settings.device, flow_steps=settings.flow_steps)
+    policy.warm_up_for_batches(_BATCH, fast_paths=settings.fast_paths)
+    predictor = _Predictor(policy, maker, robot, settings.seed)
     frames = _spread_frames(episodes, settings.chunks)
 
     own_root, run = root_and_run(saved)
     name = f"{saved.step}-{demos.source.path.name}" if settings.test_repo_id else str(saved.step)
+    if settings.flow_steps:
+        name += f"-flow{settings.flow_steps}"
     folder = Path(project_root or own_root or ".").expanduser().absolute() / OPEN_LOOP_FOLDER / config.name / run / name
     errors: list[PartError] = []
     numbers = [episode.number for episode in episodes]
     about = (str(demos.source.path), numbers, len(frames), config.model.action_horizon, settings.seed)
-    result = OpenLoopResult(folder, saved.run_id, saved.step, saved.stand_in, *about, errors)
+    result = OpenLoopResult(folder, saved.run_id, saved.step, saved.stand_in, *about, errors, settings.flow_steps)
     with claim_output(folder):
         for stale in (folder / RESULT_FILE, *folder.glob("*x.png")):
             stale.unlink(missing_ok=True)

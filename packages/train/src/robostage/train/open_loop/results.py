@@ -14,7 +14,7 @@ OPEN_LOOP_FOLDER, RESULT_FILE = "open_loop", "open_loop.json"
 ALL_PARTS = "all"
 HEADER = ("Speed", "Part", "Policy's error", "Baseline's error", "Policy is")
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # version 1 had no `flow_steps`
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class OpenLoopResult:
     horizon: int
     seed: int
     errors: Sequence[PartError]
+    flow_steps: int | None = None  # None is the checkpoint's own number
 
     @classmethod
     def open(cls, path: str | Path) -> Self:
@@ -72,9 +73,10 @@ class OpenLoopResult:
         return self.path / f"{speed:g}x.png"
 
     def conditions(self) -> str:
+        sampled = f", sampled in {self.flow_steps} flow steps" if self.flow_steps else ""
         return (
             f"{self.chunks} chunks of {self.horizon} steps at each speed, from {len(self.episodes)} episodes of "
-            f"{self.dataset} that were not trained on"
+            f"{self.dataset} that were not trained on{sampled}"
         )
 
     def table(self) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from robostage.core.settings import Settings, setting
+from robostage.train.model.config import flow_steps_setting
 from robostage.train.retime.settings import FASTEST, SLOWEST, ActionSpace
 
 
@@ -18,6 +19,8 @@ class OpenLoopSettings(Settings):
     action_space: ActionSpace | None = setting(None, "For the baseline, if training did not need to know it.")
     device: str = setting("auto", "Where the policy runs: auto, cpu, cuda or cuda:<number>.")
     tokenizer: str | None = setting(None, "PaliGemma's tokenizer.model.", shown_default="the checkpoint's or the Hub's")
+    flow_steps: int | None = flow_steps_setting()
+    fast_paths: bool = setting(True, "On a GPU: compiled layers and CUDA graphs.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
