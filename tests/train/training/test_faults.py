@@ -123,6 +123,13 @@ def test_the_last_step_is_saved_and_only_the_newest_keeps_its_optimiser(config, 
     assert [path.parent.name for path in folder_of(tmp_path).glob(f"*/{STATE_FILE}")] == ["7"]
 
 
+def test_a_run_keeps_the_number_of_noises_that_it_began_with_unless_told_another(config, tmp_path):
+    run(replace(config, noises_per_prefix=3, num_train_steps=2), tmp_path)
+    with pytest.raises(RobostageError, match="noises_per_prefix"):
+        run(replace(config, noises_per_prefix=2), tmp_path)
+    assert run(config, tmp_path).checkpoint.config.noises_per_prefix == 3
+
+
 def test_a_finished_run_is_left_alone(config, tmp_path):
     run(config, tmp_path)
     before = contents(tmp_path)

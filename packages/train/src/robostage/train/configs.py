@@ -19,6 +19,8 @@ __all__ = ["CONFIG_NAMES", "AdamW", "LearningRate", "Lora", "TrainConfig", "get_
 
 _TRACK_NUMBERS = 78  # x and y of 39 points
 _PANDA_ACTIONS = 7
+# At full size these add 1% to 4% to a step's arithmetic. In the tiny model they cost more than they teach.
+_FULL_SIZE_NOISES = 4
 
 
 @dataclass(frozen=True)
@@ -198,7 +200,12 @@ def _track_stages(base: TrainConfig, family: str, *stages: dict[str, Any]) -> li
     ]
 
 
-_LIBERO = TrainConfig("pi05_libero", Pi05Config(), DataConfig(action_limit=STOCK_ACTION_LIMIT, limits_only_deltas=True))
+_LIBERO = TrainConfig(
+    "pi05_libero",
+    Pi05Config(),
+    DataConfig(action_limit=STOCK_ACTION_LIMIT, limits_only_deltas=True),
+    noises_per_prefix=_FULL_SIZE_NOISES,
+)
 _TINY = TrainConfig(
     "pi05_tiny",
     Pi05Config.tiny(speed_integration="text"),
@@ -277,6 +284,7 @@ _CONFIGS = {
             LearningRate(peak_lr=2.5e-5, warmup_steps=1000, decay_lr=2.5e-6),
             batch_size=32,
             ema_decay=0.99,
+            noises_per_prefix=_FULL_SIZE_NOISES,
         ),
         _LIBERO,
         replace(_LIBERO, name="pi05_libero_various_speed_all", model=Pi05Config(speed_integration="text")),

@@ -102,8 +102,9 @@ def resolve_run(
 
 
 def setting_names(*layers: Mapping[str, Any]) -> set[str]:
-    """The model's and the data's settings that any of `layers` changes, such as "model.action_horizon"."""
-    return {f"{group}.{name}" for layer in layers for group in ("model", "data") for name in layer.get(group, ())}
+    """The settings that any of `layers` changes, such as "seed" or "model.action_horizon"."""
+    nested = {f"{group}.{name}" for layer in layers for group in ("model", "data") for name in layer.get(group, ())}
+    return nested.union(*layers)
 
 
 def run_flags(function: Callback) -> Callback:

@@ -29,6 +29,8 @@ def as_recorded(config: TrainConfig, options: RunOptions) -> TrainConfig:
     saved = checkpoint_to_resume(run_folder(options.project_root, config.name, options.exp_name), options.overwrite)
     if saved is None:
         return config
+    if not is_chosen("noises_per_prefix", config, options):
+        config = replace(config, noises_per_prefix=saved.config.noises_per_prefix)
     if (recorded := saved.config.data).statistics_from is not None:
         config = with_settings_of(saved.config, with_sizes_of(saved.config, config), options)
         left_open = [name for name in ("statistics_from", "cameras") if getattr(config.data, name) is None]
