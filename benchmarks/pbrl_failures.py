@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks.common import hardware, print_table
 from robostage.pbrl import ReplayBuffer, VideoSettings
-from robostage.pbrl.familiarity import UNFAMILIAR, unfamiliarity
-from robostage.pbrl.features import FeatureCache
-from robostage.pbrl.pools import Pool
+from robostage.pbrl.encoding.cache import FeatureCache
+from robostage.pbrl.episodes.pools import EpisodePool
+from robostage.pbrl.labelling.familiarity import UNFAMILIAR, unfamiliarity
 from robostage.pbrl.scorers import SCORERS, Features, curves_on_threads, segment_scores
 from robostage.pbrl.settings import COMMAND_ENCODER
 
@@ -23,7 +23,7 @@ SETTINGS = VideoSettings(feature_extractor=COMMAND_ENCODER, frame_stride=2, fram
 
 
 def read(folder: Path) -> list[Features]:
-    pool, cache = Pool(ReplayBuffer.open(folder)), FeatureCache(SETTINGS)
+    pool, cache = EpisodePool(ReplayBuffer.open(folder)), FeatureCache(SETTINGS)
     videos = [pool.video(place) for place in range(len(pool))]
     cache.fill(videos, quiet=True)
     # A stride also keeps the last frame. It is dropped where it is not one of every second.

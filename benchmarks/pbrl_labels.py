@@ -14,14 +14,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import hardware, print_table
+from robostage.core.cache import cache_folder
 from robostage.core.errors import RobostageError
-from robostage.pbrl import ReplayBuffer, VideoSettings, build_pairs, sampling, selection
-from robostage.pbrl.features import FeatureCache, default_cache_dir
-from robostage.pbrl.pairs import segments
-from robostage.pbrl.pools import Pool
-from robostage.pbrl.references import shortest
+from robostage.pbrl import ReplayBuffer, VideoSettings, build_pairs
+from robostage.pbrl.encoding.cache import FeatureCache
+from robostage.pbrl.episodes.pools import EpisodePool
+from robostage.pbrl.episodes.videos import Video
+from robostage.pbrl.labelling.references import shortest
 from robostage.pbrl.scorers import SCORERS, Features, Scorer, curves_on_threads, segment_scores
-from robostage.pbrl.videos import Video
+from robostage.pbrl.segments import sampling, selection
 
 LENGTH, REFERENCES, PAIRS, KEEP, GAMMA, CUTS = 32, 10, 5000, 0.5, 0.999, 3
 ENCODER, SHIFT, ABORTED = "timm:resnet18.a1_in1k", 0.05, 2
@@ -60,10 +61,8 @@ class ShiftedVideo(Video):
 
 
 def read_clips(path: Path, episodes: Sequence[int] | None = None, *, shifted: bool = False) -> list[Clip]:
-    pool, cache = (
-        Pool(ReplayBuffer.open(path, episodes=episodes)),
-        FeatureCache(VideoSettings(feature_extractor=ENCODER)),
-    )
+    pool = EpisodePool(ReplayBuffer.open(path, episodes=episodes))
+    cache = FeatureCache(VideoSettings(feature_extractor=ENCODER))
     videos = [ShiftedVideo(pool.video(place)) if shifted else pool.video(place) for place in range(len(pool))]
     cache.fill(videos)
     parts = zip(pool.buffer.tasks, videos, pool.buffer.episodes, strict=True)
@@ -112,7 +111,7 @@ def agreements(scorers: dict[str, Scorer], pools: Sequence[Sequence[Clip]], seed
 
     def scores(curves: dict[int, np.ndarray], target: str) -> np.ndarray:
         tables = [[segment_scores(curves[id(clip)], target, LENGTH, GAMMA) for clip in pool] for pool in pools]
-        return np.stack([sampling.look_up(tables[side].__getitem__, segments(rows, side)) for side in (0, 1)], axis=1)
+        return sampling.look_up(lambda side, clip: tables[side][clip], rows)
 
     percents = []
     for target in ("level", "gain"):
@@ -174,7 +173,7 @@ def robosuite_recordings(seed: int) -> tuple[Path, Path]:
     from robostage.sim import RecordSettings, record
 
     look = {"image_size": 128}
-    folder = default_cache_dir().parent / "benchmarks" / f"pbrl_two_cameras_seed_{seed}"
+    folder = cache_folder("benchmarks") / f"pbrl_two_cameras_seed_{seed}"
     demonstrations = record(folder / "demos", RecordSettings(episodes=REFERENCES + 8, seed=seed, **look))
     rollouts = record(folder / "rollouts", RecordSettings.rollouts(episodes=20, seed=seed + 1, **look))
     return demonstrations, rollouts

@@ -13,6 +13,22 @@ PACKAGES = Path(__file__).parents[1] / "packages"
 PLUGIN = "lerobot_policy_robostage"
 MAY_IMPORT = {"core": set(), "sim": {"core"}, "preprocess": {"core"}, "train": {"core", "sim"}, "pbrl": {"core"}}
 
+# A package's folders and loose modules, lowest first. Each imports only from the rows above its own, so two that share
+# a row do not know of each other.
+FOLDER_ORDER = {
+    "pbrl": (
+        "segments",
+        "scorers",
+        "settings",
+        "episodes",
+        "encoding",
+        "labelling doctor",
+        "saving",
+        "dataset report",
+        "commands",
+    ),
+}
+
 
 @functools.cache
 def import_graph():
@@ -45,6 +61,21 @@ def test_imports_point_one_way(package):
     used = {name.split(".")[1] for names in imports for name in names}
     assert package in used
     assert used - {package} <= MAY_IMPORT[package]
+
+
+@pytest.mark.parametrize("package", FOLDER_ORDER)
+def test_folders_import_only_lower_ones(package):
+    level = {folder: place for place, row in enumerate(FOLDER_ORDER[package]) for folder in row.split()}
+    folder_of = {name: name.split(".")[2] for name in import_graph() if name.startswith(f"robostage.{package}.")}
+    assert set(folder_of.values()) == set(level), "FOLDER_ORDER must list every folder and loose module, and no other"
+    upward = [
+        f"{module} imports {name}"
+        for module, own in folder_of.items()
+        for name in import_graph()[module]
+        # The package's own __init__ exports from every level, so nothing inside the package may import it.
+        if name == f"robostage.{package}" or (folder_of.get(name, own) != own and level[folder_of[name]] >= level[own])
+    ]
+    assert not upward, "\n".join(upward)
 
 
 def test_the_plugin_wraps_train_and_only_it_imports_lerobot():

@@ -22,7 +22,7 @@ CHANGED_DEFAULTS = {
         # A full-size model on a GPU is compiled unless this is None. Checkpoints do not record it.
         "train run: --model.pytorch-compile-mode",
         "robostage.train:RunOptions compile_mode",
-        # A folder keeps the encoder that it recorded, and one that the release left unfinished keeps r3m_resnet18.
+        # A finished folder keeps the encoder that it recorded. An unfinished one holds no labels.
         "pbrl build: --feature-extractor",
     },
     "e7f62e0": set(),

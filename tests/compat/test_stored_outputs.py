@@ -14,6 +14,8 @@ BFLOAT16_TOLERANCE = 0.02  # it holds under three digits, and CPUs round it diff
 IN_BFLOAT16 = ("lora_training", "plugin_export")
 EXPORTS = ("export", "plugin_export")  # these refuse a folder that exists
 NEVER_RESUMED = ("report", "study", "open_loop", *EXPORTS)
+# Stopped jobs whose release would have finished them wrongly: the release whose result they now give, and their notice.
+CORRECTED = {("v0.1.0", "pairs"): (RELEASES[1], "now labelled with the scorer progress")}
 # Work that a second launch must keep and not do again.
 KEPT = {
     "ctrl_world": "**/*_0000/?.pt",
@@ -88,9 +90,14 @@ def test_a_finished_job_can_be_launched_again(release, job, root):
 
 
 @each_job("stopped")
-def test_a_stopped_job_ends_as_it_did_in_the_release(release, job, root):
+def test_a_stopped_job_ends_as_it_did_in_the_release(release, job, root, capsys):
     restore(release / "stopped" / job, root / job, root)
     run_again(job, root)
+    if (release.name, job) in CORRECTED:
+        release, notice = CORRECTED[release.name, job]
+        assert notice in capsys.readouterr().err
+        for file in root.glob("pairs/cache/*/*-10.safetensors"):  # features that only the old scorer can use
+            file.unlink()
     check(release, job, root)
 
 

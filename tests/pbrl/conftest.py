@@ -7,13 +7,14 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from robostage.pbrl import ReplayBuffer, encoders
+from robostage.pbrl import ReplayBuffer
+from robostage.pbrl.encoding import encoders
 from tests.pbrl.support import TINY_ENCODER, write_rollouts
 
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("robostage.pbrl.features.default_cache_dir", lambda: tmp_path / "cache")
+    monkeypatch.setenv("ROBOSTAGE_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,9 @@ import torch
 from robostage.core import DatasetError, EpisodeData, write_dataset
 from robostage.core.video import write_video
 from robostage.pbrl import PbrlLowdimDataset, load_pairs
-from robostage.pbrl.report import accuracy_by_retention
+from robostage.pbrl.report.page import accuracy_by_retention
 from robostage.pbrl.scorers import SCORERS, Scorer
+from tests.core.refusals import assert_refused_without_torch
 from tests.pbrl.support import run, scene, write_rollouts
 
 
@@ -130,21 +131,39 @@ def test_other_peoples_files_are_not_replaced(pools, name, flags):
     assert (pools.out / name).read_text() == "{}"
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--keep", 0], "keep is 0"),
-        (["--keep", 0.5, "--seg-margin", 0.1], "only one of them"),
-        (["--no-pseudo-preference", "--scorer", "orca"], "Drop one of the two"),
-        (["--scorer", "orka"], "Did you mean 'orca'"),
-        (["--obs-keys", "ob"], "Did you mean 'obs'"),
-        (["--dataset-2", "nowhere"], "does not exist"),
-        (["--feature-extractor", "vip_resnet50"], "--encoder-weights"),
-    ],
-)
+MISTAKES = [
+    (["--keep", 0], "keep is 0"),
+    (["--keep", 0.5, "--seg-margin", 0.1], "only one of them"),
+    (["--no-pseudo-preference", "--scorer", "orca"], "Drop one of the two"),
+    (["--scorer", "orka"], "Did you mean 'orca'"),
+    (["--obs-keys", "ob"], "Did you mean 'obs'"),
+    (["--dataset-2", "nowhere"], "does not exist"),
+    (["--feature-extractor", "vip_resnet50"], "--encoder-weights"),
+    (["--encoder-weights", "absent.pt"], "no file absent.pt"),
+    (["--pseudo-preference", "--device", "gpu"], "'gpu' is not a device"),
+]
+
+
+@pytest.mark.parametrize(("flags", "message"), MISTAKES)
 def test_a_mistake_is_one_message(pools, flags, message):
     assert message in fails(*pools.build, *flags)
     assert not (pools.out / "manifest.json").exists()
+
+
+def test_a_mistake_is_refused_before_torch_is_imported(pools, tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/readme.txt").write_text("not a dataset")
+    columns = {"observation.state": np.zeros((4, 2)), "action": np.zeros((4, 2))}
+    frames = {f"observation.images.{name}": np.zeros((4, 16, 16, 3), np.uint8) for name in ("top", "wrist")}
+    write_dataset(tmp_path / "two_cameras", [EpisodeData("lift", columns, frames)] * 3)
+    own = ["--dataset-1", tmp_path / "two_cameras", "--dataset-2", tmp_path / "two_cameras"]
+    mistakes = [
+        *MISTAKES,
+        (["--dataset-1", tmp_path / "notes"], "notes"),
+        (own, "has no rewards"),
+        ([*own, "--pseudo-preference", "--camera", "side"], "side"),
+    ]
+    assert_refused_without_torch([(["pbrl", *pools.build, *flags], message) for flags, message in mistakes])
 
 
 def test_all_zero_rewards_are_refused_as_votes(pools, tmp_path):
@@ -183,9 +202,7 @@ def test_accuracy_by_retention_leaves_out_ties():
 
 def test_a_warm_build_imports_no_heavy_library(pools):
     succeeds(*pools.build, *pools.video)
-    words = [
-        str(word) for word in (*pools.build, *pools.video, "--overwrite", "--cache-dir", pools.out.parent / "cache")
-    ]
+    words = [str(word) for word in (*pools.build, *pools.video, "--overwrite")]
     script = (
         "import sys; from robostage.pbrl.commands import group; group(sys.argv[1:], standalone_mode=False);"
         "assert not {'torch', 'timm', 'tensorflow', 'lerobot'} & set(sys.modules)"

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from robostage.core import DatasetError, SettingsError
-from robostage.pbrl import PbrlLowdimDataset, ReplayBuffer, sampling, selection
+from robostage.pbrl import PbrlLowdimDataset, ReplayBuffer
+from robostage.pbrl.segments import sampling, selection
 from tests.pbrl.support import KeyedBuffer, StockBuffer, buffer, random_episodes
 
 

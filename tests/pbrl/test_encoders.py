@@ -13,7 +13,7 @@ from torchvision.transforms import functional as transforms
 
 from robostage.core import RobostageError, SettingsError
 from robostage.pbrl import VideoSettings
-from robostage.pbrl.encoders import Encoder
+from robostage.pbrl.encoding.encoders import Encoder
 from tests.pbrl.support import TINY_ENCODER
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -141,7 +141,7 @@ def test_a_stride_encodes_fewer_frames_and_still_scores_every_step(pools, encode
 
 
 def test_an_episode_beyond_the_limit_is_refused_before_any_work(pools, encoder_use, monkeypatch):
-    monkeypatch.setattr("robostage.pbrl.features.MOST_FRAMES", 30)
+    monkeypatch.setattr("robostage.pbrl.encoding.cache.MOST_FRAMES", 30)
     assert "--frame-stride 2" in fails(*pools.build, *pools.video) and not encoder_use.loads
 
 
@@ -162,9 +162,10 @@ def test_a_folder_keeps_its_encoder_and_scorer_until_it_is_overwritten(pools, ti
     assert "scorer progress," in succeeds(*pools.build, *pools.video, "--overwrite")
 
 
-def test_a_build_that_stopped_is_not_taken_for_one_of_the_first_release(pools):
+def test_a_build_that_stopped_is_finished_with_the_scorer_that_the_command_names(pools):
     fails(*pools.build, *pools.video, "--seg-margin", 9)
-    assert "scorer progress," in succeeds(*pools.build, *pools.video)
+    printed = succeeds(*pools.build, *pools.video)
+    assert "scorer progress," in printed and "now labelled with the scorer progress and" in printed
 
 
 def test_the_manuals_example_with_rewards_runs(tmp_path, monkeypatch):

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from robostage.core import DatasetError, SettingsError
 from robostage.core.video import iter_video, write_video
 from robostage.pbrl import PbrlLowdimDataset, ReplayBuffer, VideoSettings
-from robostage.pbrl.encoders import Encoder
-from robostage.pbrl.features import encoder_identity
+from robostage.pbrl.encoding.cache import encoder_identity
+from robostage.pbrl.encoding.encoders import Encoder
 from robostage.pbrl.scorers import SCORERS
 from tests.pbrl.support import TINY_ENCODER, StockBuffer, scene, write_rollouts
 from tests.pbrl.test_scorers import plain_orca
@@ -113,7 +113,7 @@ def test_an_interrupted_run_resumes_and_a_damaged_entry_is_made_again(pools, enc
     encoder_use.fail_after = 70
     with pytest.raises(KeyboardInterrupt):
         label(pools)
-    entries = list((tmp_path / "cache").glob("*/*"))
+    entries = list((tmp_path / "cache/pbrl").glob("*/*"))
     assert sorted(int(entry.stem.split("-")[1]) for entry in entries) == [18, 20, 22]
     damaged = next(entry for entry in entries if entry.stem.endswith("-20"))
     damaged.write_bytes(damaged.read_bytes()[:-9])

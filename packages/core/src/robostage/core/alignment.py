@@ -1,8 +1,7 @@
 """Which frame of a video belongs to each row, where the two are not equally many.
 
-Equally many are always one frame a row, whatever the timestamps say: GR00T's start at 1/fps, and those of a real arm
-drift by many frames. For the same reason, timestamps count here only where they lie on the frame rate's grid, or span
-the video.
+If there are equally many, each row gets one frame and the timestamps are ignored, since GR00T's start at 1/fps and a
+real arm's drift. For the same reason, timestamps are used only if they lie on the frame rate's grid or span the video.
 """
 
 import numpy as np
@@ -50,7 +49,7 @@ def _row_steps(
     if ticks is not None and on_grid:
         has_gaps = ticks[-1] - ticks[0] > rows - 0.5
         if has_gaps or ticks[0] > 1.5:
-            # A clock that starts at 1/fps is told from a removed first row by the row's own number.
+            # A first timestamp of 1/fps means a late clock if the row's frame_index is 0, and otherwise a removed row.
             starts_late = abs(ticks[0] - 1) < _OFF_GRID and numbers is not None and numbers[0] == 0
             return ticks - 1 if starts_late else ticks
     if numbers is not None and is_numbered and (same_rate or not on_grid):

@@ -35,7 +35,7 @@ class BoundedCache:
         self._lock = threading.Lock()
 
     def get[Value](self, key: Hashable, load: Callable[[], Value], family: Hashable = None) -> Value:
-        """A value never pushes out another of its `family`: those are used in turn, and would each be loaded again."""
+        """Values of one `family` never evict each other. They are read in turn, so each would be loaded every time."""
         with self._lock:
             if key in self._values:
                 self._values.move_to_end(key)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -54,16 +55,20 @@ def usable_cores() -> int:
     return max(1, cores)
 
 
+def require_device_name(name: str) -> None:
+    """Refuse a misspelt device without waiting for torch to be imported."""
+    if not re.fullmatch(r"auto|(cpu|cuda|mps|xpu|meta)(:[1-9]?\d)?", str(name)):
+        raise SettingsError(f"{name!r} is not a device.", "Use auto, cpu, cuda or cuda:<number>.")
+
+
 def choose_device(name: str = "auto") -> "torch.device":
     """The torch device called `name`. "auto" is the first GPU, else the CPU; a GPU named but absent is an error."""
+    require_device_name(name)
     import torch
 
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(name)
-    except RuntimeError as error:
-        raise SettingsError(f"{name!r} is not a device.", "Use auto, cpu, cuda or cuda:<number>.") from error
+    device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise SettingsError(
             f"Device {name} was asked for, but torch sees {torch.cuda.device_count()} GPUs.",

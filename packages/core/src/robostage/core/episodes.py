@@ -22,6 +22,11 @@ _EXPORT_AGAIN = "Export or download that episode again."
 _NOTES_KEPT = 50  # of each kind
 
 
+def evenly_spread(total: int, most: int) -> list[int]:
+    """Up to `most` evenly spaced positions among `total` frames or episodes, from the first to the last."""
+    return np.linspace(0, total - 1, min(total, most)).round().astype(int).tolist()
+
+
 @dataclass(frozen=True)
 class ColumnSpec:
     """One step of a low-dimensional column. A scalar column has the shape ()."""

@@ -31,23 +31,23 @@ def render_page(path: str | Path, package: str, template: str, *, title: str, **
     write_text(path, environment.get_template(template).render(title=title, **context))
 
 
-def _uri(kind: str, content: bytes) -> str:
+def data_uri(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def figure_uri(figure: "Figure", *, dpi: int = 130) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=dpi, bbox_inches="tight")
-    return _uri("image/png", buffer.getvalue())
+    return data_uri("image/png", buffer.getvalue())
 
 
-def image_uri(pixels: np.ndarray, *, quality: int = 88) -> str:
+def image_uri(pixels: np.ndarray) -> str:
     """A uint8 RGB picture, as a JPEG."""
     buffer = io.BytesIO()
     image = import_extra("PIL.Image", "core[report]", "Writing a report").fromarray(pixels)
-    image.save(buffer, "JPEG", quality=quality)
-    return _uri("image/jpeg", buffer.getvalue())
+    image.save(buffer, "JPEG", quality=88)
+    return data_uri("image/jpeg", buffer.getvalue())
 
 
 def file_uri(path: str | Path) -> str:
-    return _uri(mimetypes.guess_type(Path(path).name)[0] or "application/octet-stream", Path(path).read_bytes())
+    return data_uri(mimetypes.guess_type(Path(path).name)[0] or "application/octet-stream", Path(path).read_bytes())

@@ -56,7 +56,7 @@ def claim_output(
     Without `sweep`, the caller calls `remove_partials` when and where that is safe.
     """
     if name and record:
-        check_record(folder, name, record, remedy)  # before the lock, whose file would litter someone else's folder
+        check_record(folder, name, record, remedy)  # first without the lock, to leave no file in a foreign folder
     with exclusive(folder / LOCK_FILE, str(folder)):
         if name and record:
             check_record(folder, name, record, remedy)

@@ -115,7 +115,7 @@ class SavedPairs:
 
 
 def state_digests(source: EpisodeSource, position: int) -> dict[str, str]:
-    """What a manifest records of an episode's state. Nothing where that would mean reading its frames again."""
+    """The digest of an episode's state, for a manifest. RLDS gets none, since its frames would be read again too."""
     name = find_column(source, "state") if source.random_access else None
     return {name: _column_digest(source[position].column(name))} if name else {}
 

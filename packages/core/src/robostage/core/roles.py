@@ -40,6 +40,7 @@ _MAIN_WORDS = (
     "scene",
 )
 _MOST_CAMERAS = 3
+LIBERO_FPS = 20  # LIBERO's RLDS and HDF5 files do not record their rate
 
 
 def find_column(source: EpisodeSource, role: ColumnRole) -> str | None:

@@ -8,7 +8,6 @@ from robostage.core.files import atomic_folder
 
 SAMPLE_PARTS = ("demos", "rollouts")
 _FOLDER = Path(__file__).resolve().parent / "sample_data"
-_LEROBOT_BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
 
 def sample_path(part: str = "demos") -> Path:
@@ -24,6 +23,7 @@ def is_sample(path: str | Path) -> bool:
 
 def export_sample(out: Path, format: str, part: str) -> Path:
     """Write a copy of the sample in another place and format, and return the copy's path."""
+    from robostage.core.conversion.plan import BOOKKEEPING
     from robostage.core.readers import open_dataset
     from robostage.core.writers import EpisodeData, write_dataset
 
@@ -37,7 +37,7 @@ def export_sample(out: Path, format: str, part: str) -> Path:
     episodes = (
         EpisodeData(
             episode.task,
-            {name: episode.column(name) for name in source.columns if name not in _LEROBOT_BOOKKEEPING},
+            {name: episode.column(name) for name in source.columns if name not in BOOKKEEPING},
             {name: episode.frames(name) for name in source.cameras},
             episode.metadata,
         )

@@ -139,7 +139,7 @@ _inherited: list[_Job] = []  # a forked process has the open source already, whi
 
 
 def _inherit(job: _Job) -> None:
-    gc.freeze()  # or each collection would walk, and so copy, all of the parent's objects
+    gc.freeze()  # otherwise each garbage collection would touch, and so copy, all of the parent's objects
     job.source.quiet = True
     _inherited.append(job)
 

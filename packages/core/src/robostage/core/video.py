@@ -71,7 +71,7 @@ def _opened(path: str | Path) -> Iterator[tuple[Any, Any]]:
 
 
 def probe_video(path: str | Path) -> VideoProbe:
-    """Less than `video_index` gives, in a tenth of the time. It raises as well if the file is missing or cut short."""
+    """A part of what `video_index` gives, in a tenth of the time. It too raises if the file is missing or cut short."""
     try:
         header = mp4.read_header(path)
     except OSError as error:
@@ -123,7 +123,7 @@ def demuxed_index(path: str | Path) -> VideoIndex:
 
 
 def quarter_turns(path: str | Path) -> int:
-    """How often a player turns the frames anticlockwise. Phones store them as the sensor lay, and note the turn."""
+    """How often a player turns the frames anticlockwise. Phones store frames unturned, with the angle."""
     with _opened(path) as (container, stream):
         stream.thread_count = 1
         return next((round(frame.rotation / 90) % 4 for frame in container.decode(stream)), 0)

@@ -14,11 +14,12 @@ import torch
 from robostage.core.errors import SettingsError
 from robostage.core.files import atomic_file
 from robostage.core.progress import say
-from robostage.pbrl.buffers import ReplayBuffer
-from robostage.pbrl.pairs import PairMaker, Queries, segments
-from robostage.pbrl.pools import Pool
+from robostage.pbrl.episodes.buffers import ReplayBuffer
+from robostage.pbrl.episodes.pools import EpisodePool
+from robostage.pbrl.labelling.pairs import PairMaker, Queries
+from robostage.pbrl.saving.storage import PairsFolder
+from robostage.pbrl.segments.sampling import segments
 from robostage.pbrl.settings import PairSettings, VideoSettings
-from robostage.pbrl.storage import SavedPairs
 
 _SUFFIXES = ("", "_2")
 _DATA_KEYS = {f"{key}{suffix}": (side, key) for side, suffix in enumerate(_SUFFIXES) for key in ("obs", "action")}
@@ -202,7 +203,7 @@ class PbrlLowdimDataset(PreferencePairs):
         self.gpu_device, self.dense_reward, self.task_name = gpu_device, dense_reward, task_name
         first = ReplayBuffer.adopt(replay_buffer_1, "replay_buffer_1")
         second = first if replay_buffer_2 is replay_buffer_1 else ReplayBuffer.adopt(replay_buffer_2, "replay_buffer_2")
-        pools = Pool(first, dataset_1_path, camera), Pool(second, dataset_2_path, camera)
+        pools = EpisodePool(first, dataset_1_path, camera), EpisodePool(second, dataset_2_path, camera)
         video = expert = None
         if pseudo_preference:
             video = VideoSettings(
@@ -219,7 +220,7 @@ class PbrlLowdimDataset(PreferencePairs):
             )
             if replay_buffer_expert is not None:
                 buffer = ReplayBuffer.adopt(replay_buffer_expert, "replay_buffer_expert")
-                expert = Pool(buffer, dataset_expert_path, camera)
+                expert = EpisodePool(buffer, dataset_expert_path, camera)
         self._maker = PairMaker(pools, settings, video, expert)
         if video is None and self._maker.rewards_are_zero:
             warnings.warn("Every reward is zero, so every pair is a tie. Try pseudo_preference=True.", stacklevel=2)
@@ -244,7 +245,7 @@ class PbrlLowdimDataset(PreferencePairs):
 
 def load_pairs(folder: str | Path) -> PreferencePairs:
     """The training pairs that `robostage pbrl build` saved. It needs neither the source datasets nor their videos."""
-    saved = SavedPairs.open(folder)
+    saved = PairsFolder.open(folder)
     pairs = PreferencePairs(
         saved.buffers(),
         saved.queries(),

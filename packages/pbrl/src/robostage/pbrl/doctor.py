@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from robostage.core.doctor.check import Check
 from robostage.core.doctor.hub import check_hub_file
-from robostage.pbrl.encoders import hub_files
+from robostage.pbrl.encoding.published import NAMED_WEIGHTS
 
 
 def model_checks() -> Iterator[Check]:
-    files = {"timm:resnet18.a1_in1k": ("timm/resnet18.a1_in1k", "model.safetensors"), **hub_files()}
+    files = {"timm:resnet18.a1_in1k": ("timm/resnet18.a1_in1k", "model.safetensors")}
+    files |= {weights.encoder: weights.hub_file for weights in NAMED_WEIGHTS if weights.hub_file}
     for name, (repository, file) in files.items():
         yield check_hub_file(f"Encoder {name}", repository, file, "Or give its file as --encoder-weights.")

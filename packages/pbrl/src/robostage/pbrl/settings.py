@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from robostage.core.devices import require_device_name
 from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.settings import Settings, setting
 
@@ -11,7 +12,7 @@ NAMED_ENCODERS = ("imagenet_resnet18", "r3m_resnet18", "vip_resnet50", "liv_resn
 TIMM_PREFIX = "timm:"
 COMMAND_ENCODER = "timm:resnet18.a1_in1k"
 DEFAULT_KEEP = 0.5
-MOST_FRAMES = 20_000  # that are encoded of one video
+MOST_FRAMES = 20_000  # the most frames of one video that are encoded
 PUBLISHED_MARGIN = 0.6
 
 
@@ -77,6 +78,7 @@ class VideoSettings(Settings):
         from robostage.pbrl.scorers import SCORERS  # not at the top, since it imports numpy and scipy
 
         super().__post_init__()
+        require_device_name(self.device)
         if self.scorer not in SCORERS:
             raise SettingsError(f"--scorer is {self.scorer!r}.", choices_hint(self.scorer, SCORERS))
         if (name := self.feature_extractor) not in NAMED_ENCODERS and not name.startswith(TIMM_PREFIX):

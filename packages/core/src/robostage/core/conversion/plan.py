@@ -8,10 +8,9 @@ from robostage.core.conversion.settings import ConvertSettings
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import SettingsError
 from robostage.core.pictures import is_depth
-from robostage.core.roles import ColumnRole, choose_column, find_column
+from robostage.core.roles import LIBERO_FPS, ColumnRole, choose_column, find_column
 
 ASSUMED_FPS = 10
-_LIBERO_FPS = 20
 # The writer makes these afresh, since episodes and rows are numbered anew.
 BOOKKEEPING = {
     "timestamp": "float32",
@@ -95,7 +94,7 @@ def _columns(source: EpisodeSource, settings: ConvertSettings) -> dict[str, str]
         if is_depth(column) and len(spec.shape) >= 2:
             source.note(column, f"{column!r} holds depth, and is left out.")
         elif column not in roles.values() and column not in BOOKKEEPING and source.width(column):
-            name = column if settings.verbatim else column.replace("/", ".")  # lerobot keeps the slash for itself
+            name = column if settings.verbatim else column.replace("/", ".")  # lerobot allows no slash in a name
             columns[f"source.{name}" if name in columns else name] = column
     return columns
 
@@ -104,6 +103,6 @@ def _rate(source: EpisodeSource, settings: ConvertSettings) -> float | None:
     fps = settings.fps or source.fps
     if fps is None and not settings.verbatim:
         is_libero = any(part.startswith("libero_") for part in source.path.parts[-2:])
-        fps = _LIBERO_FPS if is_libero else ASSUMED_FPS
+        fps = LIBERO_FPS if is_libero else ASSUMED_FPS
         source.note("rate", f"{source.path} does not record its rate, so {fps} a second is assumed. --fps gives it.")
     return fps and (int(fps) if float(fps).is_integer() else fps)

@@ -40,7 +40,7 @@ def convert_source(source: EpisodeSource, out: Path, settings: ConvertSettings) 
     plan = make_plan(source, settings)
     _check_source(source, plan)
     features = plan.features(source)
-    # The episodes are not in the record: those that are done are compared one by one, so a later one can be left out.
+    # The record lists no episodes. Finished ones are compared one by one, so a rerun may leave out a later, broken one.
     record = {"version": _FORMAT_VERSION, "source": source.format, "plan": plan, "features": features}
     record |= {"instruction": settings.instruction, "crf": settings.crf if plan.videos else None}
     with claim_output(out, RECORD_FILE, record):
@@ -69,7 +69,7 @@ def convert_source(source: EpisodeSource, out: Path, settings: ConvertSettings) 
 
 
 def _check_source(source: EpisodeSource, plan: Plan) -> None:
-    """Find what headers can show now, and not hours into the conversion."""
+    """Find missing and damaged files from their headers now, before hours of conversion."""
     cameras = list(plan.cameras.values())
     if isinstance(source, RldsSource):
         faults = source.lost_episodes()

@@ -46,7 +46,7 @@ def source_checksum(episode: Episode, plan: Plan) -> int:
 
 @dataclass
 class ShardWriter:
-    """`entries` are the rows of the episode table so far, of which the next shard's numbering follows."""
+    """`entries` are the rows of the episode table so far. The next shard's numbering goes on from them."""
 
     source: EpisodeSource
     root: Path
@@ -85,7 +85,7 @@ class ShardWriter:
         v3.write_table(self.root / v3.EPISODES_PATH.format(**place), pa.Table.from_pylist(self.entries[first:]))
 
     def _writer(self, path: Path, schema: pa.Schema) -> pq.ParquetWriter:
-        # Pictures are packed already, and one that lies in the file as it is can be read with a single seek.
+        # Pictures are compressed already, so parquet stores them as they are. Each can then be read with one seek.
         codec = "none" if self.plan.images else "snappy"
         return pq.ParquetWriter(path, schema, compression=codec, use_dictionary=False, write_batch_size=16)
 

@@ -27,7 +27,7 @@ def nvidia_driver() -> str | None:
 
 
 def best_backend(driver: int, capabilities: Sequence[float]) -> str:
-    """The TORCH_BACKEND for a driver and its cards. tools/torch_backend.sh has the same rule, for before Python is."""
+    """The TORCH_BACKEND for a driver and its cards. tools/torch_backend.sh repeats this rule for `make setup`."""
     if any(capability < _TURING for capability in capabilities):
         return "cu126"
     if driver >= _OLDEST_DRIVER[13]:

@@ -33,13 +33,9 @@ class Entry:
 
 
 def _open(path: Path) -> h5py.File:
-    try:
-        return h5py.File(path, "r", locking=False)  # read-only and network mounts refuse locks
-    except OSError as error:
-        if "locking" not in str(error):
-            raise
-    # This process has the file open already, and HDF5 shares it only among handles that lock alike.
-    for locking in (None, True):
+    # Read-only and network mounts refuse locks, so the first try takes none. If this process has the file open already,
+    # HDF5 insists on the locking of that handle, which the other tries look for.
+    for locking in (False, None, True):
         try:
             return h5py.File(path, "r", locking=locking)
         except OSError as error:

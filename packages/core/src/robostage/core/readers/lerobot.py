@@ -220,7 +220,7 @@ class LeRobotEpisode(Episode):
 
     @cached_property
     def task(self) -> str:
-        """That of the first row, by the task table. The episode's own list is in no order, and often stale."""
+        """The first row's task, from the task table. The episode's own list of tasks is unordered and often stale."""
         source = self.source
         table, tasks = source.task_table
         if not self.has_data() or not self.rows or "task_index" not in self._data:

@@ -1,4 +1,4 @@
-"""The features in a LeRobot dataset's info.json, held against what its files really store."""
+"""The features in a LeRobot dataset's info.json, checked against what its files really store."""
 
 import contextlib
 import math
@@ -45,7 +45,7 @@ class Features:
 
 
 def stored_features(data_file: str, video_of: Callable[[str], str], names: Sequence[str]) -> dict[str, Stored]:
-    """What the first row of a data file, and the videos that go with it, hold. Files that fail say nothing."""
+    """What the first row of a data file, and the videos that go with it, hold. Unreadable files are skipped."""
     found = {}
     with (
         contextlib.suppress(DatasetError, StopIteration),

@@ -69,7 +69,7 @@ class EpisodeTable:
         return {key: self.column(key)[row] for key in keys}
 
     def fault(self, episode: int, key: str, problem: str = "") -> DatasetError:
-        """The error for a value that the data cannot supply either."""
+        """The error for a missing or wrong value that cannot be worked out from the data."""
         row, path = self.rows[episode], self.path
         if self._files:
             ends = itertools.accumulate(map(len, self._tables))

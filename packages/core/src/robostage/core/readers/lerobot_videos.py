@@ -63,7 +63,7 @@ class SharedVideos:
             return range(0)
         if stop - first == rows and stop <= limit:
             return range(first, stop)
-        # Some writers name the last frame's time, not the next one's. No episode reaches into the one after it.
+        # Some writers end an episode at its last frame's time, and others one frame later. The next start bounds it.
         return range(first, min(stop + (stop - first < rows or stop + 1 == limit), limit))
 
 

@@ -28,7 +28,7 @@ def encoded_images(file: ParquetRows, name: str, rows: Iterable[int], root: Path
     for group, in_group in itertools.groupby(rows, file.group_of):
         start, key = file.group_starts[group], (file.name, file.version, name, group)
         places = [int(row - start) for row in in_group]
-        # Streaming starts at the group's first row, so it suits only rows that are much of what it passes.
+        # Streaming starts at the group's first row, so it pays only if many of the rows on its way are wanted.
         if len(rows) >= _PICTURES_WORTH_A_ROW_GROUP and places[-1] < 32 * len(places):
             wanted, stream = set(places), itertools.islice(file.stream_group(name, group), places[-1] + 1)
             cells: Iterable[Any] = (cell for place, cell in enumerate(stream) if place in wanted)
@@ -89,7 +89,7 @@ def _index(file: ParquetRows, name: str, group: int) -> ValueIndex:
     with reading(file.path):
         cells = file.read_group(name, group).to_pylist()
         pictures = [cell.get("bytes") if isinstance(cell, dict) else None for cell in cells]
-        # Only after that read: on a damaged entry of the footer it raises, whereas `column` would abort the process.
+        # This must follow the read above, which raises on a damaged footer. Calling `column` on one aborts the process.
         number = file.leaf_number(name, "bytes")
         column = None if number is None else file.metadata.row_group(group).column(number)
         index = index_values(file.path, column, pictures)

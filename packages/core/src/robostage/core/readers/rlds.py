@@ -168,7 +168,7 @@ class RldsSource(EpisodeSource):
             yield from [_Entry(split, shard, fault)] * (expected - len(records))
 
     def _infer_schema(self) -> Schema:
-        """The first schema that two episodes share. One is not enough: a cut column looks like a narrower one."""
+        """The first schema that two episodes share. In a single one, a truncated column would pass for a narrow one."""
         faults, schemas = [], []
         for episode in map(self._episode, self.indices):
             try:

@@ -21,7 +21,7 @@ _DEEPEST = 3  # levels of subfolders, so that a mistyped path to a large tree is
 
 
 def find_videos(path: Path) -> list[Path]:
-    """The videos in a folder and its subfolders, with 2 before 10. None if a dataset lies among them."""
+    """The videos in a folder and its subfolders, with 2 before 10. Empty if a dataset lies among them."""
     found = [path] if path.is_file() else []
     for folder, folders, files in path.walk():
         if any(name.lower().endswith(_OF_A_DATASET) for name in (*folders, *files)):

@@ -86,7 +86,7 @@ def _statistics(blocks: Iterable[np.ndarray], stride: int, shape: Sequence[int])
     squares: Any = 0
     for block in blocks:
         values = np.nan_to_num(block.astype(np.float64), nan=0, posinf=0, neginf=0)
-        origin = sample[0][0] if sample else values[0]  # sums about a value of the data lose no digits
+        origin = sample[0][0] if sample else values[0]  # summing differences from it keeps the precision
         sample.append(values[-count % stride :: stride].copy())
         low, high = np.minimum(low, values.min(axis=0)), np.maximum(high, values.max(axis=0))
         total, squares = total + (values - origin).sum(axis=0), squares + ((values - origin) ** 2).sum(axis=0)

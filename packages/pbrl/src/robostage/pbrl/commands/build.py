@@ -42,8 +42,9 @@ def command(pair_flags: dict[str, Any], video_flags: dict[str, Any], **flags: An
     """Draw pairs of segments from two pools, label them from rewards or from video, and save them."""
     _settings(pair_flags, video_flags, flags)  # so that a mistake in them is found before any data is read
 
-    from robostage.pbrl.buffers import ReplayBuffer
-    from robostage.pbrl.build import build_pairs, summary
+    from robostage.pbrl.episodes.buffers import ReplayBuffer
+    from robostage.pbrl.report.summary import summary
+    from robostage.pbrl.saving.build import build_pairs
 
     columns = {name: flags[name] for name in ("obs_keys", "action_key", "reward_key", "abs_action")}
     pool_1 = ReplayBuffer.open(flags["dataset_1"], episodes=flags["episodes_1"], **columns)
@@ -85,17 +86,17 @@ def _is_from_video(video: dict[str, Any], flags: dict[str, Any]) -> bool:
 
 
 def _with_encoder_and_scorer(video: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """Where no flag names them: those that the folder recorded, else the command's defaults."""
-    from robostage.pbrl.recorded import FIRST_SCORER, recorded_video
+    """Fill in an encoder and a scorer that no flag names, from the finished build in the folder or by default."""
+    from robostage.pbrl.saving.storage import recorded_video
 
     if not _is_from_video(video, flags):
         return video
-    # PGPG's encoder is R3M, which is also what a file of weights has always been taken for.
+    # With --published or a file of weights, the settings' own default applies. That is R3M, which PGPG uses.
     defaults = {} if video.get("published") or video.get("encoder_weights") else {"feature_extractor": COMMAND_ENCODER}
     recorded = {} if flags["overwrite"] else recorded_video(flags["output_dir"].expanduser())
     if recorded:
         defaults["feature_extractor"] = recorded["feature_extractor"]
-        if recorded["scorer"] != FIRST_SCORER and not video.get("published"):  # `build_pairs` keeps that, and says so
+        if not video.get("published"):
             defaults["scorer"] = recorded["scorer"]
     return defaults | video
 

@@ -15,6 +15,6 @@ def command(folder: Path | None, output_dir: Path | None, out: Path | None) -> N
     if chosen is None or (folder and output_dir):
         raise click.UsageError("Give one folder: the --output-dir of `robostage pbrl build`.")
 
-    from robostage.pbrl.report import write_report
+    from robostage.pbrl.report.page import write_report
 
     click.echo(f"The report is {write_report(chosen, out)}.")

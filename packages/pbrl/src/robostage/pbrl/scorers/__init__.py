@@ -6,15 +6,15 @@ A new one is a module with a `Scorer` subclass, and an entry in `SCORERS`, whose
 from robostage.pbrl.scorers.alignment import Dtw, TemporalOt
 from robostage.pbrl.scorers.base import Features, Scorer, curves_on_threads, segment_scores
 from robostage.pbrl.scorers.orca import Orca
-from robostage.pbrl.scorers.progress import Progress
-from robostage.pbrl.scorers.progress_v1 import ProgressV1
+from robostage.pbrl.scorers.phases import PhaseScorer
+from robostage.pbrl.scorers.progress import ProgressScorer
 
 SCORERS: dict[str, type[Scorer]] = {
-    "progress": Progress,
+    "progress": ProgressScorer,
     "orca": Orca,
     "dtw": Dtw,
     "temporal_ot": TemporalOt,
-    "progress_v1": ProgressV1,
+    "progress_v1": PhaseScorer,
 }
 
 __all__ = ["SCORERS", "Features", "Scorer", "curves_on_threads", "segment_scores"]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
-from robostage.pbrl.sampling import with_initial_value
 from robostage.pbrl.scorers.base import Features, Scorer
 from robostage.pbrl.scorers.distances import Distances, row_blocks, unit_and_padded
+from robostage.pbrl.segments.sampling import with_initial_value
 
 # The settings of TemporalOT (Fu et al., 2024) in PGPG's code.
 _BAND_FRAMES, _ENTROPY, _SINKHORN_ROUNDS = 10, 0.01, 100

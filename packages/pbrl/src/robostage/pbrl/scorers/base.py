@@ -10,14 +10,14 @@ from threadpoolctl import threadpool_limits
 
 from robostage.core.devices import usable_cores
 from robostage.core.prefetch import prefetch
-from robostage.pbrl.sampling import discounted_sums, gains
+from robostage.pbrl.segments.sampling import discounted_sums, gains
 
 _MOST_THREADS, _FRAMES_AT_ONCE = 8, 192
 
 
 @dataclass(frozen=True)
 class Features:
-    """All that a scorer sees of a video. Slicing gives those of a part of it."""
+    """All that a scorer sees of a video. Slicing it gives the features of some of its frames."""
 
     pooled: np.ndarray  # (frames, width): the encoder's own output
     maps: Mapping[str, np.ndarray] = field(default_factory=dict)  # by name: (frames, cells, channels)
@@ -43,8 +43,7 @@ class Features:
 class Scorer(ABC):
     """Made once from references of two frames or more; then `curves` may be called from several threads."""
 
-    uses_maps = False  # whether it reads the maps "pixels" and "deep"
-    uses_detail = False  # whether it also reads the map "shallow", which is otherwise not stored
+    uses_detail = False  # whether it reads the map "shallow", which is otherwise not stored
     episodes_at_once = 1
 
     @abstractmethod
@@ -76,6 +75,6 @@ def segment_scores(curves: np.ndarray, target: str, length: int, gamma: float) -
     """For each start, how far a segment advances (`gain`) or its discounted mean progress (`level`)."""
     if target == "gain":
         return gains(curves, length).max(axis=0)
-    # Dividing by a whole segment's discounts makes a short one score less, as its true return does.
+    # The divisor is that of a full-length segment, so a shorter one scores less, as it does by its true return.
     whole = np.sum(float(gamma) ** np.arange(length))
     return np.max([discounted_sums(curve[1:], length, gamma) for curve in curves], axis=0) / whole

@@ -12,12 +12,13 @@ from scipy.ndimage import uniform_filter
 from robostage.pbrl.scorers.base import Features
 from robostage.pbrl.scorers.patch_matching import as_grid, patches
 
-END, START = (1.0, 0.96), (0.0, 0.08)  # the phases of a reference that stand for each
+END, START = (1.0, 0.96), (0.0, 0.08)  # the phases of a reference whose frames show its end, and its start
 _WORST_CELLS = 4
 _REACH = 1 / 8  # of a side: how far from a cell its match may lie
 _ON_THE_WAY = 0.8  # the share of a reference that is taken to be short of its end
-_NEGLIGIBLE = 0.02  # of the worst distances on the way. References may end more alike than any other success does.
-_TELLING = (0.8, 0.95)  # chances that an end fits better than an earlier frame: of no use, and of full use
+_NEGLIGIBLE = 0.02  # the least scale, as a share of the distances on the way, since references can end almost alike
+# The end state is ignored if the references' ends beat their earlier frames only 80% of the time, and trusted from 95%.
+_TRUSTED_BETWEEN = (0.8, 0.95)
 _TINY = 1e-9
 
 
@@ -72,8 +73,8 @@ class EndState:
         on_the_way, at_end = misfits[:, : -len(END)], misfits[:, -len(END) :].mean(axis=1)
         self._on_the_way = float(np.median(on_the_way))
         self._span = max(self._on_the_way - float(np.median(at_end)), _TINY)
-        # From 0 to 1. Ends that differ widely, with the object hidden by the arm, fit earlier frames just as well.
-        self.trust = float(np.interp(np.mean(at_end < on_the_way.reshape(-1, 1)), _TELLING, (0, 1)))
+        # The trust, from 0 to 1, is low where the references end in many ways or the arm hides the object.
+        self.trust = float(np.interp(np.mean(at_end < on_the_way.reshape(-1, 1)), _TRUSTED_BETWEEN, (0, 1)))
 
     def distances(self, cells: np.ndarray, without: int | None) -> np.ndarray:
         """Each cell's distance to the references' ends and to their starts, as (frames, cells, 2)."""
@@ -81,7 +82,7 @@ class EndState:
         return (found if without is None else np.delete(found, without, axis=-1)).min(axis=-1)
 
     def reached(self, distances: np.ndarray) -> np.ndarray:
-        """From a whole video's `distances`: 0 for a frame as far as a reference is on its way, and 1 at its end."""
+        """From a whole video's `distances`: 0 for a frame like a reference's middle, and 1 for one like its end."""
         return (self._on_the_way - self._misfit(_beyond_layout(distances))) / self._span
 
     def _misfit(self, distances: np.ndarray) -> np.ndarray:

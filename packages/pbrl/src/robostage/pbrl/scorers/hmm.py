@@ -14,12 +14,12 @@ _FALL = 1e-2  # the chance of falling back to any earlier phase, relative to tha
 _SKIP = 1e-6  # the chance, in a step, of jumping to any phase
 _OUTLIER_CHANCE = 1e-3  # that a frame says nothing about the phase
 _LOOKAHEAD = 1 / 5  # of the task
-_EVEN_SHARE = 0.25  # of the weight is spread evenly over the phases, so that a slow, steady motion also counts
+_EVEN_SHARE = 0.25  # this share of the weight is spread evenly over the phases, so that steady motion also counts
 _TINY = 1e-9
 
 
 @dataclass(frozen=True)
-class Calibration:
+class UsualDistances:
     """The usual distances of one reference's frames from the others, by which an episode's `Match` is scaled."""
 
     overall: float
@@ -41,7 +41,7 @@ class Calibration:
         return cost, 1 / (1 + (match.worst / (_TOLERANCE * self.worst * slack)) ** 4)
 
 
-def step_weights(worst: np.ndarray, calibration: Calibration) -> np.ndarray:
+def step_weights(worst: np.ndarray, usual: UsualDistances) -> np.ndarray:
     """Each phase step's share of progress, from the references' worst-patch distances as (true phase, phase).
 
     A step weighs more if the frame before it shows something that later phases never do, such as an object still on
@@ -49,7 +49,7 @@ def step_weights(worst: np.ndarray, calibration: Calibration) -> np.ndarray:
     """
     phases = np.arange(len(worst) - 1)
     soon = np.minimum(phases + math.ceil(_LOOKAHEAD * len(worst)), len(phases))
-    weights = np.log1p(worst[phases, soon] / calibration.worst) + _TINY
+    weights = np.log1p(worst[phases, soon] / usual.worst) + _TINY
     return (1 - _EVEN_SHARE) * weights / weights.sum() + _EVEN_SHARE / len(weights)
 
 
@@ -58,7 +58,7 @@ def transitions(phases: int, pace: float) -> np.ndarray:
     pace = min(pace, 0.5)
     move = np.arange(phases) - np.arange(phases)[:, None]
     chances = np.select([move == 1, move == 2, move == -1], [pace, pace**2, pace / 4], 0.0)
-    chances += (move < 0) * _FALL * pace / phases + _SKIP
+    chances += np.where(move < 0, _FALL * pace / phases, 0.0) + _SKIP
     return chances + np.diag(1 - chances.sum(axis=1))
 
 

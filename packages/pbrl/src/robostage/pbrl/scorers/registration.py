@@ -8,7 +8,7 @@ from scipy import ndimage
 from robostage.pbrl.scorers.patch_matching import as_grid
 
 _REACH = 1 / 8  # of a side
-_SHRINKS_TO = 0.6  # the share of the mismatch that a shift must get below. Otherwise the camera has not moved.
+_SHRINKS_TO = 0.6  # a shift counts only if it brings the mismatch below this share of what it was
 _CAP = 30  # levels of 255, beyond which a pixel is just different: an arm or an object, and not the background
 
 
@@ -41,7 +41,7 @@ class Background:
         whole = min((np.array(place) - reach for place in np.ndindex(2 * reach + 1, 2 * reach + 1)), key=at_whole)
         best = min((whole + (np.array(place) - 2) / 4 for place in np.ndindex(5, 5)), key=at_any)
         before, after = at_whole((0, 0)), at_any(best)
-        # A plain background cannot show a shift. What is gained there comes of moving the arm out of the way.
+        # A plain background cannot show a shift. A better fit there only means that the arm was moved out of view.
         can_explain = self._contrast(best / side)[inner, inner].sum() > (before - after) / 2
         if np.abs(best).max() < 0.5 or after >= _SHRINKS_TO * before or not can_explain:
             return 0.0, 0.0

@@ -9,10 +9,12 @@ import numpy as np
 
 from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.progress import say
-from robostage.pbrl import sampling, selection
-from robostage.pbrl.labelling import VideoLabeller
-from robostage.pbrl.pools import Pool
+from robostage.pbrl.episodes.pools import EpisodePool
+from robostage.pbrl.labelling.from_video import VideoLabeller
+from robostage.pbrl.segments import sampling, selection
 from robostage.pbrl.settings import DEFAULT_KEEP, PairSettings, VideoSettings
+
+TRUTHS = {"gain": "reward gained", "level": "discounted return"}  # what each target is measured against
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,15 @@ class Queries:
         return None if truth is None else selection.agreement(self.scores[self.kept], truth[self.kept])
 
 
-def segments(indices: np.ndarray, side: int) -> np.ndarray:
-    """The [episode, start] columns of side 0 or 1."""
-    return indices[:, 2 * side : 2 * side + 2]
-
-
 class PairMaker:
     """Checks two pools against each other, then draws and labels their training and validation pairs."""
 
     def __init__(
-        self, pools: tuple[Pool, Pool], settings: PairSettings, video: VideoSettings | None, expert: Pool | None = None
+        self,
+        pools: tuple[EpisodePool, EpisodePool],
+        settings: PairSettings,
+        video: VideoSettings | None,
+        expert: EpisodePool | None = None,
     ) -> None:
         self.pools, self.video = pools, video
         self.settings = _with_default_rule(settings, video)
@@ -76,7 +77,7 @@ class PairMaker:
             held_out = sum(map(len, self.pools)) - sum(self.counts)
             count = min(math.ceil(count * held_out / sum(self.counts)), count) if partners else 0
         first, second = (pool.buffer.episode_lengths.tolist() for pool in self.pools)
-        seed = settings.seed + validation
+        seed = settings.seed + 1 if validation else settings.seed
         return sampling.draw_pairs(partners, first, second, count=count, length=settings.sequence_length, seed=seed)
 
     def label(self, indices: np.ndarray) -> Queries:
@@ -86,7 +87,7 @@ class PairMaker:
             assert true_votes is not None and reward_gained is not None
             scores = reward_gained if self.settings.reward_target == "gain" else true_votes
         else:
-            scores, curves = self.labeller.score(self.pools, [segments(indices, side) for side in (0, 1)])
+            scores, curves = self.labeller.score(self.pools, indices)
         keep, margin, floor = self.settings.keep, self.settings.seg_margin, self.settings.min_progress
         if keep is None and margin is None and floor is None:
             kept = np.ones(len(indices), bool)
@@ -112,7 +113,7 @@ class PairMaker:
             )
         return queries
 
-    def _tasks_of_references(self, expert: Pool) -> list[str] | None:
+    def _tasks_of_references(self, expert: EpisodePool) -> list[str] | None:
         """The tasks that need references of their own, or None if one set serves all episodes."""
         tasks = sorted({self.pools[0].buffer.tasks[first] for first in self.partners})
         if self.by_task and any(expert.buffer.tasks):
@@ -126,17 +127,13 @@ class PairMaker:
     def _truths(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         length, gamma = self.settings.sequence_length, self.settings.gamma
 
-        def of_side(side: int) -> tuple[np.ndarray, np.ndarray]:
-            rewards, rows = [episode["reward"] for episode in self.pools[side].buffer.episodes], segments(indices, side)
-            return (
-                sampling.look_up(lambda episode: sampling.discounted_sums(rewards[episode], length, gamma), rows),
-                sampling.look_up(
-                    lambda episode: sampling.gains(sampling.with_initial_value(rewards[episode]), length), rows
-                ),
-            )
+        def rewards(side: int, place: int) -> np.ndarray:
+            return self.pools[side].buffer.episodes[place]["reward"]
 
-        votes, gained = zip(of_side(0), of_side(1), strict=True)
-        return np.stack(votes, axis=1), np.stack(gained, axis=1)
+        return (
+            sampling.look_up(lambda *key: sampling.discounted_sums(rewards(*key), length, gamma), indices),
+            sampling.look_up(lambda *key: sampling.gains(sampling.with_initial_value(rewards(*key)), length), indices),
+        )
 
     def _check_rewards(self) -> bool:
         for pool in self.pools:
@@ -174,9 +171,7 @@ class PairMaker:
     def _training_partners(self) -> dict[int, Sequence[int]]:
         partners = self._partners(range(self.counts[0]), range(self.counts[1]))
         if self.by_task:
-            first, second = (
-                set(pool.buffer.tasks[:count]) for pool, count in zip(self.pools, self.counts, strict=True)
-            )
+            first, second = (set(self.pools[side].buffer.tasks[: self.counts[side]]) for side in (0, 1))
             unmatched = abridge(sorted(map(repr, first ^ second)))
             if not partners:
                 raise DatasetError(
@@ -210,7 +205,7 @@ def _with_default_rule(settings: PairSettings, video: VideoSettings | None) -> P
     return settings
 
 
-def _training_count(pool: Pool, val_ratio: float) -> int:
+def _training_count(pool: EpisodePool, val_ratio: float) -> int:
     if not len(pool):
         raise DatasetError(f"{pool.name} has no episodes.", "Each pool needs at least one.")
     count = sampling.training_count(len(pool), val_ratio)
@@ -222,7 +217,7 @@ def _training_count(pool: Pool, val_ratio: float) -> int:
     return count
 
 
-def _require_alike(first: Pool, second: Pool) -> None:
+def _require_alike(first: EpisodePool, second: EpisodePool) -> None:
     remedies = {
         "obs": "Choose the same columns in both with --obs-keys and --obs-keys-2.",
         "action": "Both must have one action space; --abs-action turns 7 numbers an arm into 10.",
@@ -240,7 +235,7 @@ def _require_alike(first: Pool, second: Pool) -> None:
         second.buffer.require_finite(key)
 
 
-def _has_several_tasks(*pools: Pool) -> bool:
+def _has_several_tasks(*pools: EpisodePool) -> bool:
     """Whether to pair by task: every pool has task texts, and at least one has several."""
     texts = [set(pool.buffer.tasks) for pool in pools]
     return all(any(pool) for pool in texts) and any(len(pool) > 1 for pool in texts)

@@ -1,7 +1,7 @@
-"""The first release's scorer, and part of today's: a blend of the phase of the task and the closeness to its goal.
+"""A blend of the task's phase and the closeness to its goal. `progress` builds on it, and alone it is `progress_v1`.
 
-Phases suit a task that experts do in one way; closeness suits one that they only finish in one way. Scoring each
-reference against the others gives each estimate's error, which sets the blend and every scale, so nothing is tuned.
+The phase suits a task that experts all do in the same way, and closeness suits one that they only finish alike. Each
+reference is scored against the others to find the error of each estimate. That sets the blend and every scale.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,20 +9,23 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
-from robostage.pbrl.sampling import with_initial_value
 from robostage.pbrl.scorers.base import Features, Scorer
 from robostage.pbrl.scorers.goal import Goal, goal_error
-from robostage.pbrl.scorers.hmm import Calibration, forward_backward, step_weights, transitions
+from robostage.pbrl.scorers.hmm import UsualDistances, forward_backward, step_weights, transitions
 from robostage.pbrl.scorers.patch_matching import Match, PatchBank, as_grid, patches
+from robostage.pbrl.segments.sampling import with_initial_value
 
 _FRAMES_PER_PHASE, _PHASE_RANGE = 5, (16, 40)
 _FEWEST_FOR_GOAL = 3  # one to leave out, and two to agree
 _VIEW_WEIGHTS = (0.75, 0.25)  # pixels, which place a small object exactly, and the encoder's map
 
 
-class ProgressV1(Scorer):
-    uses_maps = True
+def blended_curve(phase: np.ndarray, closeness: np.ndarray, goal_weight: float, context: int) -> np.ndarray:
+    progress = phase + goal_weight * (closeness - phase)
+    return with_initial_value(uniform_filter1d(progress, context, mode="nearest")[None])
 
+
+class PhaseScorer(Scorer):
     def __init__(self, references: Sequence[Features], context: int = 3) -> None:
         self._context = context
         length = float(np.median([len(reference) for reference in references]))
@@ -35,17 +38,17 @@ class ProgressV1(Scorer):
         self._pictures = np.stack([self._picture(key) for key in keyframes])
         self._banks = [PatchBank(np.stack(view)) for view in zip(*map(self._views, keyframes), strict=True)]
 
-        # Calibrate on frames between the keyframes, as most of an episode's are. A lone reference, which has no
-        # others to be matched with, can then be matched with itself.
+        # The usual distances are measured between the keyframes, where most of an episode's frames lie. This also lets
+        # a single reference be matched with itself without every distance being zero.
         between = np.minimum(phases + 0.5 / count, 1)
         matches = [
             self._match(reference.at(between), number if len(references) > 1 else None)
             for number, reference in enumerate(references)
         ]
         known = np.tile(np.arange(count), len(references))
-        self._calibrations = [Calibration.of(Match.joined(view), known) for view in zip(*matches, strict=True)]
+        self._usual = [UsualDistances.of(Match.joined(view), known) for view in zip(*matches, strict=True)]
 
-        self._weights = step_weights(np.mean([match[0].worst for match in matches], axis=0), self._calibrations[0])
+        self._weights = step_weights(np.mean([match[0].worst for match in matches], axis=0), self._usual[0])
 
         self.phase_error = self.goal_weight = 0.0
         if len(references) >= _FEWEST_FOR_GOAL:
@@ -54,9 +57,7 @@ class ProgressV1(Scorer):
             self.goal_weight = self.phase_error / (self.phase_error + goal_error(self._pictures))
 
     def curves(self, episode: Features, without: int | None = None) -> np.ndarray:
-        phase, closeness = self.estimates(episode.parts(), without)
-        progress = phase + self.goal_weight * (closeness - phase)
-        return with_initial_value(uniform_filter1d(progress, self._context, mode="nearest")[None])
+        return blended_curve(*self.estimates(episode.parts(), without), self.goal_weight, self._context)
 
     def estimates(self, parts: Iterable[Features], without: int | None) -> tuple[np.ndarray, np.ndarray]:
         """At each frame of a video's parts: the progress through the phases, and the closeness to the goal."""
@@ -81,5 +82,5 @@ class ProgressV1(Scorer):
         return [bank.match(view, without) for bank, view in zip(self._banks, self._views(features), strict=True)]
 
     def _evidence(self, matches: Sequence[Match]) -> tuple[np.ndarray, np.ndarray]:
-        costs, allowed = zip(*map(Calibration.evidence, self._calibrations, matches), strict=True)
+        costs, allowed = zip(*map(UsualDistances.evidence, self._usual, matches), strict=True)
         return np.average(costs, axis=0, weights=_VIEW_WEIGHTS), np.min(allowed, axis=0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from robostage.core.pairs import TIE
-from robostage.pbrl.sampling import exact_share
+from robostage.pbrl.segments.sampling import exact_share
 
 
 @dataclass(frozen=True)

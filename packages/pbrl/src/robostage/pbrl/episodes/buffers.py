@@ -112,6 +112,10 @@ class ReplayBuffer:
         return position if self.source is None else int(self.source.indices[position])
 
     @property
+    def numbers(self) -> list[int]:
+        return [self.number(position) for position in range(len(self))]
+
+    @property
     def has_columns(self) -> bool:
         return any(episode["obs"].size or episode["action"].size for episode in self.episodes)
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from robostage.core.episodes import evenly_spread
 from robostage.pbrl.scorers import Features
 from robostage.pbrl.scorers.screening import ends_otherwise
 
-_MOST_TRIED = 3  # times the number of references
+_TRIED_PER_REFERENCE, _MOST_PEERS = 3, 16
 
 
 def shortest(lengths: np.ndarray, count: int, *, published: bool = False) -> np.ndarray:
@@ -22,10 +23,11 @@ def shortest(lengths: np.ndarray, count: int, *, published: bool = False) -> np.
 class Candidates:
     """Episodes by their position in the expert's pool."""
 
-    count: int  # of references wanted
-    in_turn: list[int]  # shortest first
-    # Of every length, since the shortest may all be aborted, and would then vouch for each other. None: no screening.
-    witnesses: list[int]
+    count: int  # how many references are wanted
+    shortest_first: list[int]
+    # The episodes that a candidate's ending is compared with; empty if candidates are not screened. They are of all
+    # lengths, since the shortest may all be aborted.
+    peers: list[int]
 
     @classmethod
     def among(
@@ -34,24 +36,24 @@ class Candidates:
         if not screen:
             return cls(count, places[shortest(lengths, count, published=published)].tolist(), [])
         order = places[shortest(lengths, len(places))]
-        spread = order[np.unique(np.linspace(0, len(order) - 1, 16).round().astype(int))].tolist()
-        return cls(count, list(dict.fromkeys([*order[: _MOST_TRIED * count].tolist(), *spread])), spread)
+        spread = order[evenly_spread(len(order), _MOST_PEERS)].tolist()
+        return cls(count, list(dict.fromkeys([*order[: _TRIED_PER_REFERENCE * count].tolist(), *spread])), spread)
 
     @property
     def first_needed(self) -> list[int]:
-        return list(dict.fromkeys([*self.in_turn[: self.count], *self.witnesses]))
+        return list(dict.fromkeys([*self.shortest_first[: self.count], *self.peers]))
 
     def choose(self, load: Callable[[Sequence[int]], list[Features]]) -> tuple[list[int], list[int]]:
         """The references, and the shorter episodes that were passed over. Only those that are tried are loaded."""
-        if not self.witnesses:
-            return self.in_turn, []
+        if not self.peers:
+            return self.shortest_first, []
         chosen: list[int] = []
         passed_over: list[int] = []
-        waiting = self.in_turn
+        waiting = self.shortest_first
         while waiting and (missing := self.count - len(chosen)):
             tried, waiting = waiting[:missing], waiting[missing:]
-            places = list(dict.fromkeys([*self.witnesses, *tried]))
-            is_bad = dict(zip(places, ends_otherwise(load(places), witnesses=len(self.witnesses)), strict=True))
+            places = list(dict.fromkeys([*self.peers, *tried]))
+            is_bad = dict(zip(places, ends_otherwise(load(places), peers=len(self.peers)), strict=True))
             for place in tried:
                 (passed_over if is_bad[place] else chosen).append(place)
         return chosen, passed_over

@@ -1,6 +1,6 @@
 """How well a scorer orders segments of the references themselves, each left out in turn. It needs no rewards.
 
-A reference is cut at random, and played forwards or backwards. The share of it that has elapsed stands for the reward.
+A reference is cut at random, and played forwards or backwards. The truth is the share of it that has elapsed.
 """
 
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from robostage.core.roles import is_wrist_camera
-from robostage.pbrl import sampling, selection
 from robostage.pbrl.scorers import Features, Scorer, curves_on_threads, segment_scores
+from robostage.pbrl.segments import sampling, selection
 
 _PAIRS, _LONGEST_CLIP = 2000, 500
 _ERROR_FLOOR = 0.02  # so that a camera that is never wrong here does not silence the others
@@ -56,11 +56,7 @@ def judged_pairs(
     truths = [segment_scores(sampling.with_initial_value(clip.elapsed[None]), target, segment, 1) for clip in clips]
     if target == "gain":  # time says which way a segment goes, but not which of two forward ones achieves more
         truths = [np.sign(truth) for truth in truths]
-
-    def of_pairs(tables: list[np.ndarray]) -> np.ndarray:
-        return np.stack([sampling.look_up(tables.__getitem__, part) for part in (rows[:, :2], rows[:, 2:])], axis=1)
-
-    return of_pairs(scores), of_pairs(truths)
+    return sampling.look_up(lambda _, clip: scores[clip], rows), sampling.look_up(lambda _, clip: truths[clip], rows)
 
 
 def camera_weights(

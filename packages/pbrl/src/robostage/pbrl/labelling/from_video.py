@@ -9,20 +9,20 @@ import numpy as np
 
 from robostage.core.errors import DatasetError
 from robostage.core.progress import Progress, say
-from robostage.pbrl import self_check
-from robostage.pbrl.familiarity import UNFAMILIAR, unfamiliarity
-from robostage.pbrl.features import FeatureCache
-from robostage.pbrl.pools import Pool
-from robostage.pbrl.references import Candidates
-from robostage.pbrl.sampling import look_up
+from robostage.pbrl.encoding.cache import FeatureCache
+from robostage.pbrl.episodes.pools import EpisodePool, distinct
+from robostage.pbrl.episodes.videos import Video
+from robostage.pbrl.labelling import self_check
+from robostage.pbrl.labelling.familiarity import UNFAMILIAR, unfamiliarity
+from robostage.pbrl.labelling.references import Candidates
 from robostage.pbrl.scorers import SCORERS, Features, Scorer, curves_on_threads, segment_scores
+from robostage.pbrl.segments.sampling import look_up, segments
 from robostage.pbrl.settings import PairSettings, VideoSettings
-from robostage.pbrl.videos import Video
 
-# Screening trusts the majority. Where it rejects this many, most may be failures, and some then pass.
+# Screening assumes that most demonstrations succeed. If it rejects this many, they may not, so the user is warned.
 _MANY_PASSED_OVER = 5
 _FEWEST_FRAMES = 2
-_COMPARED_EPISODES = 12  # of a pool, with the references
+_COMPARED_EPISODES = 12  # how many of a pool's episodes are checked for showing the references' scene
 _HALFWAY = 0.5
 
 type Key = tuple[int, int]  # a side, and a position in its pool
@@ -48,7 +48,7 @@ class VideoLabeller:
 
     def __init__(
         self,
-        expert: Pool,
+        expert: EpisodePool,
         video: VideoSettings,
         settings: PairSettings,
         *,
@@ -67,8 +67,8 @@ class VideoLabeller:
         self.warnings: list[str] = []
         self._scored: dict[Key, _Scored] = {}
 
-    def every_episode(self, pools: Sequence[Pool]) -> list[Key]:
-        """All that can be scored: an episode of a task that is in no pair has no references."""
+    def every_episode(self, pools: Sequence[EpisodePool]) -> list[Key]:
+        """The episodes that can be scored. A task that is in no pair has no references, so its episodes cannot."""
         return [
             (side, place)
             for side, pool in enumerate(pools)
@@ -76,23 +76,21 @@ class VideoLabeller:
             if self._task(pool, place) in self._candidates
         ]
 
-    def contents(self, pools: Sequence[Pool], episodes: Sequence[Key]) -> list[str]:
+    def contents(self, pools: Sequence[EpisodePool], episodes: Sequence[Key]) -> list[str]:
         """Digests of all the videos that scoring these episodes may read."""
-        candidates = [place for candidates in self._candidates.values() for place in candidates.in_turn]
+        candidates = [place for candidates in self._candidates.values() for place in candidates.shortest_first]
         videos = self._videos(pools, candidates, episodes)
         self.cache.check(videos)
         return [video.content for video in videos]
 
-    def score(self, pools: Sequence[Pool], segments: Sequence[np.ndarray]) -> tuple[np.ndarray, dict[Key, np.ndarray]]:
-        """The (pairs, 2) scores of each side's [episode, start] rows, and each of those episodes' progress."""
-        curves = self.progress(pools, drawn_episodes(segments))
+    def score(self, pools: Sequence[EpisodePool], indices: np.ndarray) -> tuple[np.ndarray, dict[Key, np.ndarray]]:
+        """The (pairs, 2) scores of the drawn pairs, and the progress of each episode that is in one."""
+        curves = self.progress(pools, drawn_episodes(indices))
+        return look_up(lambda side, place: self._scored[side, place].per_start, indices), curves
 
-        def of_side(side: int) -> np.ndarray:
-            return look_up(lambda place: self._scored[side, place].per_start, segments[side])
-
-        return np.stack([of_side(0), of_side(1)], axis=1), curves
-
-    def progress(self, pools: Sequence[Pool], episodes: Sequence[Key], *, check: bool = False) -> dict[Key, np.ndarray]:
+    def progress(
+        self, pools: Sequence[EpisodePool], episodes: Sequence[Key], *, check: bool = False
+    ) -> dict[Key, np.ndarray]:
         """Each episode's progress at every step. With `check`, the references are also scored against each other."""
         if new := [key for key in episodes if key not in self._scored]:
             needed = [place for candidates in self._candidates.values() for place in candidates.first_needed]
@@ -107,13 +105,13 @@ class VideoLabeller:
         return {key: self._scored[key].curve for key in episodes}
 
     def _score_task(
-        self, task: str, pools: Sequence[Pool], episodes: Sequence[Key], progress: Progress, check: bool
+        self, task: str, pools: Sequence[EpisodePool], episodes: Sequence[Key], progress: Progress, check: bool
     ) -> None:
         # Keyed by content, so that a copy of a reference, in any dataset, is not scored against that reference.
         references = _by_content([self.expert.videos(place) for place in self.references[task].places])
         numbers = {} if self._video.published else {content: number for number, content in enumerate(references)}
-        distinct = _by_content([pools[side].videos(place) for side, place in episodes])
-        if len(numbers) == 1 and numbers.keys() & distinct.keys():
+        to_score = _by_content([pools[side].videos(place) for side, place in episodes])
+        if len(numbers) == 1 and numbers.keys() & to_score.keys():
             raise DatasetError(
                 f"The only reference{self._of(task)}, {next(iter(references.values()))[0].name}, is also in a pool, "
                 "and an episode is not scored against itself.",
@@ -123,26 +121,25 @@ class VideoLabeller:
         by_camera = [list(map(self.cache.load, videos)) for videos in zip(*references.values(), strict=True)]
         scorers = [SCORERS[self._video.scorer](features, self._video.context_num) for features in by_camera]
         weights = self._weigh_cameras(self.references[task], scorers, by_camera, check)
-        progress.advance(len(episodes) - len(distinct))
+        progress.advance(len(episodes) - len(to_score))
 
         def of_camera(camera: int) -> Iterator[np.ndarray]:
-            loaded = ((self.cache.load(videos[camera]), numbers.get(key)) for key, videos in distinct.items())
+            loaded = ((self.cache.load(videos[camera]), numbers.get(key)) for key, videos in to_score.items())
             return curves_on_threads(scorers[camera], loaded)
 
         totals: dict[str, np.ndarray] = {}
         results = {}
         for camera, weight in enumerate(weights):
-            for (key, videos), curves in zip(distinct.items(), of_camera(camera), strict=True):
+            for (key, videos), curves in zip(to_score.items(), of_camera(camera), strict=True):
                 totals[key] = totals.get(key, 0) + weight * curves
                 if camera == len(weights) - 1:
                     results[key] = self._per_step(totals.pop(key), videos[0])
                     progress.advance()
         self._scored |= {(side, place): results[_content(pools[side].videos(place))] for side, place in episodes}
-        for side, pool in enumerate(pools[: 1 if pools[0] is pools[1] else 2]):
+        for side, pool in enumerate(distinct(pools)):
             places = [place for of_side, place in episodes if of_side == side]
-            self._compare(
-                task, pool, [place for place in places if _content(pool.videos(place)) not in references], by_camera
-            )
+            others = [place for place in places if _content(pool.videos(place)) not in references]
+            self._compare(task, pool, others, by_camera)
         if self._video.scorer == "progress" and max(result.curve.max() for result in results.values()) < _HALFWAY:
             self._warn(
                 f"No episode{self._of(task)} gets halfway through what the references of {self.expert.name} do. "
@@ -165,21 +162,21 @@ class VideoLabeller:
         return found.camera_weights
 
     def _per_step(self, curves: np.ndarray, video: Video) -> _Scored:
-        """From the frames that were encoded to all, and to the score of a segment that starts at each."""
+        """Interpolate the curves between the encoded frames, and score the segment that starts at each step."""
         numbers = self.cache.frame_numbers(video)
         if len(numbers) <= numbers[-1]:
             curves = np.stack([[row[0], *np.interp(np.arange(numbers[-1] + 1), numbers, row[1:])] for row in curves])
         per_start = segment_scores(curves, self._video.target, self._settings.sequence_length, self._settings.gamma)
         return _Scored(per_start, curves[:, 1:].max(axis=0).astype(np.float32))
 
-    def _compare(self, task: str, pool: Pool, places: Sequence[int], by_camera: Sequence[Sequence[Features]]) -> None:
+    def _compare(
+        self, task: str, pool: EpisodePool, places: Sequence[int], by_camera: Sequence[Sequence[Features]]
+    ) -> None:
         """Warn if the pool shows another scene than the references do."""
         places = places[:: math.ceil(len(places) / _COMPARED_EPISODES) or 1]
         for camera, references in enumerate(by_camera if places else ()):
-            if (
-                unfamiliarity([self.cache.load(pool.videos(place)[camera]) for place in places], references)
-                > UNFAMILIAR
-            ):
+            episodes = [self.cache.load(pool.videos(place)[camera]) for place in places]
+            if unfamiliarity(episodes, references) > UNFAMILIAR:
                 view = f" in camera {self._video.cameras[camera]}" if len(by_camera) > 1 else ""
                 self._warn(
                     f"The episodes of {pool.name}{self._of(task)} do not look like the references of "
@@ -226,19 +223,19 @@ class VideoLabeller:
             )
         return found
 
-    def _task(self, pool: Pool, place: int) -> str:
+    def _task(self, pool: EpisodePool, place: int) -> str:
         return pool.buffer.tasks[place] if self._by_task else ""
 
     def _of(self, task: str) -> str:
         return f" for the task {task!r}" if self._by_task else ""
 
-    def _videos(self, pools: Sequence[Pool], references: Sequence[int], episodes: Sequence[Key]) -> list[Video]:
+    def _videos(self, pools: Sequence[EpisodePool], references: Sequence[int], episodes: Sequence[Key]) -> list[Video]:
         places = [(self.expert, place) for place in references] + [(pools[side], place) for side, place in episodes]
         return [video for pool, place in places for video in pool.videos(place)]
 
 
-def drawn_episodes(segments: Sequence[np.ndarray]) -> list[Key]:
-    return [(side, place) for side, rows in enumerate(segments) for place in np.unique(rows[:, 0]).tolist()]
+def drawn_episodes(indices: np.ndarray) -> list[Key]:
+    return [(side, place) for side in (0, 1) for place in np.unique(segments(indices, side)[:, 0]).tolist()]
 
 
 def _content(cameras: Sequence[Video]) -> str:

@@ -10,20 +10,20 @@ import numpy as np
 from robostage.core.errors import DatasetError, RobostageError
 from robostage.core.files import remove_partials
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint, to_jsonable
-from robostage.core.outputs import claim_output, require_same_settings
+from robostage.core.outputs import LOCK_FILE, claim_output, require_same_settings
 from robostage.core.pairs import FILES, MANIFEST, Arrays
 from robostage.core.progress import say
-from robostage.pbrl import recorded, selection, storage
-from robostage.pbrl.buffers import ReplayBuffer
-from robostage.pbrl.labelling import VideoLabeller, drawn_episodes
-from robostage.pbrl.pairs import PairMaker, Queries, segments
-from robostage.pbrl.pools import Pool
-from robostage.pbrl.previews import preview_arrays
-from robostage.pbrl.progress_file import PROGRESS_FILES, progress_parquet
+from robostage.pbrl.episodes.buffers import ReplayBuffer
+from robostage.pbrl.episodes.pools import EpisodePool, distinct
+from robostage.pbrl.labelling.from_video import VideoLabeller, drawn_episodes
+from robostage.pbrl.labelling.pairs import TRUTHS, PairMaker, Queries
+from robostage.pbrl.saving import migration, storage
+from robostage.pbrl.saving.previews import preview_arrays
+from robostage.pbrl.saving.progress_file import PROGRESS_FILES, progress_parquet
+from robostage.pbrl.saving.storage import PairsFolder
+from robostage.pbrl.segments import selection
 from robostage.pbrl.settings import PairSettings, VideoSettings
-from robostage.pbrl.storage import SavedPairs
 
-TRUTHS = {"gain": "reward gained", "level": "discounted return"}
 _REPLACE = "Choose another --output-dir, or replace it with --overwrite."
 
 
@@ -43,23 +43,25 @@ def build_pairs(
     A folder that already holds these pairs is left alone. One built with other settings needs `overwrite`.
     """
     folder, camera = Path(output_dir).expanduser(), video.camera if video else None
-    is_new = overwrite or not recorded.recorded_video(folder)
-    if video is not None and not is_new:
-        video = recorded.as_recorded(video, folder)
-    first = Pool(pool_1, camera=camera)
-    pools = first, first if pool_2 is None or pool_2 is pool_1 else Pool(pool_2, camera=camera)
-    maker = PairMaker(pools, settings or PairSettings(), video, None if expert is None else Pool(expert, camera=camera))
+    if video is not None and not overwrite:
+        video = migration.with_recorded_labels(video, storage.recorded_video(folder))
+        if (folder / LOCK_FILE).exists() and not (folder / MANIFEST).exists():
+            labels = f"the scorer {video.scorer} and the encoder {video.feature_extractor}"
+            say(f"An earlier build in {folder} saved no labels, so all pairs are now labelled with {labels}.")
+    first = EpisodePool(pool_1, camera=camera)
+    pools = first, first if pool_2 is None or pool_2 is pool_1 else EpisodePool(pool_2, camera=camera)
+    maker = PairMaker(
+        pools, settings or PairSettings(), video, None if expert is None else EpisodePool(expert, camera=camera)
+    )
     if video is None and maker.rewards_are_zero:
         raise DatasetError(
             f"Every reward in {' and '.join(dict.fromkeys(pool.name for pool in pools))} is zero: all pairs tie.",
             "Name another column with --reward-key, or label from video with --pseudo-preference.",
         )
     manifest = _describe(maker, task_name)
-    # Partial files are swept only before saving, since they show that a killed build, and nobody else, wrote here.
+    # Partial files are kept until just before saving. They tell the files of a killed build from another tool's.
     with claim_output(folder, sweep=False):
         earlier = _earlier_build(folder, manifest["settings"], overwrite)
-        if is_new:
-            recorded.mark_started(folder)
         drawn = maker.draw(), maker.draw(validation=True)
         episodes = storage.episode_arrays([pool.buffer for pool in pools])
         manifest["inputs"] = _inputs_fingerprint(maker, episodes, np.concatenate(drawn))
@@ -69,7 +71,7 @@ def build_pairs(
         files: dict[str, Arrays | bytes] = {"episodes.npz": episodes}
         if (labeller := maker.labeller) is not None:
             curves = labeller.progress(pools, labeller.every_episode(pools), check=True)
-            for side, pool in enumerate(pools[: 1 if pools[0] is pools[1] else 2]):
+            for side, pool in enumerate(distinct(pools)):
                 own = {place: curve for (of_side, place), curve in curves.items() if of_side == side}
                 files[PROGRESS_FILES[side]] = progress_parquet(pool.buffer, own)
             manifest["references"] |= _references(labeller, maker.settings)
@@ -86,37 +88,7 @@ def build_pairs(
             manifest["pools"][side]["digests"] = storage.episode_digests(pool, side, kept, from_video=bool(video))
         remove_partials(folder)
         storage.save(folder, manifest, files)
-    return SavedPairs.open(folder).manifest
-
-
-def summary(manifest: dict[str, Any]) -> list[str]:
-    """What was built, in a few lines for the screen and the report."""
-    video = recorded.in_todays_terms(manifest["settings"])["video"]
-    training, validation = manifest["training"], manifest["validation"]
-    votes = "rewards"
-    if video:
-        votes = f"video (scorer {video['scorer']}, target {video['target']}, encoder {video['feature_extractor']})"
-    lines = [f"Kept {training['kept']:,} of {training['drawn']:,} pairs, with votes from {votes}."]
-    if training["tied"]:
-        lines.append(f"{training['tied']:,} of them have equal votes, and so state no preference.")
-    if video and training["agreement"] is None:
-        lines.append("Accuracy: unknown, since there are no rewards to compare with.")
-    elif video:
-        for target in sorted(TRUTHS, key=lambda name: name != video["target"]):
-            found = training["agreement"][target]
-            percent = "unknown" if found["percent"] is None else f"{found['percent']:.1f}%"
-            asked = "the target" if target == video["target"] else "not the target"
-            lines.append(
-                f"Agreement with {TRUTHS[target]} ({asked}): {percent}; true ties left out: {found['ties']:,}."
-            )
-    if video and (estimate := manifest["references"].get("estimated_accuracy")) is not None:
-        lines.append(
-            f"Estimated from cut and reversed references, each left out in turn: {estimate:.1f}%. "
-            "They hold no failures, so this may be high."
-        )
-    if validation["drawn"]:
-        lines.append(f"Validation: kept {validation['kept']:,} of {validation['drawn']:,} pairs of held-out episodes.")
-    return lines
+    return PairsFolder.open(folder).manifest
 
 
 def _describe(maker: PairMaker, task_name: str) -> dict[str, Any]:
@@ -130,7 +102,7 @@ def _describe(maker: PairMaker, task_name: str) -> dict[str, Any]:
         {
             "path": pool.name,
             "training_episodes": count,
-            "episodes": list(map(pool.buffer.number, range(len(pool)))),
+            "episodes": pool.buffer.numbers,
             "tasks": pool.buffer.tasks,
             **_video_files(pool.buffer),
         }
@@ -161,7 +133,7 @@ def _references(labeller: VideoLabeller, settings: PairSettings) -> dict[str, An
     }
 
 
-def _earlier_build(folder: Path, settings: dict[str, Any], overwrite: bool) -> SavedPairs | None:
+def _earlier_build(folder: Path, settings: dict[str, Any], overwrite: bool) -> PairsFolder | None:
     """The dataset in `folder`, if it has these settings. Without `overwrite`, anything else there is refused."""
     if not (folder / MANIFEST).exists():
         taken = [file for file in (*FILES, *PROGRESS_FILES) if (folder / file).exists()]
@@ -171,15 +143,15 @@ def _earlier_build(folder: Path, settings: dict[str, Any], overwrite: bool) -> S
         return None
     if overwrite and all((folder / file).exists() for file in FILES):
         return None
-    earlier = SavedPairs.open(folder)  # which refuses another tool's manifest, even with `overwrite`
+    earlier = PairsFolder.open(folder)  # which refuses another tool's manifest, even with `overwrite`
     if overwrite:
         return None
-    require_same_settings(folder, recorded.in_todays_terms(earlier.manifest["settings"]), settings, _REPLACE)
+    require_same_settings(folder, earlier.manifest["settings"], settings, _REPLACE)
     return earlier
 
 
-def _is_current(earlier: SavedPairs, manifest: dict[str, Any]) -> bool:
-    """Whether the saved pairs can stay. Inputs that moved are the same; changed in place, they mean a rebuild."""
+def _is_current(earlier: PairsFolder, manifest: dict[str, Any]) -> bool:
+    """Whether the saved pairs can stay. They do if the inputs only moved, and not if those changed in place."""
     same_inputs = earlier.manifest["inputs"] == manifest["inputs"]
     if not same_inputs:
         require_same_settings(earlier.folder, _paths(earlier.manifest), _paths(manifest), _REPLACE)
@@ -197,11 +169,11 @@ def _paths(manifest: dict[str, Any]) -> dict[str, str | None]:
 
 def _inputs_fingerprint(maker: PairMaker, episodes: Arrays, drawn: np.ndarray) -> str:
     parts: list[object] = [(name, array.shape, bytes_fingerprint(array.tobytes())) for name, array in episodes.items()]
-    parts += [(pool.buffer.tasks, list(map(pool.buffer.number, range(len(pool))))) for pool in maker.pools]
+    parts += [(pool.buffer.tasks, pool.buffer.numbers) for pool in maker.pools]
     if maker.video is not None and (labeller := maker.labeller) is not None:
         scored = labeller.every_episode(maker.pools)
-        if not maker.video.screen_references:  # a folder of the first release, whose digest left out undrawn episodes
-            scored = drawn_episodes([segments(drawn, side) for side in (0, 1)])
+        if migration.digests_only_drawn_episodes(maker.video):
+            scored = drawn_episodes(drawn)
         parts += [labeller.cache.identity, labeller.contents(maker.pools, scored)]
     return fingerprint(parts)
 

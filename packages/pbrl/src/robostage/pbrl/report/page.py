@@ -1,6 +1,5 @@
 """A page that shows how far a preference dataset's labels can be trusted."""
 
-import base64
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,14 +7,15 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from robostage.core.html import figure_uri, image_uri, render_page
+from robostage.core.episodes import evenly_spread
+from robostage.core.html import data_uri, figure_uri, image_uri, render_page
 from robostage.core.pairs import Arrays
-from robostage.pbrl import selection
-from robostage.pbrl.buffers import ReplayBuffer
-from robostage.pbrl.build import TRUTHS, summary
-from robostage.pbrl.pairs import Queries
-from robostage.pbrl.recorded import in_todays_terms
-from robostage.pbrl.storage import REPORT, SavedPairs
+from robostage.pbrl.episodes.buffers import ReplayBuffer
+from robostage.pbrl.episodes.pools import distinct
+from robostage.pbrl.labelling.pairs import TRUTHS, Queries
+from robostage.pbrl.report.summary import summary
+from robostage.pbrl.saving.storage import REPORT, PairsFolder
+from robostage.pbrl.segments import selection
 
 _CURVES_PER_POOL, _CURVE_COLUMNS = 12, 6
 _BLUE, _ORANGE, _GREY = "#1f6fb5", "#d9730d", "#9aa4b1"
@@ -24,15 +24,15 @@ _VISIBLE_PROGRESS = 0.05
 
 def write_report(folder: str | Path, out: str | Path | None = None) -> Path:
     """Write the page for the dataset in `folder`, by default as report.html inside it, and return its path."""
-    saved = SavedPairs.open(folder)
+    saved = PairsFolder.open(folder)
     manifest, queries, previews = saved.manifest, saved.queries(), saved.arrays("previews.npz")
-    video, buffers = in_todays_terms(manifest["settings"])["video"], saved.buffers()
+    video, buffers = manifest["settings"]["video"], saved.buffers()
     target = video["target"] if video else "level"
-    judged = video is not None and any(found["percent"] is not None for found in _agreements(manifest))
+    judged = any(found["percent"] is not None for found in (manifest["training"]["agreement"] or {}).values())
     path = saved.folder / REPORT if out is None else Path(out).expanduser()
     render_page(
         path,
-        "robostage.pbrl",
+        "robostage.pbrl.report",
         "report.html",
         title=f"Preference pairs: {manifest['task_name']}" if manifest["task_name"] else "Preference pairs",
         manifest=manifest,
@@ -43,7 +43,7 @@ def write_report(folder: str | Path, out: str | Path | None = None) -> Path:
         gaps=figure_uri(_gap_figure(queries)),
         curves=[
             figure_uri(_curve_figure(side, buffers[side], manifest["pools"][side]["episodes"], previews))
-            for side in range(1 if buffers[0] is buffers[1] else 2)
+            for side in range(len(distinct(buffers)))
         ],
         clips=[_clip(name, manifest, previews) for name in previews if name.startswith("clip/")],
         groups={
@@ -63,10 +63,6 @@ def accuracy_by_retention(scores: np.ndarray, truth: np.ndarray) -> tuple[np.nda
     right, decided = np.cumsum(selection.labels(scores[order]) == true_labels), np.cumsum(true_labels != selection.TIE)
     known = np.flatnonzero(decided)
     return 100 * (known + 1) / len(scores), 100 * right[known] / decided[known]
-
-
-def _agreements(manifest: dict[str, Any]) -> list[dict[str, Any]]:
-    return list((manifest["training"]["agreement"] or {}).values())
 
 
 def _retention_figure(queries: Queries, target: str) -> Figure:
@@ -106,9 +102,7 @@ def _curve_figure(side: int, buffer: ReplayBuffer, numbers: Sequence[int], previ
         return previews.get(f"curve/{side}/{place}")
 
     places = [place for place in range(len(buffer)) if curve_of(place) is not None] or list(range(len(buffer)))
-    places = [
-        places[i] for i in np.linspace(0, len(places) - 1, min(len(places), _CURVES_PER_POOL)).round().astype(int)
-    ]
+    places = [places[i] for i in evenly_spread(len(places), _CURVES_PER_POOL)]
     rows = -(-len(places) // _CURVE_COLUMNS)
     figure = Figure(figsize=(11, 0.3 + 1.6 * rows), layout="constrained")
     grid = figure.subplots(rows, _CURVE_COLUMNS, squeeze=False, sharey=True).ravel()
@@ -118,9 +112,8 @@ def _curve_figure(side: int, buffer: ReplayBuffer, numbers: Sequence[int], previ
     for number, (place, axes) in enumerate(zip(places, grid, strict=False)):
         title = f"episode {numbers[place]}"
         if rewards:
-            axes.fill_between(
-                range(len(rewards[number])), (rewards[number] - low) / span, color=_GREY, alpha=0.55, lw=0
-            )
+            scaled = (rewards[number] - low) / span
+            axes.fill_between(range(len(scaled)), scaled, color=_GREY, alpha=0.55, lw=0)
         if (curve := curve_of(place)) is not None:
             if 0 < curve.max() < _VISIBLE_PROGRESS:  # orca's coverage, which would be a flat line
                 curve, title = curve / curve.max(), f"{title}, peak {curve.max():.0e}"
@@ -144,7 +137,7 @@ def _clip(name: str, manifest: dict[str, Any], previews: Arrays) -> dict[str, An
         "peak": curve.max(),
         "end": curve[-1],
         "points": " ".join(f"{across},{100 - 100 * height:.1f}" for across, height in enumerate(heights)),
-        "video": f"data:video/mp4;base64,{base64.b64encode(previews[name].tobytes()).decode()}",
+        "video": data_uri("video/mp4", previews[name].tobytes()),
     }
 
 

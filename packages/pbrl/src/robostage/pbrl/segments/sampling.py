@@ -64,11 +64,18 @@ def with_initial_value(values: np.ndarray) -> np.ndarray:
     return np.concatenate([values[..., :1], values], axis=-1, dtype=np.float64)
 
 
-def look_up(per_start: Callable[[int], np.ndarray], segments: np.ndarray) -> np.ndarray:
-    """`per_start(episode)[start]` for each row [episode, start], with one call for each episode."""
-    episodes, places = np.unique(segments[:, 0], return_inverse=True)
-    tables = [per_start(episode) for episode in episodes.tolist()]
-    if not tables:
-        return np.empty(0)
-    offsets = np.cumsum([0, *map(len, tables)])
-    return np.concatenate(tables)[offsets[places] + segments[:, 1]]
+def segments(indices: np.ndarray, side: int) -> np.ndarray:
+    """The [episode, start] columns of side 0 or 1."""
+    return indices[:, 2 * side : 2 * side + 2]
+
+
+def look_up(per_start: Callable[[int, int], np.ndarray], indices: np.ndarray) -> np.ndarray:
+    """`per_start(side, episode)[start]` for both sides of each pair, as (pairs, 2). Each episode is asked for once."""
+    found = np.empty((len(indices), 2))
+    for side in (0, 1) if len(indices) else ():
+        episodes, starts = segments(indices, side).T
+        distinct, places = np.unique(episodes, return_inverse=True)
+        tables = [per_start(side, episode) for episode in distinct.tolist()]
+        offsets = np.cumsum([0, *map(len, tables)])
+        found[:, side] = np.concatenate(tables)[offsets[places] + starts]
+    return found

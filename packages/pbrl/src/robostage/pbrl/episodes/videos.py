@@ -26,7 +26,7 @@ class Video(ABC):
         self.content = self.content or self._content()
 
     def frame_count(self, with_extra: bool) -> int:
-        return self.steps + (with_extra and self._has_extra_frame)
+        return self.steps + 1 if with_extra and self._has_extra_frame else self.steps
 
     @abstractmethod
     def frames(self, numbers: Sequence[int]) -> Iterator[np.ndarray]:

@@ -11,10 +11,11 @@ from torch.nn import functional
 from robostage.core.devices import choose_device
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.progress import say
+from robostage.pbrl.encoding.published import published_weights
+from robostage.pbrl.encoding.weights import load_strictly, read_weights
 from robostage.pbrl.settings import TIMM_PREFIX, VideoSettings
-from robostage.pbrl.weights import Checkpoint, download_failed, load_strictly
 
-# Changing these or any preprocessing changes the features: raise features.FEATURES_VERSION with them.
+# Changing these or any preprocessing changes the features: raise cache.FEATURES_VERSION with them.
 _PIXEL_GRID = 32
 _DEEP_GRID, _SHALLOW_GRID, _CHANNELS = 8, 16, 64
 _LARGEST_USEFUL_SIDE = 256
@@ -55,44 +56,17 @@ class Preprocessing:
 class _NamedEncoder:
     architecture: str
     outputs: int  # of its last linear layer; 0 where the pooled map is the feature
-    checkpoint: Checkpoint
     preprocessing: Preprocessing
 
 
-def _on_hub(repository: str, file: str, **layout: str) -> Checkpoint:
-    return Checkpoint(f"https://huggingface.co/{repository} ({file})", (repository, file), **layout)
-
-
-_VIP_FILE = "https://pytorch.s3.amazonaws.com/models/rl/vip/model.pt (non-commercial licence)"
 _CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_CLIP_INPUT = Preprocessing(_CLIP_MEAN, _CLIP_STD, short_side=224, crop=224, antialias=False)
 _NAMED = {
-    "imagenet_resnet18": _NamedEncoder(
-        "resnet18", 0, _on_hub("timm/resnet18.tv_in1k", "model.safetensors"), Preprocessing()
-    ),
-    "r3m_resnet18": _NamedEncoder(
-        "resnet18",
-        0,
-        _on_hub("surajnair/r3m-18", "pytorch_model.bin", section="r3m", prefix="convnet."),
-        Preprocessing(),
-    ),
-    "vip_resnet50": _NamedEncoder(
-        "resnet50",
-        1024,
-        Checkpoint(_VIP_FILE, section="vip", prefix="convnet."),
-        Preprocessing(short_side=256, crop=224),
-    ),
-    "liv_resnet50": _NamedEncoder(
-        "resnet50_clip",
-        1024,
-        _on_hub("jasonyma/LIV", "model.pt", section="liv", prefix="model.visual."),
-        Preprocessing(_CLIP_MEAN, _CLIP_STD, short_side=224, crop=224, antialias=False),
-    ),
+    "imagenet_resnet18": _NamedEncoder("resnet18", 0, Preprocessing()),
+    "r3m_resnet18": _NamedEncoder("resnet18", 0, Preprocessing()),
+    "vip_resnet50": _NamedEncoder("resnet50", 1024, Preprocessing(short_side=256, crop=224)),
+    "liv_resnet50": _NamedEncoder("resnet50_clip", 1024, _CLIP_INPUT),
 }
-
-
-def hub_files() -> dict[str, tuple[str, str]]:
-    """The repository and file of each named encoder whose weights are on the Hugging Face Hub."""
-    return {name: named.checkpoint.hub_file for name, named in _NAMED.items() if named.checkpoint.hub_file}
 
 
 class Encoder:
@@ -166,9 +140,9 @@ def _compact(maps: torch.Tensor, grid: int) -> torch.Tensor:
 
 def _load_named(settings: VideoSettings) -> tuple[Any, Preprocessing]:
     name = settings.feature_extractor
-    named = _NAMED[name]
-    path = named.checkpoint.locate(name, settings.encoder_weights)
-    weights = named.checkpoint.read(name, path)
+    named, published = _NAMED[name], published_weights(name)
+    path = published.locate(settings.encoder_weights)
+    weights = read_weights(published, path)
     network = _create(named.architecture, num_classes=named.outputs)
     if name == "liv_resnet50":
         from timm.models.byobnet import checkpoint_filter_fn
@@ -182,7 +156,7 @@ def _load_named(settings: VideoSettings) -> tuple[Any, Preprocessing]:
 
 def _load_timm(settings: VideoSettings) -> tuple[Any, Preprocessing]:
     name, model = settings.feature_extractor, settings.feature_extractor.removeprefix(TIMM_PREFIX)
-    checkpoint = Checkpoint(f"https://huggingface.co/timm/{model}")
+    published = published_weights(name)
     unknown = f"Use a name from timm.list_pretrained(), such as {TIMM_PREFIX}resnet18.a1_in1k."
     try:
         config = timm.get_pretrained_cfg(model, allow_unregistered=True) if timm.is_model(model) else None
@@ -191,17 +165,16 @@ def _load_timm(settings: VideoSettings) -> tuple[Any, Preprocessing]:
     if config is None:
         raise SettingsError(f"timm has no model {model!r}.", unknown)
     if settings.encoder_weights is not None:
-        path = checkpoint.locate(name, settings.encoder_weights)
+        path = published.locate(settings.encoder_weights)
         network = _create(model, num_classes=0)
-        load_strictly(network, _without_classifier(checkpoint.read(name, path), network), name, path)
+        load_strictly(network, _without_classifier(read_weights(published, path), network), name, path)
     elif not config.has_weights:
         raise SettingsError(f"timm has no pretrained weights for {model}.", "Name a file with --encoder-weights.")
     else:
         try:
             network = _create(model, num_classes=0, pretrained=True)
         except Exception as error:  # the Hub's client raises its HTTP library's errors as well as its own
-            remedy = f"Get them from {checkpoint.where}, and name the file with --encoder-weights."
-            raise download_failed(name, error, remedy) from error
+            raise published.download_failed(error) from error
     size = config.input_size[1:]
     return network, Preprocessing(
         config.mean,

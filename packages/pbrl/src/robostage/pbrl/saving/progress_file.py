@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robostage.core import open_dataset
-from robostage.pbrl.buffers import ReplayBuffer
+from robostage.pbrl.episodes.buffers import ReplayBuffer
 
 PROGRESS_FILES = ("progress_1.parquet", "progress_2.parquet")
 
@@ -19,7 +19,7 @@ def progress_parquet(buffer: ReplayBuffer, curves: Mapping[int, np.ndarray]) -> 
     progress = [curves.get(place, np.full(length, np.nan))[:length] for place, length in enumerate(lengths)]
     table = {
         "index": np.repeat(_first_frames(buffer), lengths) + frames,
-        "episode_index": np.repeat(list(map(buffer.number, range(len(buffer)))), lengths),
+        "episode_index": np.repeat(buffer.numbers, lengths),
         "frame_index": frames,
         "progress_sparse": np.concatenate(progress).clip(0, 1).astype(np.float32),
     }

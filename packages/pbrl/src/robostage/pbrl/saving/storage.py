@@ -1,9 +1,9 @@
-"""Writing the saved dataset: plain arrays, and a manifest that is written last and holds their digests."""
+"""The saved dataset: plain arrays, and a manifest that is written last and holds their digests."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,19 +11,21 @@ from robostage.core import pairs
 from robostage.core.files import atomic_file, write_json
 from robostage.core.fingerprints import file_fingerprint
 from robostage.core.pairs import FORMAT, MANIFEST, VERSION, Arrays
-from robostage.pbrl import selection
-from robostage.pbrl.buffers import ReplayBuffer
-from robostage.pbrl.pairs import Queries, segments
-from robostage.pbrl.pools import Pool
-from robostage.pbrl.progress_file import PROGRESS_FILES
-from robostage.pbrl.videos import DatasetVideo
+from robostage.pbrl.episodes.buffers import ReplayBuffer
+from robostage.pbrl.episodes.pools import EpisodePool, distinct
+from robostage.pbrl.episodes.videos import DatasetVideo
+from robostage.pbrl.labelling.pairs import Queries
+from robostage.pbrl.saving.migration import migrated
+from robostage.pbrl.saving.progress_file import PROGRESS_FILES
+from robostage.pbrl.segments import selection
+from robostage.pbrl.segments.sampling import segments
 
 REPORT = "report.html"
 
 
 def kept_arrays(queries: Queries, buffers: Sequence[ReplayBuffer], length: int) -> Arrays:
     indices, scores = queries.indices[queries.kept], queries.scores[queries.kept]
-    numbers = [np.array([buffer.number(place) for place in range(len(buffer))]) for buffer in buffers]
+    numbers = [np.array(buffer.numbers) for buffer in buffers]
     return {
         "indices": indices,
         "votes": scores[:, :1].astype(np.float32),
@@ -43,15 +45,15 @@ def query_arrays(queries: Queries) -> Arrays:
 def episode_arrays(buffers: Sequence[ReplayBuffer]) -> Arrays:
     """Each pool's episodes joined along time. The second pool is left out when it is the first."""
     arrays = {}
-    for buffer, suffix in zip(buffers[: 1 if buffers[0] is buffers[1] else 2], ("", "_2"), strict=False):
+    for buffer, suffix in zip(distinct(buffers), ("", "_2"), strict=False):
         arrays[f"episode_ends{suffix}"] = buffer.episode_ends
         for key in ("obs", "action", "reward") if buffer.has_rewards else ("obs", "action"):
             arrays[key + suffix] = np.concatenate([episode[key] for episode in buffer.episodes])
     return arrays
 
 
-def episode_digests(pool: Pool, side: int, kept: np.ndarray, *, from_video: bool) -> dict[str, dict[str, str]]:
-    """By episode of the `kept` rows: digests of its state and scored camera, which a trainer checks its data by."""
+def episode_digests(pool: EpisodePool, side: int, kept: np.ndarray, *, from_video: bool) -> dict[str, dict[str, str]]:
+    """Digests of the state and the scored cameras of each episode in `kept`. A trainer checks its data by them."""
     source, digests = pool.buffer.source, {}
     for position in np.unique(segments(kept, side)[:, 0]).tolist():
         found = {} if source is None else pairs.state_digests(source, position)
@@ -81,12 +83,22 @@ def save(folder: Path, manifest: Mapping[str, Any], files: Mapping[str, Mapping[
             (staging / file).replace(folder / file)
 
 
-class SavedPairs(pairs.SavedPairs):
-    """Core's reader, with the arrays as this stage's own classes."""
+def recorded_video(folder: Path) -> dict[str, Any]:
+    """The video settings of the finished build in `folder`. Empty if there is none, or if it used rewards."""
+    return (PairsFolder.open(folder).manifest["settings"]["video"] or {}) if (folder / MANIFEST).is_file() else {}
+
+
+class PairsFolder(pairs.SavedPairs):
+    """Core's reader, which here also migrates an old manifest and gives the arrays as this stage's classes."""
+
+    @classmethod
+    def open(cls, folder: str | Path) -> Self:
+        saved = super().open(folder)
+        return cls(saved.folder, migrated(saved.manifest))
 
     def queries(self, validation: bool = False) -> Queries:
         prefix = "val_" if validation else ""
-        self.arrays(f"{prefix}pairs.npz")  # checks its digest: pairs come from the queries, so an edit would be lost
+        self.arrays(f"{prefix}pairs.npz")  # refuses an edited file, whose edits would otherwise be ignored
         return Queries(**self.arrays(f"{prefix}queries.npz"), curves={})
 
     def buffers(self) -> tuple[ReplayBuffer, ReplayBuffer]:

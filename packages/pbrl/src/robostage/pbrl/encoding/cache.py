@@ -14,18 +14,20 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from robostage.core.cache import cache_folder
 from robostage.core.devices import usable_cores
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.files import atomic_file
 from robostage.core.fingerprints import file_fingerprint, fingerprint
 from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress, say, track
+from robostage.pbrl.encoding.published import published_weights
+from robostage.pbrl.episodes.videos import Video
 from robostage.pbrl.scorers import SCORERS, Features
-from robostage.pbrl.settings import MOST_FRAMES, TIMM_PREFIX, VideoSettings
-from robostage.pbrl.videos import Video
+from robostage.pbrl.settings import MOST_FRAMES, NAMED_ENCODERS, TIMM_PREFIX, VideoSettings
 
 if TYPE_CHECKING:
-    from robostage.pbrl.encoders import Encoder
+    from robostage.pbrl.encoding.encoders import Encoder
 
 FEATURES_VERSION = 1  # of the preprocessing and of the stored arrays
 _PIXELS_PER_BATCH = 128 * 256 * 256
@@ -34,17 +36,12 @@ _DETAIL = "shallow"  # the largest map, which is stored only if it will be used
 _TYPES = {"U8": np.uint8, "F16": np.float16, "F32": np.float32}
 
 
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "robostage" / "pbrl"
-
-
 def encoder_identity(settings: VideoSettings) -> dict[str, object]:
     """What tells one encoder's features from another's, found without loading it or importing torch."""
     name = settings.feature_extractor
     identity: dict[str, object] = {"encoder": name, "version": FEATURES_VERSION}
     if settings.encoder_weights is not None:
-        weights = Path(settings.encoder_weights).expanduser()
-        identity["weights"] = file_fingerprint(weights) if weights.is_file() else "missing"
+        identity["weights"] = file_fingerprint(published_weights(name).locate(settings.encoder_weights))
     if name.startswith(TIMM_PREFIX) and "." not in name:
         identity["timm"] = version("timm")  # timm's version decides which weights a name without a tag gets
     if name == "r3m_resnet18":
@@ -60,7 +57,7 @@ class FeatureCache:
     def __init__(self, settings: VideoSettings) -> None:
         self._settings = settings
         self.identity = encoder_identity(settings)
-        root = default_cache_dir() if settings.cache_dir is None else Path(settings.cache_dir).expanduser()
+        root = cache_folder("pbrl") if settings.cache_dir is None else Path(settings.cache_dir).expanduser()
         self.folder = root.absolute() / fingerprint(self.identity)
         self._detail = SCORERS[settings.scorer].uses_detail or settings.screens_references
         self._encoder: Encoder | None = None
@@ -87,7 +84,10 @@ class FeatureCache:
             if not quiet:
                 say(f"The features of all {len(distinct)} videos are in the cache, {self.folder}.")
             return
-        from robostage.pbrl import encoders
+        name = self._settings.feature_extractor
+        if self._encoder is None and name in NAMED_ENCODERS:  # find its weights before the slow import of torch
+            published_weights(name).locate(self._settings.encoder_weights)
+        from robostage.pbrl.encoding import encoders
 
         encoder = self._encoder = self._encoder or encoders.Encoder(self._settings)
         self._require_writable()
@@ -157,10 +157,8 @@ class FeatureCache:
     def _batches(self, videos: Iterable[Video], most: int) -> Iterator[tuple[Video, int, np.ndarray]]:
         """Each video's frames in batches, with the number of frames before the batch."""
         for video in videos:
-            frames, start = (
-                (shrunk(frame, self._settings.frame_size) for frame in video.frames(self.frame_numbers(video))),
-                0,
-            )
+            frames = (shrunk(frame, self._settings.frame_size) for frame in video.frames(self.frame_numbers(video)))
+            start = 0
             for first in frames:
                 size = min(most, _PIXELS_PER_BATCH // first[..., 0].size)
                 batch = [first, *itertools.islice(frames, max(size - 1, 0))]

@@ -1,5 +1,6 @@
-"""A pool: a buffer of episodes, and the place where their pictures are."""
+"""The episodes that one side of the pairs is drawn from, with their videos."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from robostage.core import open_dataset
@@ -7,13 +8,18 @@ from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.readers.episode_videos import SIDECAR_CAMERA, sidecar_video
 from robostage.core.roles import choose_cameras
-from robostage.pbrl.buffers import ReplayBuffer
+from robostage.pbrl.episodes.buffers import ReplayBuffer
+from robostage.pbrl.episodes.videos import DatasetVideo, FileVideo, Video
 from robostage.pbrl.settings import camera_names
-from robostage.pbrl.videos import DatasetVideo, FileVideo, Video
 
 
-class Pool:
-    """`path` is the dataset that has the frames, in it or beside it, where the buffer does not know it."""
+def distinct[Side](sides: Sequence[Side]) -> Sequence[Side]:
+    """Both sides' pools or buffers, or only the first where the second is the same object."""
+    return sides[:1] if sides[0] is sides[1] else sides
+
+
+class EpisodePool:
+    """For a buffer that was not read from a dataset, `path` names the dataset with the frames, in it or beside it."""
 
     def __init__(self, buffer: ReplayBuffer, path: str | Path | None = None, camera: str | None = None) -> None:
         self.buffer, self.name = buffer, buffer.name

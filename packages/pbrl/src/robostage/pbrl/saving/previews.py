@@ -7,12 +7,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from robostage.core.episodes import evenly_spread
 from robostage.core.errors import RobostageError
 from robostage.core.progress import say
 from robostage.core.video import write_video
-from robostage.pbrl import selection
-from robostage.pbrl.pairs import Queries, segments
-from robostage.pbrl.pools import Pool
+from robostage.pbrl.episodes.pools import EpisodePool, distinct
+from robostage.pbrl.labelling.pairs import Queries
+from robostage.pbrl.segments import selection
+from robostage.pbrl.segments.sampling import segments
 
 _PAIRS_PER_GROUP, _FRAMES_PER_STRIP, _STRIP_HEIGHT = 3, 8, 112
 _CLIPS_PER_POOL, _MOST_CLIP_FRAMES, _CLIP_HEIGHT, _CLIP_RATE = 4, 120, 160, 15
@@ -24,20 +26,18 @@ def featured_pairs(queries: Queries, target: str) -> dict[str, list[int]]:
     order = order[queries.kept[order]]
     groups = {"clearest": order, "closest": order[::-1]}
     if (truth := queries.truth(target)) is not None:
-        true_labels = selection.labels(truth[order])
-        groups["wrong"] = order[
-            (true_labels != selection.TIE) & (true_labels != selection.labels(queries.scores[order]))
-        ]
+        true_labels, labels = selection.labels(truth[order]), selection.labels(queries.scores[order])
+        groups["wrong"] = order[(true_labels != selection.TIE) & (true_labels != labels)]
     return {name: _of_different_episodes(queries.indices, rows) for name, rows in groups.items()}
 
 
-def preview_arrays(queries: Queries, pools: Sequence[Pool], length: int, target: str) -> dict[str, np.ndarray]:
+def preview_arrays(queries: Queries, pools: Sequence[EpisodePool], length: int, target: str) -> dict[str, np.ndarray]:
     arrays = {f"curve/{side}/{episode}": curve for (side, episode), curve in queries.curves.items()}
     groups = featured_pairs(queries, target)
     arrays |= {f"rows/{name}": np.array(rows, np.int64) for name, rows in groups.items()}
-    for side, pool in enumerate(pools[: 1 if pools[0] is pools[1] else 2]):
+    for side, pool in enumerate(distinct(pools)):
         endings = sorted((curve[-1], place) for (of_side, place), curve in queries.curves.items() if of_side == side)
-        for rank in np.unique(np.linspace(0, len(endings) - 1, min(_CLIPS_PER_POOL, len(endings))).round().astype(int)):
+        for rank in evenly_spread(len(endings), _CLIPS_PER_POOL):
             arrays[f"clip/{side}/{endings[rank][1]}"] = _clip(pool, endings[rank][1])
     try:
         arrays |= {
@@ -60,10 +60,10 @@ def _of_different_episodes(indices: np.ndarray, rows: np.ndarray) -> list[int]:
     return chosen
 
 
-def _clip(pool: Pool, episode: int) -> np.ndarray:
+def _clip(pool: EpisodePool, episode: int) -> np.ndarray:
     """The bytes of a small MP4 of the whole episode, with its frames evenly spaced."""
     video = pool.video(episode)
-    numbers = np.linspace(0, video.steps - 1, min(video.steps, _MOST_CLIP_FRAMES)).round().astype(int).tolist()
+    numbers = evenly_spread(video.steps, _MOST_CLIP_FRAMES)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "clip.mp4"
         write_video(path, (_resized(frame, _CLIP_HEIGHT) for frame in video.frames(numbers)), _CLIP_RATE, crf=27)
@@ -75,7 +75,7 @@ def _resized(frame: np.ndarray, height: int) -> np.ndarray:
     return cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA)
 
 
-def _strip(pool: Pool, segment: np.ndarray, length: int) -> np.ndarray:
+def _strip(pool: EpisodePool, segment: np.ndarray, length: int) -> np.ndarray:
     episode, start = map(int, segment)
     video = pool.video(episode)
     video.check()

@@ -12,10 +12,10 @@ _FRAMES, _WORST_CELLS = 8, 4
 
 
 def unfamiliarity(episodes: Sequence[Features], references: Sequence[Features]) -> float:
-    """0 if the episodes are as like the references as those are like each other, and 1 if as unlike as two places.
+    """0 if the episodes resemble the references as those resemble each other, and about 1 if they are unrelated.
 
-    It rests on what one side shows all the time and the other never does. So a failure, which only does something else
-    in the same scene, does not count, and nor does a layout that varies from episode to episode.
+    Only what one side always shows and the other never does is counted. A failure in the same scene therefore does not
+    raise it, and neither does a layout that varies from episode to episode.
     """
     ours, theirs = (
         np.stack([as_grid(video.spread(_FRAMES).maps["deep"]) for video in videos]) for videos in (references, episodes)
@@ -39,9 +39,8 @@ def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     found = np.empty((len(first), len(second), side, side))
     for row, column in np.ndindex(side, side):
         own = first[:, :, row, column]
-        near = second[:, :, max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2].reshape(
-            len(second), -1, own.shape[-1]
-        )
+        window = second[:, :, max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2]
+        near = window.reshape(len(second), -1, own.shape[-1])
         products = np.tensordot(own, near, (2, 2))
         squares = (own**2).sum(axis=2)[..., None, None] + (near**2).sum(axis=2) - 2 * products
         found[:, :, row, column] = squares.min(axis=(1, 3))

@@ -1,0 +1,1 @@
+"""Step 2: encoding each video's frames as features, which are cached."""

@@ -1,0 +1,1 @@
+"""Step 3: drawing pairs, and giving each side a vote from rewards or from a scorer's progress curve."""

@@ -1,0 +1,1 @@
+"""Step 5: describing a saved dataset, on the screen and as a page."""

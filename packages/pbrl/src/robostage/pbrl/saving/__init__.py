@@ -1,0 +1,1 @@
+"""Step 4: writing the pairs to a folder, and opening such a folder again."""
