@@ -7,11 +7,12 @@ from scipy.spatial.transform import Rotation
 
 from robostage.core import SettingsError, open_dataset
 from robostage.preprocess import PreprocessSettings
-from robostage.preprocess.preflight import check_first_episode
 from robostage.preprocess.reading.mapping import choose_mapping
+from robostage.preprocess.reading.plan import check_first_episode
 from robostage.preprocess.reading.suites import open_suites, plan_jobs
 from robostage.preprocess.writing.pending import prepare_episode
 from tests.core.odd_datasets import TASKS, rows_of, state_of, write_lerobot, write_rlds, write_robomimic
+from tests.core.refusals import assert_refused_without_torch
 
 STATE = state_of(0).astype(np.float64)
 
@@ -67,6 +68,24 @@ def test_a_named_quaternion_is_reordered_and_must_be_one(tmp_path):
     np.testing.assert_allclose(found, STATE[:, [0, 1, 2, 3, 4, 5, 7]])
     with pytest.raises(SettingsError, match="not of unit length"):
         check_first_episode(*jobs_of(named(tmp_path / "false", "x y z rx ry rz rw gripper"), tmp_path / "out"))
+
+
+def test_a_mistake_is_refused_before_torch_is_imported(tmp_path):
+    good = named(tmp_path / "good", "x y z roll pitch yaw pad gripper")
+    mistakes = [
+        (good, ["--val-ratio", 2], "--val-ratio"),
+        (good, ["--device", "gpu"], "'gpu' is not a device"),
+        (good, ["--svd-path", tmp_path / "svd"], "svd does not exist"),
+        (good, ["--cameras", "side"], "side"),
+        (good, ["--state-dims", 40], "--state-dims"),
+        (good, ["--episodes", 9], "no episode 9"),
+        (tmp_path / "nowhere", [], "nowhere does not exist"),
+        (named(tmp_path / "false", "x y z rx ry rz rw gripper"), [], "not of unit length"),
+        (write_rlds(tmp_path / "rlds", TASKS), ["--state-column", "absent"], "absent"),
+    ]
+    run = ["preprocess", "run", "--output-dir", tmp_path / "out", "--svd-path", "stand-in", "--dataset"]
+    assert_refused_without_torch([([*run, source, *flags], message) for source, flags, message in mistakes])
+    assert not (tmp_path / "out").exists()
 
 
 def test_masks_give_the_splits_unless_the_output_was_begun_without_them(tmp_path):

@@ -5,52 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from robostage.core.errors import DatasetError, SettingsError, abridge
-from robostage.core.progress import say
 from robostage.preprocess.encoding.encoder import Encoder
 from robostage.preprocess.encoding.vae import split_moments
-from robostage.preprocess.layout import VIEWS, Entry, read_latents
-from robostage.preprocess.reading.states import holds_quaternions, mirror_each_other, pose_width
+from robostage.preprocess.latents import read_latents
+from robostage.preprocess.layout import VIEWS, Entry
+from robostage.preprocess.reading.mapping import EPISODES_TO_TRY
 from robostage.preprocess.reading.suites import Job
 from robostage.preprocess.settings import PreprocessSettings
 from robostage.preprocess.writing.pending import ChangedSourceError, prepare_episode
 
-# Besides their sampling noise, legacy latents may differ by this share of their norm: another GPU or precision does so.
+# Beyond their sampling noise, the older script's latents may differ by this share of their norm, as on another GPU.
 _LEGACY_TOLERANCE = 0.05
-_EPISODES_TO_TRY = 5
-
-
-def check_first_episode(jobs: Sequence[Job], settings: PreprocessSettings) -> None:
-    """Refuse an undeclared quaternion in a suite's first readable episode, and doubt fingers that are not alike."""
-    for job in jobs[:_EPISODES_TO_TRY]:
-        try:
-            episode = job.open()
-            raw = job.suite.mapping.raw_state(episode)
-        except DatasetError:
-            continue
-        mapping = job.suite.mapping
-        if settings.rotation is None and mapping.rotation == "quaternion" and not holds_quaternions(raw):
-            raise SettingsError(
-                f"The state of {job.suite.source.path} is named as if it held a quaternion, and those four numbers are "
-                "not of unit length. Some copies of LIBERO give such names to an axis-angle and two fingers.",
-                "Say what it holds with --rotation, and --state-dims if need be.",
-            )
-        if settings.rotation is None and mapping.rotation != "quaternion" and holds_quaternions(raw):
-            raise SettingsError(
-                f"The state of {job.suite.source.path} seems to hold a quaternion, not an axis-angle and two fingers.",
-                "Give --rotation quaternion (in the order x, y, z, w; reorder with --state-dims), or --rotation "
-                "axis-angle if it does not.",
-            )
-        if raw.shape[1] == pose_width(mapping.rotation) + 2 and not mirror_each_other(raw[:, -2], raw[:, -1]):
-            say(
-                f"Warning: the last two numbers of the state of {job.suite.source.path} are taken for two fingers, but "
-                "they do not mirror each other as LIBERO's do. If they are something else, choose with --state-dims."
-            )
-        return
 
 
 def check_same_source(jobs: Sequence[Job], settings: PreprocessSettings) -> None:
     """Refuse to add to a suite that was begun from another dataset of the same name."""
-    for job in [job for job in jobs if job.entry.annotation.exists()][:_EPISODES_TO_TRY]:
+    for job in [job for job in jobs if job.entry.annotation.exists()][:EPISODES_TO_TRY]:
         try:
             prepare_episode(job, job.open(), settings, legacy=False)
             return

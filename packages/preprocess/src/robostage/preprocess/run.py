@@ -17,19 +17,19 @@ from robostage.preprocess import preflight
 from robostage.preprocess.conversion import Conversion, Outcomes
 from robostage.preprocess.encoding.encoder import Encoder, Speedups
 from robostage.preprocess.encoding.vae import STAND_IN_NOTICE, Vae, load_vae
+from robostage.preprocess.latents import read_latents
 from robostage.preprocess.layout import (
     MIN_VAL_SAMPLES,
     VIEWS,
     Entry,
     annotated_entries,
     config_lines,
-    read_latents,
     rollout_lines,
     started_entries,
 )
-from robostage.preprocess.reading.mapping import describe_mapping
-from robostage.preprocess.reading.suites import Job, find_suites, open_suites, plan_jobs, share_jobs, split_id
-from robostage.preprocess.settings import LIBERO_SUITES, PreprocessSettings
+from robostage.preprocess.reading.plan import Plan, make_plan
+from robostage.preprocess.reading.suites import Job, share_jobs, split_id
+from robostage.preprocess.settings import PreprocessSettings
 from robostage.preprocess.writing.manifest import Manifest, manifest_path, next_manifest, read_manifest, write_manifest
 from robostage.preprocess.writing.meta import STATISTICS, meta_folder, write_meta
 from robostage.preprocess.writing.upgrade import has_source_frame_poses, move_poses_to_the_flange
@@ -78,13 +78,15 @@ class IncompleteError(DatasetError):
 
 def preprocess(settings: PreprocessSettings) -> Summary:
     """Make or complete a Ctrl-World dataset. Under a launcher, call it in every process."""
-    return preprocess_with(settings, load_vae)
+    return preprocess_with(settings)
 
 
-def preprocess_with(settings: PreprocessSettings, load: Callable[[str | None], Vae]) -> Summary:
-    """`preprocess`, with a VAE that a benchmark or a test supplies."""
+def preprocess_with(
+    settings: PreprocessSettings, load: Callable[[str | None], Vae] = load_vae, plan: Plan | None = None
+) -> Summary:
+    """`preprocess`, for a caller that loads the VAE in its own way, or that has made the plan already."""
     context = DistributedContext(settings.device, _RANK_TIMEOUT)
-    jobs, failures = context.on_all(lambda: _plan(settings, context))
+    jobs, failures = plan or context.on_all(lambda: make_plan(settings, is_rank_0=context.is_rank_0))
     vae = context.on_all(lambda: load(settings.svd_path))
     with contextlib.ExitStack() as locks:
         manifest, finished = context.on_rank_0(lambda: _begin(settings, jobs, vae, context, locks))
@@ -103,19 +105,6 @@ def preprocess_with(settings: PreprocessSettings, load: Callable[[str | None], V
     return summary
 
 
-def _plan(settings: PreprocessSettings, context: DistributedContext) -> tuple[list[Job], list[str]]:
-    paths = find_suites(settings.rlds_dir, settings.suites)
-    suites, failures = open_suites(paths, settings)
-    jobs = [job for suite in suites for job in plan_jobs(suite, settings)]
-    for suite in suites:
-        context.say(f"{suite.name}: {len(suite.source)} episodes; {describe_mapping(suite.mapping, suite.source)}")
-    absent = [name for name in LIBERO_SUITES if name not in paths]
-    is_root = all(path.parent.parent == settings.rlds_dir for path in paths.values())
-    if is_root and not settings.suites and 0 < len(absent) < len(LIBERO_SUITES):
-        context.say(f"Note: {settings.rlds_dir} lacks {', '.join(absent)}; converting the suites that it has.")
-    return jobs, failures
-
-
 def _begin(
     settings: PreprocessSettings,
     jobs: Sequence[Job],
@@ -128,16 +117,14 @@ def _begin(
     by_suite: dict[str, list[Job]] = {}
     for job in jobs:
         by_suite.setdefault(job.suite.name, []).append(job)
-    for group in by_suite.values():
-        preflight.check_first_episode(group, settings)
 
     locks.enter_context(claim_output(root, sweep=False))
     saved = read_manifest(root)
     recorded = {name for name, record in (saved["suites"] if saved else {}).items() if not record["adopted"]}
     # Our latents count only once their annotation is written. Those of the older preprocess_libero.py always count.
     present = annotated_entries(root)
-    present += [entry for entry in started_entries(root) if _suite_name(entry.id) not in recorded]
-    in_use = {_suite_name(entry.id) for entry in present}
+    present += [entry for entry in started_entries(root) if split_id(entry.id)[0] not in recorded]
+    in_use = {split_id(entry.id)[0] for entry in present}
     manifest = next_manifest(settings, [group[0].suite for group in by_suite.values()], vae, in_use)
     preflight.check_splits(jobs, list(dict.fromkeys(present)))
     for name, group in by_suite.items():
@@ -252,7 +239,3 @@ def _has_whole_latents(job: Job) -> bool:
         return len({len(read_latents(job.entry.latent_path(view))) for view in VIEWS}) == 1
     except DatasetError:
         return False
-
-
-def _suite_name(episode_id: str) -> str:
-    return (split_id(episode_id) or ("", 0))[0]

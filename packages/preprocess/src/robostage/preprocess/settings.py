@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from robostage.core.cli import EpisodeList
+from robostage.core.devices import require_device_name
 from robostage.core.settings import Settings, setting
 
 type Fit = Literal["crop", "pad"]
@@ -62,6 +63,7 @@ class PreprocessSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_device_name(self.device)
         for field in ("rlds_dir", "output_dir", "meta_dir"):
             if (path := getattr(self, field)) is not None:
                 # Not resolve(): Ctrl-World knows a dataset by the name of its folder, which may be a link.

@@ -20,7 +20,7 @@ _FAULTS = ("BADQPOS", "BADQVEL", "BADQACC", "BADCTRL", "CONTACTFULL", "CNSTRFULL
 
 
 def axis_angle(wxyz: np.ndarray) -> np.ndarray:
-    """This runs to 2 pi. scipy's rotation vector flips its sign at pi, the angle of a hand that points down."""
+    """The angle runs up to 2 pi. scipy's rotation vector would flip its sign at pi, where a hand points down."""
     sine = np.linalg.norm(wxyz[1:])
     return wxyz[1:] * (2 * np.arctan2(sine, wxyz[0]) / max(sine, 1e-12))
 

@@ -107,7 +107,7 @@ def record_episode(settings: RecordSettings, index: int) -> EpisodeData:
     number, turn = divmod(index, len(settings.tasks))
     task, mistake = settings.tasks[turn], settings.mistake(number)
     for attempt in range(_ATTEMPTS):
-        # Evaluation seeds its starts with no spawn key, so it never meets a recorded start, whatever the two seeds are.
+        # Evaluation seeds its starts without a spawn key, so they differ from recorded starts whatever the seeds are.
         key = (get_args(ScriptedTask).index(task), number, attempt)
         rng = np.random.default_rng(np.random.SeedSequence(settings.seed, spawn_key=key))
         episode = _run_expert(_env(task, settings.controller), settings, rng, mistake)

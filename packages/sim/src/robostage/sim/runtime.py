@@ -56,11 +56,11 @@ def import_robosuite() -> Any:
         spec.loader.exec_module(macros)
         macros.FILE_LOGGING_LEVEL, macros.MUJOCO_GPU_RENDERING = None, False
         sys.modules[spec.name] = macros
-        # It would advise making that macros_private.py.
+        # Silence robosuite's advice to create macros_private.py.
         logging.getLogger("robosuite_logs").addFilter(lambda record: "macro" not in record.getMessage())
         with (
             _environment("MUJOCO_GL", _NO_BACKEND),
-            # It asserts that this is in CUDA_VISIBLE_DEVICES, although EGL numbers the GPUs in its own way.
+            # robosuite asserts that this is in CUDA_VISIBLE_DEVICES, although EGL numbers the GPUs in its own way.
             _environment("MUJOCO_EGL_DEVICE_ID", None),
             warnings.catch_warnings(action="ignore"),
         ):
@@ -81,7 +81,7 @@ def import_libero() -> Any:
 def use_libero_assets(folder: str | Path | None) -> str:
     """Point LIBERO at its assets and return their folder. Given None, it looks in its own and then downloads them."""
     libero = import_libero()
-    # Patch: LIBERO has no setting for this folder, and looks first in the cache of its last answer.
+    # Patch: LIBERO has no setting for this folder, but it first looks where it cached the last one found.
     libero._assets_path_cache = None if folder is None else str(Path(folder).expanduser().resolve())
     with contextlib.redirect_stdout(sys.stderr):
         return libero.get_assets_path()

@@ -22,7 +22,7 @@ from robostage.preprocess.writing.upgrade import has_source_frame_poses
 
 _EPISODES_TO_POLL = 25
 _MAX_THREADS = 8
-# A dataset's own percentiles clip 2% of it. Ctrl-World gives a subset those of the larger set, which clip more.
+# A dataset's own percentiles clip 2% of it. Ctrl-World uses a whole set's for its subsets, so some more is normal.
 _CLIPPED_TO_WARN, _CLIPPED_TO_FAIL = 0.1, 0.5
 
 

@@ -1,5 +1,7 @@
 """Checking one episode of a Ctrl-World dataset against what Ctrl-World's loader will do with it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,16 +10,8 @@ import numpy as np
 
 from robostage.core.errors import DatasetError
 from robostage.core.video import video_index
-from robostage.preprocess.layout import (
-    FUTURE_FRAMES,
-    GRIPPER,
-    JOINT_POSITION,
-    JOINT_ROWS_PER_FRAME,
-    POSE,
-    VIEWS,
-    Entry,
-    read_latents,
-)
+from robostage.preprocess.latents import read_latents
+from robostage.preprocess.layout import FUTURE_FRAMES, GRIPPER, JOINT_POSITION, JOINT_ROWS_PER_FRAME, POSE, VIEWS, Entry
 
 
 @dataclass(frozen=True)
@@ -40,6 +34,14 @@ class EpisodeCheck:
 
     def fail(self, rule: str, detail: str) -> None:
         self.findings.append(Finding(rule, detail))
+
+    @contextmanager
+    def under(self, rule: str) -> Iterator[None]:
+        """A `DatasetError` ends the block, and is recorded as a failure of `rule`."""
+        try:
+            yield
+        except DatasetError as error:
+            self.fail(rule, error.problem)
 
 
 def finite_rows(holder: dict[str, Any], key: str, shape: tuple[int, ...], where: Path) -> np.ndarray:
@@ -90,37 +92,29 @@ def view_paths(entry: Entry, annotation: dict[str, Any], key: str) -> list[Path]
 def check_episode(entry: Entry, starts: list[int], down_sample: int) -> EpisodeCheck:
     """Check an episode whose samples start at the frames `starts`."""
     result = EpisodeCheck()
-    try:
+    with result.under("files"):
         annotation = entry.read_annotation()
-    except DatasetError as error:
-        result.fail("files", error.problem)
-        return result
-    texts = annotation.get("texts")
-    if not (isinstance(texts, list) and texts and isinstance(texts[0], str)):
-        result.fail("annotations", f"In {entry.annotation}, 'texts' is not a list of text.")
-    _check_latents(entry, annotation, result)
-    if result.frames is not None:
-        _check_reach(entry, annotation, result.frames, starts, result)
-        _check_alignment(entry, annotation, result.frames, down_sample, result)
-        _check_rollout_inputs(entry, annotation, result.frames, result)
+        texts = annotation.get("texts")
+        if not (isinstance(texts, list) and texts and isinstance(texts[0], str)):
+            result.fail("annotations", f"In {entry.annotation}, 'texts' is not a list of text.")
+        with result.under("annotations"):
+            _check_latents(entry, annotation, result)
+        if result.frames is not None:
+            _check_reach(entry, annotation, result.frames, starts, result)
+            with result.under("annotations"):
+                _check_alignment(entry, annotation, result.frames, down_sample, result)
+            with result.under("rollout inputs"):
+                _check_rollout_inputs(entry, annotation, result.frames, result)
     return result
 
 
 def _check_latents(entry: Entry, annotation: dict[str, Any], result: EpisodeCheck) -> None:
-    try:
-        paths = view_paths(entry, annotation, "latent_videos")
-    except DatasetError as error:
-        result.fail("annotations", error.problem)
-        return
     lengths, seen = [], False
-    for path in paths:
-        try:
+    for path in view_paths(entry, annotation, "latent_videos"):
+        with result.under("latents"):
             latents = read_latents(path)
-        except DatasetError as error:
-            result.fail("latents", error.problem)
-            continue
-        lengths.append(len(latents))
-        seen = seen or bool(latents.any())
+            lengths.append(len(latents))
+            seen = seen or bool(latents.any())
     if not lengths:
         return
     result.frames = lengths[0]
@@ -161,12 +155,8 @@ def _check_reach(
 def _check_alignment(
     entry: Entry, annotation: dict[str, Any], frames: int, down_sample: int, result: EpisodeCheck
 ) -> None:
-    try:
-        rows = pose_rows(annotation, entry.annotation)
-        states = finite_rows(annotation, "states", (7,), entry.annotation) if "states" in annotation else None
-    except DatasetError as error:
-        result.fail("annotations", error.problem)
-        return
+    rows = pose_rows(annotation, entry.annotation)
+    states = finite_rows(annotation, "states", (7,), entry.annotation) if "states" in annotation else None
     paired = rows[::down_sample]
     if len(paired) != frames:
         detail = (
@@ -191,13 +181,8 @@ def _check_rollout_inputs(entry: Entry, annotation: dict[str, Any], frames: int,
     if annotation.get("videos") and "joints" not in annotation:
         detail = f"{entry.annotation} has no 'joints', which the replay script reads. A rerun of preprocess adds them."
         result.findings.append(Finding("rollout inputs", detail, fatal=False))
-    try:
-        if "joints" in annotation and len(finite_rows(annotation, "joints", (8,), entry.annotation)) != frames:
-            raise DatasetError(
-                f"{entry.annotation} has {len(annotation['joints'])} rows of joints for {frames} frames."
-            )
-        for path in view_paths(entry, annotation, "videos") if annotation.get("videos") else ():
-            if (length := len(video_index(path))) != frames:
-                raise DatasetError(f"{path} has {length} frames, not {frames}.")
-    except DatasetError as error:
-        result.fail("rollout inputs", error.problem)
+    if "joints" in annotation and len(finite_rows(annotation, "joints", (8,), entry.annotation)) != frames:
+        raise DatasetError(f"{entry.annotation} has {len(annotation['joints'])} rows of joints for {frames} frames.")
+    for path in view_paths(entry, annotation, "videos") if annotation.get("videos") else ():
+        if (length := len(video_index(path))) != frames:
+            raise DatasetError(f"{path} has {length} frames, not {frames}.")

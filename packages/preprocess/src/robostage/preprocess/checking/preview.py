@@ -9,6 +9,7 @@ import torch
 
 from robostage.core import open_dataset
 from robostage.core.devices import choose_device
+from robostage.core.episodes import evenly_spread
 from robostage.core.errors import DatasetError, SettingsError, choices_hint
 from robostage.core.html import figure_uri, image_uri, render_page
 from robostage.core.progress import track
@@ -16,7 +17,8 @@ from robostage.core.video import iter_video, video_index
 from robostage.preprocess.checking.dataset import find_meta_dir, open_output, read_statistics
 from robostage.preprocess.checking.episode import finite_rows, view_paths
 from robostage.preprocess.encoding.vae import STAND_IN_NOTICE, Vae, load_vae
-from robostage.preprocess.layout import Entry, read_latents
+from robostage.preprocess.latents import read_latents
+from robostage.preprocess.layout import Entry
 from robostage.preprocess.reading.geometry import fit_frame
 from robostage.preprocess.reading.mapping import SourceMapping
 from robostage.preprocess.reading.suites import find_suites, split_id
@@ -75,13 +77,9 @@ def preview(
     return page
 
 
-def _spread(total: int, count: int) -> list[int]:
-    return np.linspace(0, total - 1, min(total, count)).round().astype(int).tolist()
-
-
 def _choose(entries: list[Entry], ids: Sequence[str] | None, count: int) -> list[Entry]:
     if not ids:
-        return [entries[position] for position in _spread(len(entries), count)]
+        return [entries[position] for position in evenly_spread(len(entries), count)]
     known = {entry.id: entry for entry in entries}
     for episode_id in ids:
         if episode_id not in known:
@@ -102,7 +100,7 @@ def _draw_episode(
 ) -> dict[str, Any]:
     annotation = entry.read_annotation()
     states = finite_rows(annotation, "states", (7,), entry.annotation)
-    shown = _spread(len(states), count)
+    shown = evenly_spread(len(states), count)
     views, notes = [], set()
     for view, path in enumerate(view_paths(entry, annotation, "latent_videos")):
         latents = read_latents(path, len(states))
@@ -137,7 +135,7 @@ def _source_frames(
     manifest: Manifest | None,
     rlds_dir: str | Path | None,
 ) -> tuple[str, list[np.ndarray]]:
-    name, number = split_id(entry.id) or ("", 0)
+    name, number = split_id(entry.id)
     if manifest is None or name not in manifest["suites"]:
         raise DatasetError("Another tool wrote this episode, and its source is not recorded.")
     record = manifest["suites"][name]

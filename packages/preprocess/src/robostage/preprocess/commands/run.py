@@ -1,3 +1,4 @@
+import os
 from typing import Any
 
 import click
@@ -16,14 +17,22 @@ def command(flags: dict[str, Any]) -> None:
     Run it again to resume, to repair or to add suites. For several GPUs, run it under `accelerate launch`.
     """
     settings = PreprocessSettings(**flags)
+    from robostage.preprocess.encoding.vae_files import find_vae
+    from robostage.preprocess.reading.plan import make_plan
+
+    # One process checks its inputs before it imports torch. Several must meet first, so that only one reports an error.
+    plan = None
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        plan = make_plan(settings)
+        find_vae(settings.svd_path)
 
     from robostage.core.distributed import leave_process_group
-    from robostage.preprocess.run import IncompleteError, preprocess
+    from robostage.preprocess.run import IncompleteError, preprocess_with
 
     try:
-        summary = preprocess(settings)
+        summary = preprocess_with(settings, plan=plan)
     except (RobostageError, OSError) as error:
-        # Every rank has this error, and only rank 0 fails: a launcher kills the others as soon as one has failed.
+        # Every rank gets this error. Only rank 0 exits with it, or the launcher might kill rank 0 before it prints.
         if not leave_process_group():
             return
         if isinstance(error, IncompleteError):

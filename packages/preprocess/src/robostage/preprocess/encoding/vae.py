@@ -1,6 +1,5 @@
 """Stable Video Diffusion's VAE, from a folder or the Hub, and the small stand-in for it."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,13 @@ from torch import nn
 from torch.nn import functional
 
 from robostage.core.errors import RobostageError
-from robostage.core.files import read_json, refuse_lfs_pointer
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint
-from robostage.preprocess.settings import HUB_SVD, LOCAL_SVD, STAND_IN
+from robostage.preprocess.encoding.vae_files import REMEDY, SHRINK, WEIGHT_FILES, find_vae
+from robostage.preprocess.settings import STAND_IN
 
 STAND_IN_NOTICE = "the stand-in VAE, whose latents are for trial runs and are of no use to Ctrl-World"
 
-_CLASS = "AutoencoderKLTemporalDecoder"
 _FRAMES_AT_ONCE = 64
-_WEIGHTS = {None: "diffusion_pytorch_model.safetensors", "fp16": "diffusion_pytorch_model.fp16.safetensors"}
-_DOWNLOAD = f"Run `hf download {HUB_SVD} --include 'vae/*' --local-dir {LOCAL_SVD}`, and give that as --svd-path."
-_SHRINK = 8
 
 
 @dataclass(frozen=True)
@@ -41,17 +36,10 @@ class Vae:
 
 def load_vae(svd_path: str | Path | None = None) -> Vae:
     """The VAE in a folder, under a Hub name, or the stand-in if and only if `svd_path` is "stand-in"."""
-    name = str(svd_path or (LOCAL_SVD if Path(LOCAL_SVD).is_dir() else HUB_SVD))
-    if name == STAND_IN:
+    name, file = find_vae(svd_path)
+    if file is None:
         return Vae(_build_stand_in(), STAND_IN, "stand-in, version 1")
-    path = Path(name).expanduser()
-    if path.exists():
-        name, folder = str(path.absolute()), path / "vae" if (path / "vae").is_dir() else path
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not path.parent.is_dir():
-        folder = _download(name)
-    else:
-        raise RobostageError(f"--svd-path {name} does not exist.", _DOWNLOAD)
-    model = _read_model(folder)
+    model = _read_model(file)
     weights = {**model.encoder.state_dict(), **model.quant_conv.state_dict()}
     digest = bytes_fingerprint(*(weights[key].contiguous().numpy().data for key in sorted(weights)))
     return Vae(model, name, fingerprint([digest, model.config.scaling_factor]))
@@ -79,46 +67,17 @@ def sample_latents(moments: Any, scaling_factor: float, seed: int, episode_id: s
     return latents
 
 
-def _download(repository: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download(repository, "vae/config.json")
-        return Path(hf_hub_download(repository, f"vae/{_WEIGHTS[None]}")).parent
-    except Exception as error:  # the Hub's errors and its HTTP client's share no base class
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise RobostageError(
-            f"{repository} is not a folder here, and the Hugging Face Hub did not give its VAE: {reason}\n",
-            "Check the name and the network, log in with `hf auth login` if the model asks for it, or give a "
-            f"downloaded copy as --svd-path. For a trial without weights, give --svd-path {STAND_IN}.",
-        ) from error
-
-
-def _read_model(folder: Path) -> Any:
-    if not (folder / "config.json").is_file():
-        raise RobostageError(f"{folder} is not a folder with a VAE: there is no vae/config.json in it.", _DOWNLOAD)
-    config = read_json(folder / "config.json")
-    kind = config.get("_class_name") if isinstance(config, dict) else None
-    if kind != _CLASS:
-        raise RobostageError(f"{folder / 'config.json'} describes {kind or 'no model'}, not {_CLASS}.", _DOWNLOAD)
-    if config.get("latent_channels", 4) != 4 or 2 ** (len(config.get("block_out_channels", ())) - 1) != _SHRINK:
-        raise RobostageError(f"The VAE in {folder} does not give 4 channels at an eighth of the size.", _DOWNLOAD)
-    variants = [variant for variant, file in _WEIGHTS.items() if (folder / file).is_file()]
-    if not variants:
-        raise RobostageError(f"{folder} has the VAE's config and no weights: {_WEIGHTS[None]} is missing.", _DOWNLOAD)
-    file = folder / _WEIGHTS[variants[0]]
-    refuse_lfs_pointer(file)
-
+def _read_model(file: Path) -> Any:
     from diffusers import AutoencoderKLTemporalDecoder
 
     try:
         model, report = AutoencoderKLTemporalDecoder.from_pretrained(
-            folder, variant=variants[0], use_safetensors=True, output_loading_info=True
+            file.parent, variant=WEIGHT_FILES[file.name], use_safetensors=True, output_loading_info=True
         )
     except (OSError, ValueError, RuntimeError) as error:
-        raise RobostageError(f"{file} is damaged, or does not fit its config.json.", _DOWNLOAD) from error
+        raise RobostageError(f"{file} is damaged, or does not fit its config.json.", REMEDY) from error
     if missing := sorted(report["missing_keys"]):
-        raise RobostageError(f"{file} lacks {len(missing)} of the VAE's tensors, such as {missing[0]}.", _DOWNLOAD)
+        raise RobostageError(f"{file} lacks {len(missing)} of the VAE's tensors, such as {missing[0]}.", REMEDY)
     return model.float().eval().requires_grad_(False)
 
 
@@ -130,8 +89,8 @@ def _build_stand_in() -> Any:
         model = AutoencoderKLTemporalDecoder(block_out_channels=(32,), layers_per_block=1).eval().requires_grad_(False)
     model.encoder.mid_block.attentions[0] = None  # most of the cost at this width
     # Contiguous, since norms of one channel a group are several times slower channels-last.
-    model.encoder.register_forward_pre_hook(lambda _, inputs: functional.avg_pool2d(inputs[0], _SHRINK).contiguous())
-    model.decoder.register_forward_hook(lambda _, __, image: functional.interpolate(image, scale_factor=_SHRINK))
+    model.encoder.register_forward_pre_hook(lambda _, inputs: functional.avg_pool2d(inputs[0], SHRINK).contiguous())
+    model.decoder.register_forward_hook(lambda _, __, image: functional.interpolate(image, scale_factor=SHRINK))
 
     # Small seeded weights around a path that carries the three colours through, so that a preview shows the scene.
     generator = np.random.default_rng(0)

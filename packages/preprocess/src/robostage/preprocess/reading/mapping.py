@@ -23,7 +23,7 @@ from robostage.preprocess.reading.states import (
 from robostage.preprocess.settings import DROID_FPS, Fit, PreprocessSettings, Rotation
 
 _JOINTS = 7
-_EPISODES_TO_TRY = 5
+EPISODES_TO_TRY = 5  # a check that needs one readable episode gives up after this many
 
 
 @dataclass(frozen=True)
@@ -121,8 +121,8 @@ def choose_mapping(source: EpisodeSource, settings: PreprocessSettings, fps: flo
 
 
 def _is_panda(mapping: SourceMapping, source: EpisodeSource) -> bool:
-    """Judged by the first readable episode. With none, each later one is checked as it is converted."""
-    for position in range(min(len(source), _EPISODES_TO_TRY)):
+    """Judged by the first readable episode. If none is readable, each later one is checked as it is converted."""
+    for position in range(min(len(source), EPISODES_TO_TRY)):
         try:
             episode = source[position]
             joints = mapping.joints(episode)
@@ -159,7 +159,7 @@ def _following_names(
             "to an axis-angle.",
             "Say which it is with --rotation.",
         )
-    # Without a preset three angles are copied, whatever they mean.
+    # Without a preset, three angles are copied as they are, so it does not matter which kind they are.
     matters = settings.preset or named.rotation == "quaternion"
     return replace(settings, rotation=named.rotation) if matters and settings.rotation is None else settings
 

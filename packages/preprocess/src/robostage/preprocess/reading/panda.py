@@ -1,9 +1,9 @@
 """DROID's poses: the flange of a Franka Panda in its base frame, as a position and Euler xyz angles."""
 
-import warnings
-
 import numpy as np
 from scipy.spatial.transform import Rotation
+
+from robostage.preprocess.reading.states import euler_xyz
 
 # Franka's Denavit-Hartenberg parameters, in Craig's convention: a, d and alpha for each joint.
 _LINKS = (
@@ -16,7 +16,7 @@ _LINKS = (
     (0.088, 0, np.pi / 2),
 )
 _FLANGE = 0.107  # metres along the last joint's axis
-# What sensors' lag may leave unexplained: some metres, and a share of how far the hand travels.
+# The error that is allowed for the sensors' lag: a fixed part in metres, and a share of how far the hand travels.
 _SLACK, _SLACK_SHARE = 0.003, 0.1
 
 
@@ -32,9 +32,7 @@ def _flange(joints: np.ndarray) -> tuple[np.ndarray, Rotation]:
 def with_flange_poses(states: np.ndarray, joints: np.ndarray) -> np.ndarray:
     """The (T, 7) `states` with the poses of the (T, 7) `joints`, which hold wherever a scene puts the base."""
     position, rotation = _flange(joints)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Gimbal lock")  # any of the triples that give the rotation will do
-        return np.column_stack([position, rotation.as_euler("xyz"), states[:, 6]])
+    return np.column_stack([position, euler_xyz(rotation), states[:, 6]])
 
 
 def moves_like_a_panda(states: np.ndarray, joints: np.ndarray) -> bool:
@@ -45,7 +43,7 @@ def moves_like_a_panda(states: np.ndarray, joints: np.ndarray) -> bool:
     position, rotation = _flange(joints)
 
     def centred(points: np.ndarray) -> np.ndarray:
-        return (points - points.mean(axis=0)).ravel()  # which takes out the base
+        return (points - points.mean(axis=0)).ravel()  # centring removes the base's unknown position
 
     offset, axis = centred(states[:, :3] - position), centred(rotation.apply([0, 0, 1]))
     tool = np.linalg.lstsq(axis[:, None], offset)[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from robostage.preprocess.settings import Rotation
 
-# Words that say whose pose it is, or that it is one, and not which number of it.
+# Words that are ignored, since they do not say which number of the pose a name stands for.
 _FILLER = re.compile(r"observation|state|robot\d*|eef?|end|effector|tcp|cartesian|pose?|position|rot|rotation|ori|arm")
 _PLACEHOLDER = re.compile(r"(motor|state|dim|obs|s)?\d+")
 _POSITION = ("x", "y", "z")
@@ -27,7 +27,7 @@ class NamedState:
 
 
 def are_informative(names: Sequence[str]) -> bool:
-    """Names such as motor_0 say no more than the width does."""
+    """False for names such as motor_0, which say nothing about what the numbers mean."""
     return not all(_PLACEHOLDER.fullmatch("".join(_words(name))) for name in names)
 
 
@@ -38,7 +38,7 @@ def read_names(names: Sequence[str]) -> NamedState | None:
     fingers = [place for place, key in enumerate(keys) if "grip" in key or "finger" in key]
     if found is None or len(fingers) > 2 or any(keys.count(key) != 1 for key in (*_POSITION, *found[1])):
         return None
-    # Such as gripper_width beside gripper_force, which are not two of a kind.
+    # Two gripper numbers, such as gripper_width and gripper_force, need not be two fingers.
     if len({re.sub(r"\d|left|right|(?<=r)[lr]$", "", keys[place]) for place in fingers}) > 1:
         return None
     return NamedState((*map(keys.index, (*_POSITION, *found[1])), *fingers), found[0])

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+from scipy.spatial import transform
 
 from robostage.preprocess.settings import Rotation
 
@@ -27,16 +28,16 @@ def ctrl_world_states(raw: np.ndarray, rotation: Rotation) -> np.ndarray:
     return np.column_stack([pose[:, :3], angles, gripper])
 
 
+def euler_xyz(rotations: transform.Rotation) -> np.ndarray:
+    with warnings.catch_warnings():
+        # At gimbal lock SciPy picks one of the many triples that give the rotation, which is all that is needed.
+        warnings.filterwarnings("ignore", "Gimbal lock")
+        return rotations.as_euler("xyz")
+
+
 def droid_states(states: np.ndarray, rotation: Rotation, gripper_range: tuple[float, ...]) -> np.ndarray:
     """The (T, 7) `states` with Euler xyz angles, and a gripper that runs from 0 open to 1 closed."""
-    from scipy.spatial.transform import Rotation as ScipyRotation
-
-    angles = states[:, 3:6]
-    if rotation != "euler":
-        with warnings.catch_warnings():
-            # At gimbal lock SciPy picks one of the many triples that give the rotation, which is all that is needed.
-            warnings.filterwarnings("ignore", "Gimbal lock")
-            angles = ScipyRotation.from_rotvec(angles).as_euler("xyz")
+    angles = states[:, 3:6] if rotation == "euler" else euler_xyz(transform.Rotation.from_rotvec(states[:, 3:6]))
     opened, closed = gripper_range
     closure = np.clip((states[:, 6] - opened) / (closed - opened), 0, 1)
     return np.column_stack([states[:, :3], angles, closure])

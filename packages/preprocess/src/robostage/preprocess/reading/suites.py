@@ -11,12 +11,12 @@ from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge, choices_hint
 from robostage.core.progress import say
 from robostage.core.readers.rlds import RldsSource, find_rlds
+from robostage.core.roles import LIBERO_FPS
 from robostage.preprocess.layout import Entry
 from robostage.preprocess.reading.mapping import SourceMapping, choose_mapping
 from robostage.preprocess.settings import LIBERO_SUITES, PreprocessSettings
 
 _HELD_OUT = ("val", "valid", "validation", "eval", "test")
-_LIBERO_FPS = 20
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def open_suites(paths: dict[str, Path], settings: PreprocessSettings) -> tuple[l
                 f"{suites[name].source.path} and {path} would both give ids that start with {name!r}.",
                 "Convert them one at a time with --suites, and give one another --name.",
             )
-        fps = settings.fps or source.fps or (_LIBERO_FPS if folder_name.startswith("libero_") else None)
+        fps = settings.fps or source.fps or (LIBERO_FPS if folder_name.startswith("libero_") else None)
         suites[name] = Suite(name, source, choose_mapping(source, settings, fps), fps)
     if not suites:
         raise DatasetError(f"No suite of {settings.rlds_dir} can be read:{abridge(failures)}")
@@ -141,7 +141,7 @@ def plan_jobs(suite: Suite, settings: PreprocessSettings) -> list[Job]:
 
 
 def _was_split_by_ratio(suite: Suite, own: Sequence[str | None], settings: PreprocessSettings) -> bool:
-    """Release 0.1 did not read robomimic's masks, and an output that it began keeps its splits."""
+    """Whether release 0.1 began this output. It ignored robomimic's masks, and the splits that it made must stay."""
     by_mask, by_ratio = (choose_splits(each, settings.val_ratio) for each in (own, [None] * len(own)))
     return any(
         mask != ratio and Entry(settings.output_dir, ratio, f"{suite.name}_{index:04d}").annotation.exists()
@@ -149,10 +149,10 @@ def _was_split_by_ratio(suite: Suite, own: Sequence[str | None], settings: Prepr
     )
 
 
-def split_id(episode_id: str) -> tuple[str, int] | None:
-    """The suite's name and the episode's number, if the id has that form."""
+def split_id(episode_id: str) -> tuple[str, int]:
+    """The suite's name and the episode's number. The name is empty for an id of another form."""
     match = re.fullmatch(r"(.+)_(\d{4,})", episode_id)
-    return (match[1], int(match[2])) if match else None
+    return (match[1], int(match[2])) if match else ("", 0)
 
 
 def balance(weights: Sequence[float], processes: int) -> list[list[int]]:
@@ -169,7 +169,8 @@ def balance(weights: Sequence[float], processes: int) -> list[list[int]]:
 def share_jobs(jobs: Sequence[Job], finished: set[str], rank: int, processes: int) -> list[Job]:
     """One rank's jobs.
 
-    Weights compare only within a suite, and finished episodes cost little, so each such group is balanced by itself.
+    Each suite is shared out by itself, since formats weigh episodes in other units. So are its finished episodes, which
+    cost little.
     """
     groups: dict[tuple[bool, str], list[Job]] = {}
     for job in jobs:

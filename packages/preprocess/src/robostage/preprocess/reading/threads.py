@@ -57,4 +57,5 @@ def interleave[Item, Chunk](
     finally:
         closed.set()
         while running:
-            running -= isinstance(chunks.get(), _Exit)
+            if isinstance(chunks.get(), _Exit):
+                running -= 1

@@ -19,7 +19,7 @@ type Manifest = dict[str, Any]
 
 _NAME = "manifest.json"
 _FORMAT = "robostage-ctrl-world"
-_VERSION = 2  # differs from 1 only under --preset droid, whose poses it has in DROID's frame
+_VERSION = 2  # the same as version 1, except that the poses of --preset droid are in DROID's frame
 _KEYS = {"settings": dict, "suites": dict, "svd_path": str, "stand_in": bool, "finished": bool, "failures": list}
 
 
@@ -71,7 +71,7 @@ def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Va
         changed = {name for name in shared if before.get(name) != shared[name]}  # named once, not for every suite
         for suite in suites:
             mapping = {name: value for name, value in to_jsonable(suite.mapping).items() if name not in changed}
-            if saved["version"] == 1:  # which has no such record, and is mended
+            if saved["version"] == 1:  # version 1 did not record this; `upgrade` fills it in
                 del mapping["flange"]
             earlier = used.get(suite.name) or mapping | _cameras_in_use(suite, used)
             before[f"suite {suite.name}"] = {name: earlier.get(name) for name in mapping}
@@ -95,6 +95,6 @@ def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Va
 
 
 def _cameras_in_use(suite: Suite, used: dict[str, Any]) -> dict[str, Any]:
-    """The cameras of an earlier suite, if this new one has them too: choosing others is then a forgotten --cameras."""
+    """An earlier suite's cameras, if this new one has them too. Using others then suggests a forgotten --cameras."""
     shared = [mapping["cameras"] for mapping in used.values() if set(mapping["cameras"]) <= set(suite.source.cameras)]
     return {"cameras": shared[0]} if shared else {}

@@ -15,7 +15,7 @@ _BYTES_IN_MEMORY = 8 << 20
 
 
 class StoredMoments:
-    """float32 (frames, 8, 24, 40), read by slices. A long episode's wait in an unnamed file in `folder`."""
+    """float32 (frames, 8, 24, 40), read by slices. Those of a long episode spill to a file in `folder`."""
 
     def __init__(self, frames: int, folder: Path) -> None:
         self._frames = frames

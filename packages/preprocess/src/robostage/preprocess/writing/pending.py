@@ -13,15 +13,8 @@ from robostage.core.files import write_json
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint
 from robostage.core.video import video_index
 from robostage.preprocess.encoding.vae import sample_latents
-from robostage.preprocess.layout import (
-    SOURCE_KEY,
-    VIEWS,
-    Entry,
-    blank_latents,
-    make_annotation,
-    read_latents,
-    write_latents,
-)
+from robostage.preprocess.latents import blank_latents, read_latents, write_latents
+from robostage.preprocess.layout import SOURCE_KEY, VIEWS, Entry, make_annotation
 from robostage.preprocess.reading.suites import Job
 from robostage.preprocess.settings import PreprocessSettings
 from robostage.preprocess.writing.moments import StoredMoments
@@ -103,7 +96,7 @@ def write_episode(pending: PendingEpisode, scaling_factor: float, seed: int) -> 
     if not all(moments.finite for moments in pending.moments.values()):
         raise DatasetError("The VAE gave NaN or infinite latents.", "Check the weights at --svd-path.")
     for view in pending.missing_latents:
-        values = blank_latents(pending.length)  # which also frees the view before
+        values = blank_latents(pending.length)  # assigning this also frees the previous view's latents
         if view in pending.moments:
             values = torch.from_numpy(sample_latents(pending.moments.pop(view), scaling_factor, seed, entry.id, view))
         write_latents(entry.latent_path(view), values)

@@ -24,7 +24,7 @@ def move_poses_to_the_flange(root: Path, manifest: Manifest) -> None:
     """
     entries, moved = annotated_entries(root), 0
     for entry in track(entries, "Mending poses", len(entries), "episodes"):
-        record = manifest["suites"].get((split_id(entry.id) or ("", 0))[0])
+        record = manifest["suites"].get(split_id(entry.id)[0])
         if record and record["recipe"]["joints_column"]:
             moved += _mend(entry, record["recipe"], manifest["settings"]["down_sample"])
     for record in manifest["suites"].values():
@@ -49,6 +49,6 @@ def _mend(entry: Entry, recipe: dict[str, object], down_sample: int) -> bool:
         states = with_flange_poses(states, joints)
         annotation |= {"states": states.tolist(), POSE: repeat_rows(states[:, :6], down_sample).tolist()}
     else:
-        annotation.pop(SOURCE_KEY, None)  # unlists it, so that one output never mixes two frames
+        annotation.pop(SOURCE_KEY, None)  # takes it off the sample lists, which must not mix poses of two frames
     write_json(entry.annotation, annotation, indent=None)
     return is_panda

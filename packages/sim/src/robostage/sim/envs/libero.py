@@ -71,7 +71,7 @@ def ignore_colour_spaces(model: Any) -> None:
 
 
 class LiberoEnv(Env):
-    settles_from_rest = True  # which moves the hand by a few millimetres, and the benchmark's episodes begin there
+    settles_from_rest = True  # this moves the hand by a few millimetres, as in the benchmark's own episodes
 
     def __init__(self, task: Task, controller: str, image_size: int, assets: str | Path | None) -> None:
         self._problem = problem = load_problem(task, assets)
