@@ -6,7 +6,7 @@ fake CUDA tensors, and whole steps, with their collectives, on fake CPU tensors.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -20,15 +20,15 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from robostage.train import TrainConfig
-from robostage.train.bench import RandomLoader
 from robostage.train.model import FlowNoise, Observation, Pi05
-from robostage.train.model.inference import InferencePi05
+from robostage.train.model.base import Layer, Model
 from robostage.train.model.inputs import Guidance
-from robostage.train.model.layers import Layer, LayeredModel
+from robostage.train.model.pi05.inference import InferencePi05
 from robostage.train.objectives import objective_class
 from robostage.train.objectives.base import Objective
-from robostage.train.sampler import inference_model
+from robostage.train.policy.sampler import inference_model
 from robostage.train.training import learner as learner_module
+from robostage.train.training.bench import RandomLoader
 from robostage.train.training.learner import Learner
 from robostage.train.training.memory import StepPlan
 from robostage.train.training.ranks import Ranks
@@ -49,7 +49,7 @@ def kind_of(layer: Layer) -> str:
 class Counts(TorchDispatchMode):
     """Counts operations, among them those that make the CPU wait for the device, and the collectives."""
 
-    def __init__(self, model: LayeredModel) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
         self.of, self.layer_depth, self.paused = Counter[str](), 0, False
         for layer in model.layers():
@@ -132,7 +132,6 @@ def _fake_tensors() -> Iterator[None]:
         mock.patch.object(Observation, "trimmed", for_real(Observation.trimmed)),
         mock.patch.object(Observation, "__getitem__", for_real(Observation.__getitem__)),
         mock.patch.object(Tensor, "pin_memory", lambda tensor: tensor),  # it needs a driver
-        mock.patch.object(learner_module, "Float32Products", nullcontext),
     ):
         yield
 
@@ -182,7 +181,7 @@ def count_forward(config: TrainConfig, *, tuned: bool) -> Counter[str]:
         return counts.during(lambda: objective.losses(model, batch))
 
 
-def sampling_network(model: Pi05, *, rearranged: bool) -> tuple[LayeredModel, Callable[[Any], object]]:
+def sampling_network(model: Pi05, *, rearranged: bool) -> tuple[Model, Callable[[Any], object]]:
     """The plain model or the sampler's, and a function that samples a batch from it as a CUDA graph would."""
     network = InferencePi05(model, model.config.sampling_steps) if rearranged else model
 

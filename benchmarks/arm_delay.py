@@ -16,17 +16,19 @@ import torch
 from benchmarks.common import hardware, print_table
 from robostage.core.progress import Progress
 from robostage.train import Policy
-from robostage.train.evaluation.from_checkpoint import image_size_for, policy_inputs, trained_tasks
-from robostage.train.evaluation.rollout import Rollout
-from robostage.train.evaluation.simulator import EnvCache, EnvSpec
+from robostage.train.evaluation import EvalSettings
+from robostage.train.evaluation.closed_loop import ScoredRollout
+from robostage.train.evaluation.environments import find_tasks
+from robostage.train.evaluation.workers import EnvCache
+from robostage.train.policy.info import PolicyInfo
 
 
-def _episode(policy: Policy, envs: EnvCache, rollout: Rollout) -> tuple[bool, np.ndarray, np.ndarray]:
+def _episode(policy: Policy, envs: EnvCache, rollout: ScoredRollout) -> tuple[bool, np.ndarray, np.ndarray]:
     """Whether it succeeded, and the changes of command between chunks and within them."""
     chunks = []
 
-    def infer(request_and_seed: tuple[dict[str, Any], int]) -> np.ndarray:
-        chunks.append(policy.infer(*request_and_seed)["actions"])
+    def infer(request: dict[str, Any]) -> np.ndarray:
+        chunks.append(policy.infer(request)["actions"])
         return chunks[-1]
 
     outcome = rollout.run(envs, infer)
@@ -41,15 +43,13 @@ def _episode(policy: Policy, envs: EnvCache, rollout: Rollout) -> tuple[bool, np
 def run(checkpoint: Path, starts: int, seed: int, delay: int, replan_steps: int) -> None:
     torch.set_num_threads(1)
     policy = Policy.load(checkpoint)
-    saved, task = policy.checkpoint, trained_tasks(policy.checkpoint)[0]
-    spec, inputs, size = EnvSpec(task.name, saved.controller, None), policy_inputs(saved), image_size_for(saved, task)
+    settings = EvalSettings(seed=seed, replan_steps=replan_steps, delay_steps=delay)
+    task = find_tasks(settings, PolicyInfo.of(policy.checkpoint))[0]
     results: dict[tuple[float, bool], list[Any]] = {case: [] for case in itertools.product((1.0, 2.0), (False, True))}
     with closing(EnvCache()) as envs, Progress("Evaluating", starts, "starts") as progress:
         for start in range(starts):
             for (speed, rtc), episodes in results.items():
-                rollout = Rollout(
-                    spec, start, speed, seed, task.max_steps, replan_steps, inputs, size, None, delay, rtc
-                )
+                rollout = ScoredRollout.planned(task, settings.updated({"rtc": rtc}), speed, start=start)
                 episodes.append(_episode(policy, envs, rollout))
             progress.advance()
     rows = []

@@ -107,8 +107,8 @@ def _realised(score: Score) -> str:
 
 def _print_summary(out: Path, found: dict[int, Results]) -> None:
     for seed, results in found.items():
-        method, rows = results.arms[0], []
-        for arm in results.arms:
+        method, rows = results.variants[0], []
+        for arm in results.variants:
             right = [f"{one.label_accuracy:.0f}%" for one in arm.rounds if one.label_accuracy is not None]
             gain, successes = arm.rounds[arm.chosen].over_start, [_success(one.reported) for one in arm.rounds]
             rows.append([arm.name, *successes, arm.chosen, gain or "", arm.behind_method or "", ", ".join(right)])

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks._pi05_reference import empty_reference, libero_batch, reference_losses
 from benchmarks.common import print_table
 from robostage.train.model import FlowNoise, Pi05, Pi05Config
-from robostage.train.model.pi05 import Trainable
+from robostage.train.model.pi05.model import Trainable
 
 
 def _teraflops(losses: Callable[[], Tensor]) -> float:

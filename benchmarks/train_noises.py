@@ -17,9 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.common import hardware, print_table
 from robostage.sim import RecordSettings, record
 from robostage.train import RunOptions, RunResult, TrainConfig, get_config, train
-from robostage.train.bench import RandomLoader
 from robostage.train.configs import LearningRate
 from robostage.train.model import FlowNoise, Pi05
+from robostage.train.training.bench import RandomLoader
 
 STEPS_BY_NOISES = {1: 3000, 4: 2000, 8: 1500}
 SEEDS = (1, 2)
@@ -47,7 +47,7 @@ def sample_flops(config: TrainConfig, noises: int) -> int:
     """For one sample's forward and backward pass, with two cameras."""
     config = replace(config, batch_size=1, data=replace(config.data, cameras=("main", "wrist")))
     loader = RandomLoader(config)
-    if config.model.is_tiny:
+    if config.model.tokenizer == "words":
         loader.prompt_lengths = [16]  # one token for each word and each number
     batch = loader.batch(0)
     with torch.device("meta"):

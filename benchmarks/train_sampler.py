@@ -17,7 +17,7 @@ from benchmarks._dispatch import count_sampling, kind_of, random_objective, samp
 from benchmarks.common import print_table
 from robostage.train import TrainConfig, get_config
 from robostage.train.model.weights import fill_weights
-from robostage.train.sampler import inference_model
+from robostage.train.policy.sampler import inference_model
 
 
 class _Scheduled(BaseException):

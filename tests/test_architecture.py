@@ -27,6 +27,19 @@ FOLDER_ORDER = {
         "dataset report",
         "commands",
     ),
+    "train": (
+        "model retime experiments",
+        "tokenizer tracks",
+        "data doctor",
+        "configs",
+        "checkpoint",
+        "objectives policy export",
+        "training serving",
+        "evaluation ablation inspection",
+        "open_loop improve",
+        "report",
+        "commands",
+    ),
 }
 
 
@@ -87,6 +100,16 @@ def test_the_plugin_wraps_train_and_only_it_imports_lerobot():
     assert [module for module, name in imports if PLUGIN in name and PLUGIN not in module] == []
     sources = PACKAGES.glob("*/src/robostage/**/*.py")
     assert [file for file in sources if re.search(r"^\s*(from|import) lerobot", file.read_text("utf-8"), re.M)] == []
+
+
+def test_the_trainer_the_objectives_and_the_policy_know_no_model_by_name():
+    users = re.compile(r"robostage\.train\.(training|objectives|policy|serving|evaluation|data)\b")
+    named = [(module, name) for module, names in import_graph().items() for name in names if ".pi05" in name]
+    assert [(module, name) for module, name in named if users.match(module)] == []
+    sources = (PACKAGES / "train").glob("src/**/*.py")
+    imports_pi05 = re.compile(r"^\s*from \S+ import .*\bPi05", re.M)
+    folders = {file.parent.name for file in sources if imports_pi05.search(file.read_text("utf-8"))}
+    assert folders == {"model", "pi05", "configs", "export"}
 
 
 def test_the_arms_client_needs_no_torch():

@@ -61,8 +61,8 @@ flags+=(${devices[@]+"${devices[@]}"})
 # By name, so that no token's value is ever on a command line.
 for name in $(compgen -e); do
   case "$name" in
-    HF_HUB_CACHE | WANDB_API_KEY_FILE | TORCH_HOME | *_DIR) ;; # paths outside the container
-    TORCH_BACKEND) ;;                                          # the image's own says what it holds
+    HF_HUB_CACHE | WANDB_API_KEY_FILE | TORCH_HOME | ROBOSTAGE_CACHE | *_DIR) ;; # paths outside the container
+    TORCH_BACKEND) ;; # the image's own says what it holds
     HF_TOKEN | HF_ENDPOINT | HF_HUB_* | WANDB_* | ROBOSTAGE_* | LIBERO_ASSETS | MUJOCO_GL | MUJOCO_EGL_DEVICE_ID | \
       NCCL_* | GLOO_* | TORCH_* | TORCHDYNAMO_* | TORCHINDUCTOR_* | PYTORCH_* | OMP_NUM_THREADS | \
       CUDA_VISIBLE_DEVICES | CUDA_DEVICE_ORDER | CUDA_LAUNCH_BLOCKING | \

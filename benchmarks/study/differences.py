@@ -2,25 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from robostage.train.evaluation import Outcome, Score
+from robostage.train.evaluation.scores import Difference
 
 _RESAMPLES = 10_000
 _FEWEST_STARTS = 5  # a bootstrap of fewer says nothing
-
-
-@dataclass(frozen=True)
-class Difference:
-    value: float
-    low: float
-    high: float
-
-    @property
-    def is_clear(self) -> bool:
-        return self.low > 0 or self.high < 0
 
 
 def success_difference(one: Score, other: Score) -> Difference | None:
@@ -33,11 +22,11 @@ def success_difference(one: Score, other: Score) -> Difference | None:
     value = one.success_rate - other.success_rate
     below = math.hypot(one.success_rate - one.success_interval[0], other.success_interval[1] - other.success_rate)
     above = math.hypot(one.success_interval[1] - one.success_rate, other.success_rate - other.success_interval[0])
-    return Difference(value, value - below, value + above)
+    return Difference(100 * value, (100 * (value - below), 100 * (value + above)))
 
 
 def speed_error_difference(one: Sequence[Outcome], other: Sequence[Outcome], speed: float) -> Difference | None:
-    """How much further `one`'s realised speed is from `speed` than `other`'s, as a share of `speed`.
+    """How much further `one`'s realised speed is from `speed` than `other`'s, in percent of `speed`.
 
     The interval is a bootstrap that draws the same starts for both.
     """
@@ -54,7 +43,7 @@ def speed_error_difference(one: Sequence[Outcome], other: Sequence[Outcome], spe
 
     draws = np.random.default_rng(0).multinomial(len(starts), np.full(len(starts), 1 / len(starts)), _RESAMPLES)
     low, high = np.nanpercentile(gap(draws), [2.5, 97.5])
-    return Difference(float(gap(np.ones(len(starts)))), float(low), float(high))
+    return Difference(100 * float(gap(np.ones(len(starts)))), (100 * float(low), 100 * float(high)))
 
 
 def _paired_steps(outcomes: Sequence[Outcome], starts: Sequence[int], speed: float) -> np.ndarray:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from benchmarks.study.plan import Step
 from robostage.core.errors import RobostageError, abridge
+from robostage.core.files import append_json_line, read_json_lines
 from robostage.core.progress import say
-from robostage.train.evaluation.jsonl import append_jsonl, read_jsonl
 from robostage.train.training.signals import deferred_stop
 
 COSTS_FILE = "costs.jsonl"
@@ -34,7 +34,7 @@ class _Running:
 def core_minutes(out: Path) -> dict[str, float]:
     """The processor time of each step, over all the attempts that it took."""
     minutes: dict[str, float] = {}
-    for attempt in read_jsonl(out / COSTS_FILE):
+    for attempt in read_json_lines(out / COSTS_FILE, growing=True):
         minutes[attempt["step"]] = minutes.get(attempt["step"], 0) + attempt["core_seconds"] / 60
     return minutes
 
@@ -96,8 +96,10 @@ def _has_ended(one: _Running, out: Path) -> bool:
     say(f"{one.step.name}: {'finished' if finished else 'not finished'} after {seconds / 60:.1f} core-minutes.")
     command = {"step": one.step.name, "arguments": [word.replace(str(out), "OUT") for word in one.step.arguments]}
     # Finding that a finished step has nothing left to do is no part of its cost.
-    if not any(past["finished"] and command.items() <= past.items() for past in read_jsonl(out / COSTS_FILE)):
-        append_jsonl(out / COSTS_FILE, command | {"core_seconds": round(seconds, 1), "finished": finished})
+    if not any(
+        past["finished"] and command.items() <= past.items() for past in read_json_lines(out / COSTS_FILE, growing=True)
+    ):
+        append_json_line(out / COSTS_FILE, command | {"core_seconds": round(seconds, 1), "finished": finished})
     return True
 
 

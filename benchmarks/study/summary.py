@@ -136,5 +136,6 @@ def _realised(score: Score) -> str:
 def _points(difference: Difference | None, digits: int) -> str:
     if difference is None:
         return "-"
-    value, low, high = (f"{100 * x:+.{digits}f}" for x in (difference.value, difference.low, difference.high))
-    return f"**{value}** ({low} to {high})" if difference.is_clear else f"{value} ({low} to {high})"
+    value, low, high = (f"{x:+.{digits}f}" for x in (difference.points, *difference.interval))
+    is_clear = difference.interval[0] > 0 or difference.interval[1] < 0
+    return f"**{value}** ({low} to {high})" if is_clear else f"{value} ({low} to {high})"

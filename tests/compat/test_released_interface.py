@@ -27,6 +27,10 @@ CHANGED_DEFAULTS = {
     },
     "e7f62e0": set(),
 }
+# Fields that no manual showed, and whose only use was to keep a wrong result of release 0.1.
+REMOVED_FIELDS = {"robostage.train.data:DataConfig": "version", "robostage.train.retime:RetimeSettings": "raw_switches"}
+# Presets' settings that have changed. A run that has begun keeps the value that it recorded.
+CHANGED_IN_PRESETS = ("data/version",)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
@@ -102,6 +106,9 @@ def signature_faults(path, old, new, changed_defaults=()):
 def test_names(release):
     faults = []
     for path, old in released(release, "names").items():
+        if path in map(".".join, REMOVED_FIELDS.items()):
+            continue
+        old = old and [parameter for parameter in old if parameter[0] != REMOVED_FIELDS.get(path)]
         try:
             new = interface.describe_signature(interface.resolve(path))
         except (ImportError, AttributeError) as error:
@@ -132,7 +139,8 @@ def test_the_check_of_signatures_tells_a_break_from_an_addition(new, faulty):
 
 def test_presets_and_experiments(release):
     """A full-size run is too large for a fixture. Its command resumes it only while its preset means the same."""
-    assert not regressions(released(release, "presets"), interface.presets())
+    changes = regressions(released(release, "presets"), interface.presets())
+    assert not [line for line in changes if line.split()[0].split("/", 2)[2] not in CHANGED_IN_PRESETS]
 
 
 def test_make(release):

@@ -52,6 +52,8 @@ def root(release, tmp_path):
 
 def check(release, job, root):
     old, new = released(release, f"readings/{job}"), readings.read(job, root)
+    for result in old["results"] if job == "replay" else ():
+        result["retiming"].pop("raw_switches", None)  # always false there, and no longer a setting
     from_video = {name: old.pop(name) for name in ("votes", "progress") if name in old}
     assert not regressions(from_video, new, VOTES_TOLERANCE)
     assert not regressions(old, new, BFLOAT16_TOLERANCE if job in IN_BFLOAT16 else TOLERANCE)

@@ -70,7 +70,7 @@ def test_unseen_speeds_are_evaluated_and_never_trained(tmp_path):
 )
 def test_success_difference_matches_published_intervals(one, other, expected):
     difference = success_difference(score_of(*one), score_of(*other))
-    assert (difference.low, difference.high) == pytest.approx(expected, abs=1e-4)
+    assert [end / 100 for end in difference.interval] == pytest.approx(expected, abs=1e-4)
 
 
 def test_speed_error_uses_the_realised_speed_of_the_report():
@@ -80,9 +80,9 @@ def test_speed_error_uses_the_realised_speed_of_the_report():
     slow = outcomes(usual * (rng.random(40) < 0.8), (usual / 1.6).round())
     errors = [abs(score(one)[1].realised_speed / 2 - 1) for one in (slow, close)]
     difference = speed_error_difference(slow, close, 2.0)
-    assert difference.value == pytest.approx(errors[0] - errors[1])
-    assert 0 < difference.low < difference.value < difference.high
-    assert not speed_error_difference(slow, slow, 2.0).is_clear
+    assert difference.points / 100 == pytest.approx(errors[0] - errors[1])
+    assert 0 < difference.interval[0] < difference.points < difference.interval[1]
+    assert speed_error_difference(slow, slow, 2.0).interval == (0, 0)
 
 
 def test_a_policy_that_fails_has_no_speed_error():

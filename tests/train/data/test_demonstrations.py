@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.fingerprints import differences
 from robostage.train import get_config
+from robostage.train.configs.flags import parse_run_flags
+from robostage.train.configs.resolve import resolve_config
 from robostage.train.data import DataConfig, Demonstrations
 from robostage.train.data.split import split_episodes
-from robostage.train.flags import parse_run_flags, resolve_config
 from tests.train.synthetic import AGENT_VIEW, WRIST_VIEW, libero_episodes
 
 

@@ -77,7 +77,7 @@ def test_swapped_spans_of_one_video_change_the_fingerprint(tmp_path):
     assert [name for name in first if first[name] != second[name]] == ["pictures"]
 
 
-def test_a_run_that_began_on_stale_prompts_keeps_them(tmp_path):
+def test_a_run_that_began_on_stale_prompts_resumes_with_the_right_ones(tmp_path, capsys):
     root = write_lerobot(tmp_path / "data", "v2.1", edit=lambda _, entries: entries[0].update(tasks=["stale"]))
     run(config_for(root, num_train_steps=1), tmp_path)
     # As release 0.1 recorded it.
@@ -85,11 +85,12 @@ def test_a_run_that_began_on_stale_prompts_keeps_them(tmp_path):
     saved = json.loads(file.read_text())
     saved["identity"]["dataset"]["prompts"] = fingerprint(["stale", *TASKS[1:]])
     del saved["identity"]["dataset"]["pictures"]
-    file.write_text(json.dumps(saved))
+    file.write_text(json.dumps(saved | {"format_version": 1}))
     for steps in (2, 3):
         run(config_for(root, num_train_steps=steps), tmp_path)
     assert saved_steps(folder_of(tmp_path))[-1] == 3
-    assert "stale" in json.loads((folder_of(tmp_path) / "3/checkpoint.json").read_text())["prompts"]
+    assert capsys.readouterr().err.count("now takes them from the task table") == 1
+    assert "stale" not in json.loads((folder_of(tmp_path) / "3/checkpoint.json").read_text())["prompts"]
 
 
 def test_rlds_is_converted_once_by_ranks_that_start_together(tmp_path, monkeypatch):

@@ -10,11 +10,13 @@ from scipy.spatial.transform import Rotation
 from benchmarks.train_robot_speeds import chunk_speeds
 from robostage.core.errors import SettingsError
 from robostage.train import TrainConfig, get_config
+from robostage.train.checkpoint import Checkpoint
 from robostage.train.data import DataConfig, Demonstrations
 from robostage.train.data.conventions import contradictions
 from robostage.train.data.evidence import read_name
-from robostage.train.retime import Retimer, retime_chunk
+from robostage.train.retime import Retimer
 from tests.train.synthetic import ARM_NAMES, arm_episodes, libero_episodes, name_columns
+from tests.train.training.support import run, small_config
 
 SPEEDS = {"online_sliding_speeds": (0.5, 1, 2)}
 
@@ -137,8 +139,6 @@ def test_a_rotation_that_flips_its_sign_stays_near_half_a_turn(make_dataset):
     demos = opened(make_dataset(episodes))
     slow = Retimer(demos.episodes[0].actions, demos.config.retime_settings()).episode(0.3).actions[:, 3:6]
     assert (Rotation.from_rotvec(slow).inv() * Rotation.from_rotvec(half_turn)).magnitude().max() < 0.01
-    old = demos.with_config(dataclasses.replace(demos.config, version=1, robot=None))
-    assert "rotation at 3-5 is blended through zero" in warnings_of(old)
 
 
 def test_a_column_that_is_nearly_always_still_is_normalised_by_its_extremes(make_dataset, make_loader):
@@ -150,7 +150,6 @@ def test_a_column_that_is_nearly_always_still_is_normalised_by_its_extremes(make
     loader = make_loader(path, **SPEEDS)
     assert loader.demos.config.gripper_columns == (6,)
     assert np.abs(loader.transforms.model_actions(episodes[2].columns["action"])[:, 4]).max() == pytest.approx(1)
-    assert make_loader(path, version=1).transforms.statistics.actions.q99[4] == 0
 
 
 def test_relative_actions_are_retimed_then_subtracted_and_the_state_is_added_back(arm, make_loader):
@@ -179,25 +178,22 @@ def test_dims_are_chosen_by_name_range_or_pattern_and_a_request_may_have_all(arm
     whole, transforms = opened(arm).episodes[0], loader.transforms
     assert np.array_equal(loader.demos.episodes[0].actions, whole.actions[:, [5, 3, 4]])
     assert transforms.action_names == ("gripper.pos", "wrist_flex.pos", "wrist_roll.pos")
-    assert loader.demos.config.robot.followers == (3, 1, 2)
+    assert loader.demos.config.robot.matching_state == (3, 1, 2)
     requests = [{"observation/state": state} for state in (whole.states[7], whole.states[7, 2:])]
     assert np.array_equal(transforms.request_states(requests), [whole.states[7, 2:]] * 2)
 
 
-def test_a_run_of_the_first_release_keeps_its_retiming_and_its_split_and_says_what_is_wrong(arm, make_loader):
-    stored = get_config("pi05_tiny").to_dict()
-    stored["data"] = {"repo_id": str(arm), "action_space": "absolute", "gripper_columns": [5], **SPEEDS}
-    resumed = DataConfig(repo_id=arm, **SPEEDS).resuming(TrainConfig.from_dict(stored).data)
-    settings = {name: value for name, value in resumed.to_dict().items() if name != "repo_id"}
-    loaders = [make_loader(arm, seed=seed, **settings) for seed in range(4)]
-    assert len({loader.split for loader in loaders}) > 1
-    assert "continuous gripper at 5 is copied" in " ".join(loaders[0].warnings)
-    for sample in loaders[0].batch(0).samples:
-        settings = {"gripper_columns": (5,), "gripper_dwell": 8, "catch_up": 0.15, "raw_switches": True}
-        chunk, _ = retime_chunk(
-            sample.episode.actions, sample.frame, *sample.speeds, 10, action_space="absolute", **settings
-        )
-        assert np.array_equal(sample.chunks[0].actions, chunk)
+def test_a_run_of_the_first_release_keeps_its_split_and_resumes_with_the_right_retiming(arm, tmp_path, capsys):
+    config = small_config(arm, data=SPEEDS | {"split_seed": 3}, num_train_steps=1, seed=3)
+    file = run(config, tmp_path).checkpoint.path / "checkpoint.json"
+    saved = json.loads(file.read_text())
+    for name in ("robot", "split_seed"):
+        del saved["config"]["data"][name]
+    file.write_text(json.dumps(saved | {"format_version": 1}))
+    run(config.updated({"num_train_steps": 2, "data": {"split_seed": None}}), tmp_path)
+    assert "now retimes them correctly" in capsys.readouterr().err
+    resumed = Checkpoint.open(file.parents[1])
+    assert (resumed.step, resumed.config.data.split_seed, resumed.config.data.robot.parts[1].kind) == (2, 3, "gripper")
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from robostage.sim.expert import Expert
 from robostage.train import Checkpoint, Policy
 from robostage.train.commands.eval import command
 from robostage.train.evaluation import EvalSettings, Evaluation, evaluate
-from robostage.train.evaluation.from_checkpoint import policy_inputs, trained_tasks
+from robostage.train.evaluation.environments import find_tasks
+from robostage.train.policy.info import PolicyInfo
 from robostage.train.report import ReportSettings
 from robostage.train.report.project import read_project
 from robostage.train.retime import retime_episode
@@ -31,14 +32,15 @@ class Scripted:
 
     def __init__(self, monkeypatch, act=lambda request: np.zeros((10, 7))):
         self.act, self.requests = act, []
-        monkeypatch.setattr(Policy, "load", lambda *args, **kwargs: self)
-
-    def warm_up_for_batches(self, *arguments, **named):
-        pass
+        monkeypatch.setattr("robostage.train.policy.local.Policy", lambda *args, **kwargs: self)
 
     def infer_batch(self, requests, seeds):
         self.requests += requests
         return [{"actions": self.act(request)} for request in requests]
+
+
+def tasks_for(checkpoint):
+    return find_tasks(EvalSettings(), PolicyInfo.of(checkpoint))
 
 
 def watch_requests(monkeypatch):
@@ -181,13 +183,13 @@ def test_no_renderer_is_said_before_anything_is_loaded_or_written(checkpoint, tm
 
 
 @pytest.mark.parametrize("column", ["state", "joint_state", "object_poses", "state_with_objects"])
-def test_the_policy_is_shown_what_the_recording_holds(filmed_recording, train_briefly, tmp_path, column):
+def test_the_policy_is_shown_what_the_recording_holds(filmed_recording, train_briefly, tmp_path, column, monkeypatch):
     saved = Checkpoint.open(train_briefly(tmp_path, filmed_recording, state_column=f"observation.{column}"))
     episode = open_dataset(filmed_recording)[0]
-    task, start = recorded_start(episode)
-    with make_env(task) as env:
-        env.reset(start)
-        request = policy_inputs(saved).request(env, 32)
+    monkeypatch.setattr("robostage.sim.envs.tabletop.TabletopEnv.start", lambda *_: recorded_start(episode)[1])
+    policy = Scripted(monkeypatch)
+    evaluate(saved.path, BRIEF, workers=0)
+    request = policy.requests[0]
     np.testing.assert_array_equal(request["observation/state"], episode.column(f"observation.{column}")[0])
     for view in ("image", "wrist_image"):
         assert np.array_equal(request[f"observation/{view}"], episode.frames(f"observation.images.{view}", [0])[0])
@@ -235,10 +237,10 @@ def test_tasks_follow_the_training_instructions(checkpoint, real_data):
     [listing] = (real_data / "libero_meta").rglob("tasks.jsonl")
     prompts = tuple(json.loads(line)["task"] for line in listing.read_text().splitlines())
     saved = Checkpoint.open(checkpoint)
-    suites = [task.suite for task in trained_tasks(dataclasses.replace(saved, prompts=prompts))]
+    suites = [task.name.partition(":")[0] for task in tasks_for(dataclasses.replace(saved, prompts=prompts))]
     assert suites == [f"libero_{name}" for name in ("spatial", "object", "goal", "10") for _ in range(10)]
     with pytest.raises(SettingsError, match="--tasks"):
-        trained_tasks(dataclasses.replace(saved, prompts=("fold the shirt",)))
+        tasks_for(dataclasses.replace(saved, prompts=("fold the shirt",)))
 
 
 @pytest.mark.parametrize(
@@ -253,7 +255,7 @@ def test_a_policy_for_another_robot_is_refused(checkpoint, change, message):
     saved = Checkpoint.open(checkpoint)
     config = dataclasses.replace(saved.config, data=dataclasses.replace(saved.config.data, **change))
     with pytest.raises(SettingsError, match=message):
-        policy_inputs(dataclasses.replace(saved, config=config))
+        tasks_for(dataclasses.replace(saved, config=config))
 
 
 def test_the_real_libero_task_runs_in_the_training_datas_conventions(checkpoint, real_data, tmp_path, monkeypatch):

@@ -15,9 +15,10 @@ from robostage.core.writers import LeRobotWriter
 from robostage.sim import make_env
 from robostage.sim.starts import recorded_start
 from robostage.train import Checkpoint
+from robostage.train.evaluation.recording import record_rollouts
+from robostage.train.evaluation.settings import RolloutSettings
 from robostage.train.improve.loop import advance
-from robostage.train.improve.recording import record_rollouts
-from robostage.train.improve.settings import ImproveSettings, RolloutSettings
+from robostage.train.improve.settings import ImproveSettings
 from tests.train.training.support import contents
 
 SETTINGS = RolloutSettings(starts=2, repeats=2, speeds=(1, 1.5), noise=0.5, steps=8, video=False)

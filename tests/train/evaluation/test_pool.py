@@ -3,7 +3,7 @@ import multiprocessing
 import pytest
 
 from robostage.core.errors import RobostageError, SettingsError
-from robostage.train.evaluation.pool import Crash, run_jobs
+from robostage.train.evaluation.workers import Crash, run_jobs
 from tests.train.evaluation.jobs import Errand
 
 

@@ -101,7 +101,7 @@ def test_old_steps_are_hidden_and_doubtful_results_are_flagged(tmp_path):
     (folder / "summary.json").unlink()
     with (folder / "episodes.jsonl").open("a") as episodes:
         episodes.write('{"task": "pick_place", "start": 0, "speed": 1.0, "steps": 9}\n')
-    add_evaluation(tmp_path, "future", format_version=2)
+    add_evaluation(tmp_path, "future", format_version=99)
     write_report(tmp_path)
     page, content = read(tmp_path)
     assert {(one["step"], one["complete"]) for one in content["results"]} == {(1000, False)}

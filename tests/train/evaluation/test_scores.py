@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from robostage.core.errors import DatasetError
+from robostage.core.files import append_json_line, read_json_lines
 from robostage.train.evaluation import Outcome, score
-from robostage.train.evaluation.jsonl import append_jsonl, read_jsonl
 from robostage.train.evaluation.scores import ratio_of_sums
 
 
@@ -45,9 +45,9 @@ def test_realised_speed_counts_only_starts_that_succeed_at_both_and_crashes_coun
 def test_a_jsonl_file_drops_a_torn_last_line_and_names_a_damaged_one(tmp_path):
     path = tmp_path / "episodes.jsonl"
     path.write_bytes(b'{"a": 1}\n{"a": 2')
-    assert read_jsonl(path) == [{"a": 1}]
-    append_jsonl(path, {"a": 3})
-    assert read_jsonl(path) == [{"a": 1}, {"a": 3}]
-    path.write_bytes(b'{"a": 1}\n\xff\n')
-    with pytest.raises(DatasetError, match="Line 2"):
-        read_jsonl(path)
+    assert read_json_lines(path, growing=True) == [{"a": 1}]
+    append_json_line(path, {"a": 3})
+    assert read_json_lines(path, growing=True) == [{"a": 1}, {"a": 3}]
+    path.write_bytes(b'{"a": 1}\n{a\n')
+    with pytest.raises(DatasetError, match="line 2"):
+        read_json_lines(path, growing=True)

@@ -13,14 +13,14 @@ from click.testing import CliRunner
 from robostage.core import SettingsError
 from robostage.core.main import main
 from robostage.train import Checkpoint
+from robostage.train.configs.pairs import PairsConfig
 from robostage.train.evaluation.results import Evaluation
-from robostage.train.evaluation.scores import Outcome
-from robostage.train.flags import parse_run_flags
-from robostage.train.improve.layout import Layout
+from robostage.train.evaluation.scores import Outcome, paired_difference
+from robostage.train.improve.folder import LoopFolder
 from robostage.train.improve.loop import advance
-from robostage.train.improve.results import paired_difference, read_results
+from robostage.train.improve.results import read_results
 from robostage.train.improve.settings import ImproveSettings
-from tests.train.training.support import REPOSITORY, wait_until
+from tests.train.training.support import REPOSITORY, parse_arguments, wait_until
 
 
 def episodes(successes):
@@ -45,10 +45,10 @@ def test_the_best_round_is_chosen_on_starts_of_its_own(lora_start, tmp_path, mon
         found = episodes([*(np.arange(50) < reported[number]), *(np.arange(10) < selection[number])])
         return Evaluation(**dict.fromkeys(field.name for field in dataclasses.fields(Evaluation)) | {"outcomes": found})
 
-    monkeypatch.setattr(Layout, "evaluation", evaluation)
-    results = read_results(Layout(tmp_path, ImproveSettings(policy=lora_start, starts=50, selection_starts=10)))
-    assert results.arms[0].chosen == chosen and results.verdict[0].startswith(verdict)
-    assert [one.reported.successes for one in results.arms[0].rounds] == list(reported)
+    monkeypatch.setattr(LoopFolder, "evaluation", evaluation)
+    results = read_results(LoopFolder(tmp_path, ImproveSettings(policy=lora_start, starts=50, selection_starts=10)))
+    assert results.variants[0].chosen == chosen and results.verdict[0].startswith(verdict)
+    assert [one.reported.successes for one in results.variants[0].rounds] == list(reported)
     assert any("better than the control" in line for line in results.verdict) == (chosen == 2)
 
 
@@ -62,7 +62,7 @@ def test_the_interval_of_a_difference_holds_the_truth_95_times_in_100():
 
 
 def test_demonstrations_are_paired_wherever_they_can_be_voted_on(paired, tmp_path):
-    layout = Layout(tmp_path, ImproveSettings(policy=tmp_path, data_root=paired.demos))
+    layout = LoopFolder(tmp_path, ImproveSettings(policy=tmp_path, data_root=paired.demos))
     rollouts = layout.rollouts("clone_winners", 1)
     for arm in ("clone_winners", "preference", "rewards"):
         assert list(layout.pairs(arm, 1).values()) == [(rollouts,), (paired.demos, rollouts)]
@@ -72,11 +72,11 @@ def test_demonstrations_are_paired_wherever_they_can_be_voted_on(paired, tmp_pat
 
 
 @pytest.mark.parametrize("flags", ["--pairs.demonstration-share=0 --seed 4", "--seed 4 --pairs.demonstration-share 0"])
-def test_flags_about_pairs_reach_only_the_arms_that_have_pairs(lora_start, tmp_path, flags):
+def test_flags_about_pairs_reach_only_the_variants_that_have_pairs(lora_start, tmp_path, flags):
     steps = advance(tmp_path, ImproveSettings(policy=lora_start, rounds=1, train_args=flags))
-    method, control = (parse_run_flags(step.arguments[3:])["changes"] for step in steps if "run" in step.arguments)
-    assert method["pairs"] == {"demonstration_share": 0} and "pairs" not in control
-    assert method["seed"] == control["seed"] == 4
+    method, control = (parse_arguments(step.arguments[2:])[0] for step in steps if "run" in step.arguments)
+    assert method.pairs.demonstration_share == 0 and control.pairs == PairsConfig()
+    assert method.seed == control.seed == 4
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from robostage.train.data import Demonstrations
 from robostage.train.data.assets import compute_statistics
 from robostage.train.model.weights import fill_weights
 from robostage.train.training.preflight import check_inputs
+from robostage.train.training.run_data import RunData
 from robostage.train.training.tuning import trainable_model
 from tests.train.synthetic import BLUE_PER_STEP, GREEN_PER_EPISODE
 from tests.train.training.support import (
@@ -38,7 +39,7 @@ PREFERENCE = {"beta": 3.0, "label_smoothing": 0.1, "loser_cap": 0.004}
 
 def objective_of(config, root):
     demos = Demonstrations.open(config.data)
-    return check_inputs(config, options_for(root), demos, compute_statistics(demos)).objective
+    return check_inputs(RunData(config, demos), options_for(root), compute_statistics(demos)).objective
 
 
 def plain_loss(policy, frozen, batch, settings, capped):
@@ -121,7 +122,7 @@ def test_a_pair_is_its_winner_then_its_loser_cut_into_chunks(paired, tmp_path):
 
 def test_a_rollout_is_retimed_from_its_own_speed_and_ends_with_its_segment(paired, tmp_path):
     pairs = objective_of(paired.config("clone_winners", data={"gripper_dwell": 0}), tmp_path).pairs
-    segment = next(side for pair in pairs.training for side in pair if side.pool.has_speeds and side.episode == 2)
+    segment = next(side for pair in pairs.training for side in pair if side.dataset.has_speeds and side.episode == 2)
     segment, rng = replace(segment, start=0, end=4), np.random.default_rng(0)
     recorded = open_dataset(paired.rollouts)[2].column("action")  # at 2x
     same, slower = (segment.sample(0, speed, rng) for speed in (2.0, 1.0))

@@ -80,7 +80,7 @@ def scrambled_checkpoint(root, dataset, model, **data):
         batch_size=1,
         num_train_steps=1,
     )
-    tokenizer = None if model.is_tiny else str(train_sentencepiece(root / "pieces.model"))
+    tokenizer = None if model.tokenizer == "words" else str(train_sentencepiece(root / "pieces.model"))
     base = root / "base.safetensors"
     save_file(scrambled_model(model).state_dict(), base)
     options = RunOptions("run", root, base, tokenizer, wandb_enabled=False, device="cpu")

@@ -6,7 +6,7 @@ import torch
 from benchmarks import _pi05_reference as oracle
 from benchmarks import train_flops, train_full_size_parity
 from robostage.train.model import Pi05Config, build_model
-from robostage.train.model.layouts import published_name
+from robostage.train.model.pi05.layouts import published_name
 from tests.train.model.support import NARROW, narrow
 
 _SHALLOW = oracle.at_depth(2)
@@ -64,7 +64,7 @@ def test_the_full_size_check_passes_on_equal_models_and_fails_on_others(monkeypa
     table = capsys.readouterr().out
     assert "openpi" in table and "lerobot" in table
 
-    monkeypatch.setattr("robostage.train.model.attention._ROTARY_BASE", 9000.0)
+    monkeypatch.setattr("robostage.train.model.pi05.attention._ROTARY_BASE", 9000.0)
     with pytest.raises(SystemExit, match="does not equal"):
         train_full_size_parity.main()
 

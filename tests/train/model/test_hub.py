@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import ModelCard, constants
 
-from robostage.train import hub
+from robostage.train.export import hub
 from tests.train.training.support import folder_of, run, small_config
 
 

@@ -10,12 +10,14 @@ import torch
 from torch.nn import functional
 
 from benchmarks._pi05_reference import random_batch
-from robostage.train import get_config, sampler
+from robostage.train import get_config
 from robostage.train.configs import Lora
-from robostage.train.fast_paths import relative_error
-from robostage.train.model import Pi05Config, attention
+from robostage.train.model import Pi05Config
+from robostage.train.model.fast_paths import relative_error
 from robostage.train.model.inputs import Guidance
-from robostage.train.sampler import Sampler, inference_model
+from robostage.train.model.pi05 import attention
+from robostage.train.policy import sampler
+from robostage.train.policy.sampler import Sampler, inference_model
 from tests.train.model.support import narrow, scrambled_model
 
 MODELS = {

@@ -9,10 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks._pi05_reference import random_batch
 from robostage.train import get_config
-from robostage.train.model import FlowNoise, layouts
+from robostage.train.model import FlowNoise
 from robostage.train.model.inputs import Guidance
+from robostage.train.model.pi05 import layouts
 from robostage.train.model.weights import fill_weights
-from robostage.train.sampler import inference_model
+from robostage.train.policy.sampler import inference_model
 from robostage.train.training.tuning import trainable_model
 from tests.train.model.support import NARROW, narrow, scrambled_model
 from tests.train.model.test_sampler import MODELS

@@ -11,8 +11,9 @@ from robostage.core import open_dataset
 from robostage.sim import RendererError, check_renderer
 from robostage.train import Checkpoint
 from robostage.train.commands import eval, improve, open_loop, record, report
-from robostage.train.evaluation import Evaluation
-from robostage.train.evaluation.from_checkpoint import trained_tasks
+from robostage.train.evaluation import EvalSettings, Evaluation
+from robostage.train.evaluation.environments import find_tasks
+from robostage.train.policy.info import PolicyInfo
 from tests.train.published import folders
 
 
@@ -34,7 +35,9 @@ def test_a_libero_policy_is_evaluated_and_reported(library, paligemma, renderer,
         folder, name = folders.openpi_folder(tmp_path / "pi05_libero"), "pi05_libero"
     else:
         folder, name = folders.lerobot_folder(tmp_path / "job/checkpoints/0300/pretrained_model"), "job-0300"
-    suites = [task.suite for task in trained_tasks(Checkpoint.open(folder))]
+    suites = [
+        task.name.partition(":")[0] for task in find_tasks(EvalSettings(), PolicyInfo.of(Checkpoint.open(folder)))
+    ]
     assert suites == [f"libero_{suite}" for suite in ("spatial", "object", "goal", "10") for _ in range(10)]
 
     flags = ["--tasks", "libero_10:2", "--starts", 1, "--max-steps", 6, "--image-size", 32, "--videos", 0]

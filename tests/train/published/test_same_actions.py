@@ -145,7 +145,8 @@ def test_our_own_export_loads_back_with_its_speed(format, state_input, libero_da
     request = random_request(70) | {"speed": 2}
     actions, metadata = served(out, Checkpoint.open(run).tokenizer_path, request)
     assert_same_actions(actions, served(run, None, request)[0])
-    assert metadata | {"config": "pi05_tiny", "step": 1} == Policy.load(run).metadata
+    own = Policy.load(run).metadata
+    assert metadata | {key: own[key] for key in ("config", "step", "evaluation")} == own
 
 
 @pytest.mark.parametrize("format", ["lerobot", "openpi"])

@@ -9,6 +9,7 @@ from robostage.train import Policy
 from robostage.train.data import Demonstrations, Loader
 from robostage.train.model import FlowNoise, Pi05Config
 from robostage.train.policy import request_speed
+from robostage.train.policy.sampler import Sampler
 from robostage.train.serving import PolicyServer
 from robostage.train.tracks import Calibration, CalibrationSet, Camera, query_points
 from robostage.train.tracks.calibration import RECORD_FILE
@@ -85,7 +86,8 @@ def test_a_request_reaches_the_model_as_the_same_frame_does_in_training(libero_d
         "prompt": episode.task,
         "speed": float(observation.speed),
     }
-    expected = policy.model.sample_actions(observation, FlowNoise.draw(model, (1,), torch.Generator().manual_seed(5)))
+    noise = FlowNoise.draw(model, (1,), torch.Generator().manual_seed(5))
+    expected = Sampler(policy.checkpoint.load_model(), "float32")(observation, noise).actions
     np.testing.assert_array_equal(policy.infer(request, 5)["actions"], policy.transforms.raw_actions(expected)[0])
 
 

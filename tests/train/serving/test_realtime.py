@@ -7,10 +7,11 @@ from lerobot.policies.rtc.modeling_rtc import RTCProcessor
 
 from benchmarks import _pi05_reference as oracle
 from robostage.core.errors import SettingsError
-from robostage.train import Policy, sampler
+from robostage.train import Policy
 from robostage.train.model import FlowNoise, Pi05Config, build_model
 from robostage.train.model.inputs import Guidance
-from robostage.train.realtime import Overlap
+from robostage.train.policy import sampler
+from robostage.train.policy.realtime import Overlap
 from tests.train.model.support import narrow, random_request, scrambled_checkpoint
 
 REQUEST = random_request()

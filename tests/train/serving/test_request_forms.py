@@ -4,7 +4,7 @@ from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
 from robostage.train import Policy
 from robostage.train.model import Pi05Config
-from robostage.train.request_forms import RequestForms
+from robostage.train.policy.request_forms import RequestForms
 from robostage.train.serving import PolicyServer
 from tests.train.model.support import scrambled_checkpoint
 from tests.train.synthetic import AGENT_VIEW, WRIST_VIEW

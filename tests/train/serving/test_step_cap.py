@@ -4,9 +4,9 @@ import pytest
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.train import Policy
 from robostage.train.model import Pi05Config
-from robostage.train.realtime import Overlap
+from robostage.train.policy.realtime import Overlap
+from robostage.train.policy.step_cap import slowed
 from robostage.train.retime import RetimeSettings
-from robostage.train.step_cap import slowed
 from tests.train.model.support import random_request, scrambled_checkpoint
 
 CAP = 0.1

@@ -15,10 +15,12 @@ import torch
 from safetensors.torch import load_file
 
 from robostage.train import RunOptions, get_config, train
-from robostage.train.checkpoint import STATE_FILE, WEIGHTS_FILE, Checkpoint, read_metrics, run_folder
+from robostage.train.checkpoint import STATE_FILE, Checkpoint, read_metrics, run_folder
 from robostage.train.configs import AdamW, LearningRate
-from robostage.train.flags import parse_run_flags, resolve_run
+from robostage.train.configs.flags import parse_run_flags
+from robostage.train.configs.resolve import resolve_run
 from robostage.train.model import VisionConfig
+from robostage.train.model.config import WEIGHTS_FILE
 from robostage.train.training import shards
 from tests.train.training import children
 

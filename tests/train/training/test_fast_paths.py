@@ -8,8 +8,10 @@ import torch
 from torch.nn import functional
 
 from benchmarks._pi05_reference import random_batch
-from robostage.train import Policy, fast_paths, sampler
-from robostage.train.model import FlowNoise, Pi05Config, build_model
+from robostage.train import Policy
+from robostage.train.model import FlowNoise, Pi05Config, build_model, fast_paths
+from robostage.train.model.pi05.kernels import choose_attention
+from robostage.train.policy import sampler
 from robostage.train.serving import PolicyServer
 from tests.train.model.support import NARROW, random_request, scrambled_checkpoint
 from tests.train.training.support import assert_same_but_for_rounding, folder_of, run, small_config
@@ -80,7 +82,7 @@ def test_attention_that_gives_nan_at_64_mod_128_keys_is_turned_off(monkeypatch, 
 
     monkeypatch.setattr(functional, "scaled_dot_product_attention", faulty)
     try:
-        fast_paths.choose_attention(build_model(NARROW), "float32", [40])
+        choose_attention(NARROW, torch.device("cpu"), "float32", [40])
         assert (backends.cudnn_sdp_enabled(), backends.flash_sdp_enabled()) == (False, True)
     finally:
         backends.enable_cudnn_sdp(True)

@@ -15,6 +15,7 @@ from robostage.core.main import main
 from robostage.train import Checkpoint, train
 from robostage.train.ablation import sweep
 from robostage.train.checkpoint import read_metrics, run_folder, saved_steps
+from robostage.train.configs.resolve import as_started
 from robostage.train.evaluation.runs import find_trained_runs
 from robostage.train.evaluation.settings import RunSelection
 from tests.train.training.support import (
@@ -130,7 +131,7 @@ def test_wandb_keys_can_be_kept_and_are_never_printed(ablate, monkeypatch):
         (["--num-gpus", "3"], "3 processes cannot share evenly"),
         (["--extra-train-arg=--sed=1"], "--sed"),
         (["--extra-train-arg=--exp-name=one"], "Several experiments"),
-        (["--train-config", "pi05_libero", "--device", "auto"], "finds no GPU"),
+        (["--train-config", "pi05_libero", "--device", "auto", "--pi05-base", "base"], "finds no GPU"),
         (["--train-config", "pi05_libero"], "--pi05-base"),
     ],
 )
@@ -333,7 +334,9 @@ def test_a_soft_prompt_sweep_that_began_with_text_goes_on_with_text(libero_datas
     flags = ["--train-config", name, "--only", "range_mid", "--stage", "train", "--project-root", str(tmp_path)]
     for mode, integration in (("resume", "text"), ("overwrite", "soft_prompt")):
         printed = CliRunner().invoke(main, ["train", "ablate", "--dry-run", "--train-mode", mode, *flags]).stdout
-        assert trainer_settings(shlex.split(printed))[0].model.speed_integration == integration
+        config, options = trainer_settings(shlex.split(printed))
+        recorded = None if options.overwrite else Checkpoint.open(with_text).config
+        assert as_started(config, options, recorded).model.speed_integration == integration
 
 
 def multinode(*arguments, **variables):

@@ -15,7 +15,7 @@ from robostage.train.configs import LearningRate
 from robostage.train.data import Demonstrations, Loader, Transforms
 from robostage.train.inspection import InspectSettings, inspect_loader
 from robostage.train.model import FlowNoise, build_model
-from robostage.train.model.layers import ExpertLayer
+from robostage.train.model.pi05.layers import ExpertLayer
 from robostage.train.objectives.base import step_generator
 from tests.train.model.support import NARROW, scrambled_model, train_sentencepiece
 from tests.train.synthetic import AGENT_VIEW, TASKS
@@ -112,7 +112,7 @@ def test_compile_mode_reaches_every_layer(plain, tmp_path, monkeypatch):
 def test_bf16_follows_float32_roughly_and_averages_in_float32(plain, tmp_path, precision, stored):
     run(replace(plain.config, precision=precision), tmp_path)
     saved, ours, theirs = tensors(folder_of(tmp_path)), losses(folder_of(tmp_path)), losses(plain.path.parent)
-    assert {tensor.dtype for name, tensor in saved.items() if "/" in name} == {stored}
+    assert {tensor.dtype for name, tensor in saved.items() if "/" in name} == {stored, torch.float32}
     assert {tensor.dtype for name, tensor in saved.items() if "/" not in name} == {torch.float32}
     assert ours[-1] != theirs[-1] and ours[-1] == pytest.approx(theirs[-1], rel=0.05)
 
@@ -192,8 +192,8 @@ def test_a_newer_or_absent_checkpoint_is_refused(plain, tmp_path):
     with pytest.raises(RobostageError, match="holds no checkpoint"):
         Checkpoint.open(tmp_path)
     description = json.loads((plain.path / "checkpoint.json").read_text())
-    (tmp_path / "checkpoint.json").write_text(json.dumps(description | {"format_version": 3}))
-    with pytest.raises(RobostageError, match="version 3.*Upgrade"):
+    (tmp_path / "checkpoint.json").write_text(json.dumps(description | {"format_version": 99}))
+    with pytest.raises(RobostageError, match="version 99.*Upgrade"):
         Checkpoint.open(tmp_path)
 
 

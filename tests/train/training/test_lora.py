@@ -18,7 +18,7 @@ from robostage.train.model import build_model
 from robostage.train.model.config import FROZEN_FILE
 from robostage.train.model.lora import LoraLinear, is_adapter
 from robostage.train.model.weights import fill_weights
-from robostage.train.sampler import inference_model
+from robostage.train.policy.sampler import inference_model
 from robostage.train.training.tuning import trainable_model
 from tests.train.model.support import NARROW, random_request, scrambled_model, train_sentencepiece
 from tests.train.training.support import folder_of, run, small_config

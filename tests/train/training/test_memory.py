@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from robostage.core.errors import SettingsError
 from robostage.train import get_config
 from robostage.train.training import memory
-from robostage.train.training.cpu_bf16 import Float32Products
 from robostage.train.training.memory import Footprint, StepPlan, Trial, find_plan, micro_batch_sizes
 from robostage.train.training.tuning import trainable_model
 
@@ -64,15 +63,3 @@ def test_a_small_card_is_refused_before_loading_unless_lora_is_trained(monkeypat
     footprint = Footprint.of(trainable_model(lora), lora)
     memory.require_room(footprint, cuda, 12 * 10**9, shards=1)
     assert footprint.frozen + 2 * (footprint.weights_file + footprint.state_file) < 9e9
-
-
-def test_float32_products_round_as_bf16_does():
-    def results():
-        generator = torch.Generator().manual_seed(0)
-        x, weight = (torch.randn(2, 1, 9, 16, generator=generator).bfloat16().requires_grad_() for _ in "xw")
-        output = torch.nn.functional.scaled_dot_product_attention(x @ weight.mT @ weight / 16, x, x)
-        return [output, *torch.autograd.grad(output.square().sum(), (x, weight))]
-
-    with Float32Products():
-        widened = results()
-    torch.testing.assert_close(widened, results(), atol=0.15, rtol=0.05)

@@ -80,7 +80,7 @@ def test_a_run_moves_between_one_process_and_two_sharded_nodes(libero_dataset, t
 
 
 def test_each_rank_saves_its_own_shards_and_another_number_of_ranks_resumes(libero_dataset, tmp_path):
-    config, run_dir = small_config(libero_dataset, num_train_steps=6, batch_size=6), folder_of(tmp_path)
+    config, run_dir = small_config(libero_dataset, num_train_steps=6, batch_size=6, eval_samples=6), folder_of(tmp_path)
     for count, steps in ((3, 2), (2, 4)):
         launch = (replace(config, num_train_steps=steps), options_for(tmp_path, strategy="fsdp"))
         assert run_ranks(count, [launch]) == [0] * count

@@ -88,7 +88,6 @@ def test_the_established_flags():
         ("--precision fp16", "mixed.*bfloat16.*float32"),
         ("--trainable track_head", "no track head"),
         ("--lora.rank 2", "Add --trainable lora"),
-        ("--objective dpo", "flow_matching.*tracks"),
         ("--resume --overwrite", "contradict"),
         ("--model.soft-prompt-p 2", "no soft prompt"),
         ("--data.speed-integration soft_prompt --data.online-sliding-speeds 1 2 --eval-speed-set 3", "outside"),

@@ -19,8 +19,9 @@ from lerobot_policy_robostage.configuration_robostage import RobostageConfig, re
 from robostage.core.errors import SettingsError
 from robostage.core.progress import say
 from robostage.train.data.images import resize_to_fit
+from robostage.train.model.config import STAND_IN
 from robostage.train.policy import Policy, SpeedCheck
-from robostage.train.realtime import DELAY, LEFT_OVER
+from robostage.train.policy.realtime import DELAY, LEFT_OVER
 from robostage.train.serving import PolicyClient
 
 
@@ -39,7 +40,7 @@ class RobostagePolicy(PreTrainedPolicy):
         self._check_speed(config.speed)
         self._check_fit()
         if self.metadata["stand_in"]:
-            say("Stand-in: this policy is robostage's tiny model, not PI0.5.")
+            say(f"This policy is {STAND_IN}.")
         if rate := self.metadata["rate"]:
             say(f"This policy's speeds hold at {rate:g} Hz. Run it with that --fps.")
         self.reset()

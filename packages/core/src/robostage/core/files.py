@@ -117,7 +117,7 @@ def read_json(path: str | Path) -> Any:
         return json.loads(_read_bytes(Path(path)))
 
 
-def read_json_lines(path: str | Path, *, growing: bool = False) -> list[Any]:
+def read_json_lines(path: str | Path, *, growing: bool = False, skip_damaged: bool = False) -> list[Any]:
     """A `growing` file is one that a run appends to. It may not exist yet, and an unfinished last line is left out."""
     if growing and not Path(path).exists():
         return []
@@ -132,9 +132,17 @@ def read_json_lines(path: str | Path, *, growing: bool = False) -> list[Any]:
         if len(parsed := json.loads(f"[{','.join(filled)}]")) == len(filled):
             return parsed
     for number, line in enumerate(lines, 1):
-        with _parsing(f"{path}, line {number},"):
+        with suppress(ValueError) if skip_damaged else _parsing(f"{path}, line {number},"):
             values += [json.loads(line)] if line.strip() else []
     return values
+
+
+def append_json_line(path: Path, record: Any) -> None:
+    """Add a line, in place of a last one that was cut short. Hold the folder's lock meanwhile."""
+    with path.open("a+b") as file:
+        if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
+            file.truncate(path.read_bytes().rfind(b"\n") + 1)
+        file.write(json.dumps(record, allow_nan=False).encode() + b"\n")
 
 
 def refuse_lfs_pointer(path: Path) -> None:

@@ -3,7 +3,7 @@
 import ast
 import importlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,11 @@ def lazy_exports(package: str) -> tuple[Callable[[str], Any], list[str]]:
     tree = ast.parse(Path(str(sys.modules[package].__file__)).read_bytes())
     [block] = (node for node in tree.body if isinstance(node, ast.If))
     imports = (node for node in block.body if isinstance(node, ast.ImportFrom))
-    modules = {str(node.module).removeprefix(f"{package}."): [alias.name for alias in node.names] for node in imports}
-    return lazy_names(package, modules), sorted(name for names in modules.values() for name in names)
-
-
-def lazy_names(package: str, modules: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:
-    """A `__getattr__` for `package` that takes each name from the submodule under which `modules` lists it."""
-    homes = {name: module for module, names in modules.items() for name in names}
+    homes = {alias.name: str(node.module) for node in imports for alias in node.names}
 
     def get(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+        return getattr(importlib.import_module(homes[name]), name)
 
-    return get
+    return get, sorted(homes)

@@ -24,6 +24,13 @@ def check_version(where: object, version: object, newest: int, error: type[Robos
         )
 
 
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object whose "format_version" is no newer than `newest`."""
+    content = read_json(path)
+    check_version(path, content.get("format_version") if isinstance(content, dict) else None, newest)
+    return content
+
+
 def require_same_settings(where: object, saved: Any, wanted: Any, remedy: str = _SAME_OR_ANOTHER) -> None:
     """Refuse to mix two settings in one output, and list those that differ."""
     if changes := differences(saved, wanted):

@@ -96,7 +96,7 @@ class Setting:
     def _checked_item(self, value: Any) -> Any:
         if self.choices and value not in self.choices:
             raise self.error(value, choices_hint(str(value), self.choices))
-        if self.is_group and not isinstance(value, self.kind):
+        if self.is_group and not isinstance(value, Settings):
             return self.kind.from_dict(value)
         if self.kind not in _TYPE_NAMES:
             return value

@@ -1,6 +1,7 @@
 """Ctrl-World's dataset format: where each file lies, and what its loader takes for granted."""
 
 import itertools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ import numpy as np
 
 from robostage.core.errors import DatasetError
 from robostage.core.files import read_json
+
+type Manifest = dict[str, Any]
 
 SPLITS = ("train", "val")
 VIEWS = (0, 1, 2)
@@ -56,6 +59,16 @@ class Entry:
         if not isinstance(annotation, dict):
             raise DatasetError(f"{self.annotation} does not hold a JSON object.", "Repair or restore the file.")
         return annotation
+
+
+def episode_id(suite: str, number: int) -> str:
+    return f"{suite}_{number:04d}"
+
+
+def split_id(text: str) -> tuple[str, int]:
+    """The suite's name and the episode's number. The name is empty for an id of another form."""
+    match = re.fullmatch(r"(.+)_(\d{4,})", text)
+    return (match[1], int(match[2])) if match else ("", 0)
 
 
 def annotated_entries(root: Path) -> list[Entry]:

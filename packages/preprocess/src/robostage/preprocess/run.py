@@ -22,17 +22,19 @@ from robostage.preprocess.layout import (
     MIN_VAL_SAMPLES,
     VIEWS,
     Entry,
+    Manifest,
     annotated_entries,
     config_lines,
     rollout_lines,
+    split_id,
     started_entries,
 )
+from robostage.preprocess.migrations import has_source_frame_poses, move_poses_to_the_flange
 from robostage.preprocess.reading.plan import Plan, make_plan
-from robostage.preprocess.reading.suites import Job, share_jobs, split_id
+from robostage.preprocess.reading.suites import Job, share_jobs
 from robostage.preprocess.settings import PreprocessSettings
-from robostage.preprocess.writing.manifest import Manifest, manifest_path, next_manifest, read_manifest, write_manifest
+from robostage.preprocess.writing.manifest import manifest_path, next_manifest, read_manifest, write_manifest
 from robostage.preprocess.writing.meta import STATISTICS, meta_folder, write_meta
-from robostage.preprocess.writing.upgrade import has_source_frame_poses, move_poses_to_the_flange
 
 _SECONDS_TO_SEE_A_FILE = 90  # network file systems may cache a folder's listing for a minute
 _MAX_CPU_BATCH = 4  # a larger batch is no faster on a CPU, where running out of memory kills the process

@@ -14,7 +14,7 @@ from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.files import atomic_file, refuse_lfs_pointer
 from robostage.core.fingerprints import bytes_fingerprint
 from robostage.core.progress import say
-from robostage.train.model.config import LEVELS_PER_UNIT, NUMBER_LEVELS, Pi05Config
+from robostage.train.model.config import LEVELS_PER_UNIT, NUMBER_LEVELS, ModelConfig
 
 __all__ = ["Tokenizer", "TokenizerError", "load_tokenizer", "speed_prompt"]
 
@@ -50,7 +50,7 @@ def with_state(prompt: str, state_bins: list[int]) -> str:
 class Tokenizer(ABC):
     """Turns a task, a speed and a state into the ids that the model of `config` reads."""
 
-    def __init__(self, config: Pi05Config) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         self.config = config
 
     def prompt(self, task: str, speed: float = 1.0) -> str:
@@ -66,8 +66,9 @@ class Tokenizer(ABC):
         tokens = self._encode(text, _state_bins(state) if self.config.state_input else None)
         if len(tokens) > self.config.max_tokens:
             shown = text if len(text) <= 80 else f"{text[:77]}..."
+            with_what = " with the state" if self.config.state_input else ""
             raise TokenizerError(
-                f"The prompt {shown!r} takes {len(tokens)} tokens{' with the state' * self.config.state_input}, "
+                f"The prompt {shown!r} takes {len(tokens)} tokens{with_what}, "
                 f"and the model's limit is {self.config.max_tokens}.",
                 "Shorten it, or train with a higher --model.max-tokens. Prompts are never cut.",
             )
@@ -76,8 +77,7 @@ class Tokenizer(ABC):
     @abstractmethod
     def _encode(self, text: str, state_bins: list[int] | None) -> list[int]: ...
 
-    @abstractmethod
-    def save(self, folder: str | Path) -> None:
+    def save(self, folder: str | Path) -> None:  # noqa: B027
         """Write whatever `load_tokenizer(config, folder)` needs."""
 
     @abstractmethod
@@ -85,7 +85,7 @@ class Tokenizer(ABC):
 
 
 class PaliGemmaTokenizer(Tokenizer):
-    def __init__(self, config: Pi05Config, file: Path) -> None:
+    def __init__(self, config: ModelConfig, file: Path) -> None:
         import sentencepiece
 
         super().__init__(config)
@@ -151,17 +151,24 @@ class TinyTokenizer(Tokenizer):
             self.config.vocab_size + slot * NUMBER_LEVELS + min(max(level + NUMBER_LEVELS // 2, 0), NUMBER_LEVELS - 1)
         )
 
-    def save(self, folder: str | Path) -> None:
-        """Nothing to write: the model's config says it all."""
-
     def fingerprint(self) -> str:
         return "tiny-1"
 
 
-def load_tokenizer(config: Pi05Config, path: str | Path | None = None) -> Tokenizer:
+class NoTokenizer(Tokenizer):
+    """For a model that reads no prompt."""
+
+    def _encode(self, text: str, state_bins: list[int] | None) -> list[int]:
+        return []
+
+    def fingerprint(self) -> str:
+        return "none"
+
+
+def load_tokenizer(config: ModelConfig, path: str | Path | None = None) -> Tokenizer:
     """The tokenizer of `config`. PaliGemma's comes from `path`, a file or its folder, or else from the Hub."""
-    if config.is_tiny:
-        return TinyTokenizer(config)
+    if config.tokenizer != "paligemma":
+        return TinyTokenizer(config) if config.tokenizer == "words" else NoTokenizer(config)
     if path is None:
         return PaliGemmaTokenizer(config, _download())
     path = Path(path).expanduser()

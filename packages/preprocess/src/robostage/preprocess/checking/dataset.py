@@ -15,10 +15,10 @@ from robostage.core.prefetch import prefetch
 from robostage.core.progress import track
 from robostage.preprocess.checking.episode import Finding, check_episode, finite_rows, implied_down_sample
 from robostage.preprocess.encoding.vae import STAND_IN_NOTICE
-from robostage.preprocess.layout import MIN_VAL_SAMPLES, SPLITS, Entry, annotated_entries, config_lines
-from robostage.preprocess.writing.manifest import Manifest, manifest_path, read_manifest
+from robostage.preprocess.layout import MIN_VAL_SAMPLES, SPLITS, Entry, Manifest, annotated_entries, config_lines
+from robostage.preprocess.migrations import has_source_frame_poses
+from robostage.preprocess.writing.manifest import manifest_path, read_manifest
 from robostage.preprocess.writing.meta import STATISTICS, sample_list_path, state_percentiles
-from robostage.preprocess.writing.upgrade import has_source_frame_poses
 
 _EPISODES_TO_POLL = 25
 _MAX_THREADS = 8

@@ -18,11 +18,10 @@ from robostage.preprocess.checking.dataset import find_meta_dir, open_output, re
 from robostage.preprocess.checking.episode import finite_rows, view_paths
 from robostage.preprocess.encoding.vae import STAND_IN_NOTICE, Vae, load_vae
 from robostage.preprocess.latents import read_latents
-from robostage.preprocess.layout import Entry
+from robostage.preprocess.layout import Entry, Manifest, split_id
 from robostage.preprocess.reading.geometry import fit_frame
 from robostage.preprocess.reading.mapping import SourceMapping
-from robostage.preprocess.reading.suites import find_suites, split_id
-from robostage.preprocess.writing.manifest import Manifest
+from robostage.preprocess.reading.suites import find_suites
 from robostage.preprocess.writing.meta import STATISTICS
 
 _PANELS = {"x": 1, "y": 2, "z": 3, "rotation x": 5, "rotation y": 6, "rotation z": 7, "gripper": 4}

@@ -9,10 +9,10 @@ from pathlib import Path
 from robostage.core import open_dataset
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge, choices_hint
-from robostage.core.progress import say
 from robostage.core.readers.rlds import RldsSource, find_rlds
 from robostage.core.roles import LIBERO_FPS
-from robostage.preprocess.layout import Entry
+from robostage.preprocess.layout import Entry, episode_id
+from robostage.preprocess.migrations import began_without_masks
 from robostage.preprocess.reading.mapping import SourceMapping, choose_mapping
 from robostage.preprocess.settings import LIBERO_SUITES, PreprocessSettings
 
@@ -115,10 +115,9 @@ def plan_jobs(suite: Suite, settings: PreprocessSettings) -> list[Job]:
             f"Give --episodes from {min(source.indices)} to {max(source.indices)}.",
         )
     own = [episode.split for episode in source]
-    if source.format == "hdf5" and _was_split_by_ratio(suite, own, settings):
-        say(f"Note: {settings.output_dir} was begun without the masks of {source.path}, so it is split by --val-ratio.")
-        own = [None] * len(own)
-    splits = choose_splits(own, settings.val_ratio)
+    splits, unmarked = (choose_splits(each, settings.val_ratio) for each in (own, [None] * len(own)))
+    if began_without_masks(settings.output_dir, suite.name, source, splits, unmarked):
+        own, splits = [None] * len(own), unmarked
     # If the last shard is damaged, the suite may have more episodes than it seems to. Those at its end, which the ratio
     # holds out, might then really be train episodes.
     by_ratio = not any(split in _HELD_OUT for split in own)
@@ -131,28 +130,13 @@ def plan_jobs(suite: Suite, settings: PreprocessSettings) -> list[Job]:
         Job(
             suite,
             position,
-            Entry(settings.output_dir, split, f"{suite.name}_{episode.index:04d}"),
+            Entry(settings.output_dir, split, episode_id(suite.name, episode.index)),
             _weight(episode),
             split_is_known=not (doubtful and split == "val"),
         )
         for position, (episode, split) in enumerate(zip(source, splits, strict=True))
         if episode.index in selected
     ]
-
-
-def _was_split_by_ratio(suite: Suite, own: Sequence[str | None], settings: PreprocessSettings) -> bool:
-    """Whether release 0.1 began this output. It ignored robomimic's masks, and the splits that it made must stay."""
-    by_mask, by_ratio = (choose_splits(each, settings.val_ratio) for each in (own, [None] * len(own)))
-    return any(
-        mask != ratio and Entry(settings.output_dir, ratio, f"{suite.name}_{index:04d}").annotation.exists()
-        for index, mask, ratio in zip(suite.source.indices, by_mask, by_ratio, strict=True)
-    )
-
-
-def split_id(episode_id: str) -> tuple[str, int]:
-    """The suite's name and the episode's number. The name is empty for an id of another form."""
-    match = re.fullmatch(r"(.+)_(\d{4,})", episode_id)
-    return (match[1], int(match[2])) if match else ("", 0)
 
 
 def balance(weights: Sequence[float], processes: int) -> list[list[int]]:

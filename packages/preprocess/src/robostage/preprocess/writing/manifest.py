@@ -12,10 +12,9 @@ from robostage.core.files import read_json, write_json
 from robostage.core.fingerprints import to_jsonable
 from robostage.core.outputs import check_version, require_same_settings
 from robostage.preprocess.encoding.vae import Vae
+from robostage.preprocess.layout import Manifest
 from robostage.preprocess.reading.suites import Suite
 from robostage.preprocess.settings import PreprocessSettings
-
-type Manifest = dict[str, Any]
 
 _NAME = "manifest.json"
 _FORMAT = "robostage-ctrl-world"
@@ -71,10 +70,9 @@ def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Va
         changed = {name for name in shared if before.get(name) != shared[name]}  # named once, not for every suite
         for suite in suites:
             mapping = {name: value for name, value in to_jsonable(suite.mapping).items() if name not in changed}
-            if saved["version"] == 1:  # version 1 did not record this; `upgrade` fills it in
-                del mapping["flange"]
-            earlier = used.get(suite.name) or mapping | _cameras_in_use(suite, used)
-            before[f"suite {suite.name}"] = {name: earlier.get(name) for name in mapping}
+            # What an earlier release did not record cannot be compared.
+            earlier = mapping | (used.get(suite.name) or _cameras_in_use(suite, used))
+            before[f"suite {suite.name}"] = {name: earlier[name] for name in mapping}
             now[f"suite {suite.name}"] = mapping
         require_same_settings(root, before, now, "Use the same settings again, or another --output-dir.")
     for suite in suites:

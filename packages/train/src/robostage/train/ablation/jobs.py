@@ -6,7 +6,6 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,14 +16,14 @@ from robostage.core.errors import SettingsError
 from robostage.core.progress import say
 from robostage.core.settings import declared_settings
 from robostage.train.ablation.settings import AblationSettings
-from robostage.train.checkpoint import run_folder, saved_steps
-from robostage.train.config_files import ConfigFile, is_config_file
-from robostage.train.configs import TrainConfig, extended_preset, get_config
+from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
+from robostage.train.configs import TrainConfig, get_config
+from robostage.train.configs.files import ConfigFile, is_config_file
+from robostage.train.configs.flags import parse_run_flags
+from robostage.train.configs.options import RunOptions
+from robostage.train.configs.resolve import handed_over, merged, resolve_experiment, resolve_options
+from robostage.train.data.toml_files import errors_in
 from robostage.train.experiments import Experiment, seeded_name, select_experiments, split_seed
-from robostage.train.flags import changes_from, merged, parse_run_flags, resolve_run, setting_names
-from robostage.train.toml_files import blaming
-from robostage.train.training.options import RunOptions
-from robostage.train.training.recorded import checkpoint_to_resume
 
 _WANDB_KEYS = ("WANDB_API_KEY", "WANDB_API_KEY_FILE")
 _WANDB_SERVICE_WAIT = "300"
@@ -47,13 +46,6 @@ class Job:
     def run_dir(self) -> Path:
         return run_folder(self.options.project_root, self.config.name, self.options.exp_name)
 
-    def handed_over(self, *parts: str) -> str:
-        """The flag that gives another process the "config" or the "options", as their changes from the defaults."""
-        defaults = {"config": get_config(self.config.preset_name).to_dict(), "options": RunOptions("-").to_dict()}
-        defaults["options"]["project_root"] = None  # the other process may have another working folder
-        changes = {part: changes_from(defaults[part], getattr(self, part).to_dict()) for part in parts}
-        return f"--resolved={json.dumps(changes)}"
-
     def log_dir(self, settings: AblationSettings) -> Path:
         return settings.log_dir / "torchrun" / self.options.exp_name
 
@@ -66,8 +58,8 @@ class Machine:
 
 def make_jobs(settings: AblationSettings) -> list[Job]:
     """A job for each selected experiment and seed. All experiments have their first seed before any has its second."""
-    file = ConfigFile.read(settings.train_config, TrainConfig) if is_config_file(settings.train_config) else None
-    with blaming(file.path) if file and file.experiments else nullcontext():
+    file = ConfigFile.read(settings.train_config) if is_config_file(settings.train_config) else None
+    with errors_in(file.path) if file and file.experiments else nullcontext():
         experiments = select_experiments(
             settings.only, settings.exclude, settings.include_shared_norm_controls, file.experiments if file else None
         )
@@ -84,7 +76,6 @@ def make_jobs(settings: AblationSettings) -> list[Job]:
 def make_job(
     settings: AblationSettings, experiment: Experiment, file: ConfigFile | None = None, seed: int | None = None
 ) -> Job:
-    preset = extended_preset(file) if file else get_config(settings.train_config)
     own = {
         "repo_id": settings.data_root,
         "asset_id": experiment.asset_id,
@@ -98,27 +89,18 @@ def make_job(
         "wandb_enabled": settings.wandb,
     }
     extra = _extra_flags(settings)
-    of_the_experiment = {"data": {name: value for name, value in own.items() if value is not None}}
-    layers = (
-        file.changes if file else {},
-        _shorthands(settings, TrainConfig),
-        of_the_experiment,
-        experiment.changes,
-        settings.config,
-        extra["changes"],
-    )
-    changes = merged(*map(_with_one_kind_of_speeds, layers))
+    earlier = [file.changes if file else {}, _shorthands(settings, TrainConfig)]
+    later = [experiment.changes, settings.config, extra["changes"]]
     options = merged(_shorthands(settings, RunOptions), launch, settings.options, extra["options"])
     if seed is not None:
-        changes["seed"], options["exp_name"] = seed, seeded_name(options["exp_name"], seed)
-    with blaming(f"{file.path}, experiment {experiment.name!r}") if file else nullcontext():
-        names = changes["data"].keys() & {"online_sliding_speeds", "speed_range"}
-        speeds = preset.data.updated({name: changes["data"][name] for name in names}).speeds
-        changes = merged({"eval_speed_set": speeds, "model": _conditioning(preset, speeds, changes, options)}, changes)
-        config, resolved = resolve_run(preset, changes, options, resume=extra["resume"])
-    # Every experiment has a folder for statistics, which is no reason to prefer them to those of a published base.
-    chosen = setting_names(*(layer for layer in layers if layer is not of_the_experiment))
-    return Job(experiment, config, replace(resolved, chosen_settings=tuple(sorted(chosen))))
+        later.append({"seed": seed})
+        options["exp_name"] = seeded_name(options["exp_name"], seed)
+    of_the_experiment = {"data": {name: value for name, value in own.items() if value is not None}}
+    with errors_in(f"{file.path}, experiment {experiment.name!r}") if file else nullcontext():
+        preset = file.preset if file else get_config(settings.train_config)
+        config = resolve_experiment(preset, *earlier, of_the_experiment, *later)
+        # The user did not choose the experiment's folder of statistics, so a published base's are still preferred.
+        return Job(experiment, config, resolve_options(options, *earlier, *later, resume=extra["resume"]))
 
 
 def _shorthands(settings: AblationSettings, cls: type) -> dict[str, Any]:
@@ -129,13 +111,6 @@ def _extra_flags(settings: AblationSettings) -> dict[str, Any]:
     return parse_run_flags([word for argument in settings.extra_train_args for word in _words(argument)])
 
 
-def _with_one_kind_of_speeds(layer: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A set of speeds takes the place of an earlier layer's range, and a range that of its set."""
-    if layer.get("data", {}).keys() & {"online_sliding_speeds", "speed_range"}:
-        return merged({"data": {"online_sliding_speeds": (), "speed_range": None}}, layer)
-    return layer
-
-
 def _apart_from_other_seeds(job: Job) -> Job:
     """The first seed of an experiment has the plain run name, which scripts rely on. Later ones add theirs to it."""
     apart = replace(job, options=replace(job.options, exp_name=seeded_name(job.options.exp_name, job.config.seed)))
@@ -143,25 +118,11 @@ def _apart_from_other_seeds(job: Job) -> Job:
         return job
     if saved_steps(apart.run_dir):
         return apart
-    saved = checkpoint_to_resume(job.run_dir, job.options.overwrite)
+    saved = None if job.options.overwrite else Checkpoint.newest(job.run_dir)
     if saved is None or (first := saved.config.seed) == job.config.seed:
         return job
     say(f"{job.run_dir} has the seed {first}, so the seed {job.config.seed} trains in {apart.run_dir.name}.")
     return apart
-
-
-def _conditioning(
-    preset: TrainConfig, speeds: tuple[float, ...], changes: dict[str, Any], options: dict[str, Any]
-) -> dict[str, Any]:
-    """The preset's own way of telling the model the speed, or text if it has none."""
-    integration = preset.model.speed_integration
-    run_dir = run_folder(options["project_root"], preset.name, options["exp_name"])
-    if integration == "soft_prompt" and (saved := checkpoint_to_resume(run_dir, options["overwrite"])):
-        # Sweeps of the first release used text under every preset, and their runs resume as they began.
-        integration = saved.config.model.speed_integration
-    integration = changes.get("model", {}).get("speed_integration", "text" if integration == "none" else integration)
-    own_speeds = integration == "soft_prompt" and "speed_integration" not in changes.get("model", {})
-    return {"speed_integration": integration} | ({"soft_prompt_speeds": speeds} if own_speeds else {})
 
 
 def _words(extra: str) -> list[str]:
@@ -205,7 +166,7 @@ def statistics_command(settings: AblationSettings, job: Job) -> list[str]:
     return [
         *(sys.executable, "-m", "robostage.core", "train", "norm-stats"),
         *(f"--config-name={job.config.preset_name}", f"--project-root={job.options.project_root}"),
-        job.handed_over("config"),
+        f"--resolved={json.dumps(handed_over(job.config))}",
         *(["--force"] if settings.force_norm else []),
     ]
 
@@ -219,7 +180,8 @@ def train_command(settings: AblationSettings, job: Job, machine: Machine) -> lis
         f"--nproc-per-node={machine.processes}",
         f"--log-dir={job.log_dir(settings)}",
         "--tee=3",
-        *("-m", "--", "robostage.core", "train", "run", job.config.preset_name, job.handed_over("config", "options")),
+        *("-m", "--", "robostage.core", "train", "run", job.config.preset_name),
+        f"--resolved={json.dumps(handed_over(job.config, job.options))}",
     ]
 
 

@@ -10,7 +10,7 @@ from robostage.core.files import write_json
 from robostage.core.progress import say
 from robostage.train.ablation import jobs as commands
 from robostage.train.ablation.jobs import Job, Machine
-from robostage.train.ablation.prepare import prepare
+from robostage.train.ablation.prepare import open_data, prepare
 from robostage.train.ablation.settings import AblationSettings
 from robostage.train.training.result import RunResult
 from robostage.train.training.run_folder import step_folders
@@ -36,16 +36,18 @@ def run_ablation(settings: AblationSettings) -> dict[str, str]:
     jobs = commands.make_jobs(settings)
     if len({job.run_dir for job in jobs}) < len(jobs):
         raise RobostageError(f"Several experiments would train in {jobs[0].run_dir}.", "With --exp-name, run just one.")
-    machine = commands.find_machine(settings, jobs[0])
     status = {job.name: _NOT_STARTED for job in jobs}
     to_train = [] if settings.stage == "norm" else [job for job in jobs if not _is_skipped(settings, job)]
     if settings.stage != "norm":
         status |= {job.name: _SKIPPED for job in jobs if job not in to_train}
     if settings.dry_run:
-        _print_commands(settings, jobs, to_train, machine)
+        _print_commands(settings, jobs, to_train, commands.find_machine(settings, jobs[0]))
         return status
 
-    prepare(settings, jobs, to_train, machine)
+    data = open_data(jobs, to_train)
+    machine = commands.find_machine(settings, jobs[0])
+    prepare(settings, jobs, data, to_train, machine)
+    del data  # each trainer reads its own
     _write_manifest(settings, jobs, machine, status)
     with deferred_stop() as stop:
         for number, job in enumerate(to_train, 1):
@@ -108,7 +110,7 @@ def _write_manifest(
     manifest = {
         "format_version": _MANIFEST_VERSION,
         "train_config": config.name,
-        "stand_in": config.model.is_tiny,
+        "stand_in": config.model.is_stand_in,
         "data_root": config.data.repo_id,
         "pi05_base": options.pytorch_weight_path and str(options.pytorch_weight_path),
         "num_gpus": machine.processes,

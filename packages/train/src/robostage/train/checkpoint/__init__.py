@@ -10,42 +10,26 @@ checkpoints/<config>/<run name>/
         episodes.json                which episodes are held out, and a checksum of each episode
         tokenizer/                   absent for the tiny model, whose tokenizer has no file
         calibration.json             the cameras, for a track config whose dataset records them
-        training_state.safetensors   the optimiser and the live weights; in the newest step only
+        training_state.safetensors   the optimiser and the live weights, perhaps in shards; in the newest step only
 
 A folder that openpi or lerobot wrote opens as a checkpoint too.
 """
+# ruff: noqa: F401
 
-from robostage.train.checkpoint.files import (
-    CALIBRATION_FILE,
-    DESCRIPTION_FILE,
-    FORMAT_VERSION,
-    METRICS_FILE,
-    NOTES_FILE,
-    STATE_FILE,
-    STATISTICS_FILE,
-    TOKENIZER_FOLDER,
-    CheckpointError,
-    read_metrics,
-    run_folder,
-    saved_steps,
-)
-from robostage.train.checkpoint.saved import Checkpoint, write_description
-from robostage.train.model.config import WEIGHTS_FILE
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "CALIBRATION_FILE",
-    "DESCRIPTION_FILE",
-    "FORMAT_VERSION",
-    "METRICS_FILE",
-    "NOTES_FILE",
-    "STATE_FILE",
-    "STATISTICS_FILE",
-    "TOKENIZER_FOLDER",
-    "WEIGHTS_FILE",
-    "Checkpoint",
-    "CheckpointError",
-    "read_metrics",
-    "run_folder",
-    "saved_steps",
-    "write_description",
-]
+from robostage.core.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from robostage.train.checkpoint.files import (
+        METRICS_FILE,
+        STATE_FILE,
+        STATISTICS_FILE,
+        CheckpointError,
+        read_metrics,
+        run_folder,
+        saved_steps,
+    )
+    from robostage.train.checkpoint.saved import Checkpoint
+else:
+    __getattr__, __all__ = lazy_exports(__name__)

@@ -7,26 +7,25 @@ import numpy as np
 from robostage.core.errors import SettingsError
 from robostage.core.roles import is_wrist_camera
 from robostage.train.checkpoint.saved import Checkpoint
-from robostage.train.data import Demonstrations
+from robostage.train.data import DataConfig, Demonstrations
 from robostage.train.data.dims import spell_places
 
 # Most of a robot's own numbers normalise to within 1, so a typical one this far out is in other units.
 _FAR_OUT = 5.0
 
 
-def width_difference(checkpoint: Checkpoint, demos: Demonstrations) -> str | None:
-    statistics = checkpoint.statistics()
-    theirs, ours = (statistics.state.width, statistics.actions.width), (demos.state_dim, demos.action_dim)
-    if theirs == ours:
+def width_difference(theirs: tuple[int | None, int], demos: Demonstrations) -> str | None:
+    """`theirs` are the widths of a policy's state and action."""
+    if theirs == (ours := (demos.state_dim, demos.action_dim)):
         return None
     return "its state and action have {} and {} numbers, and the dataset's have {} and {}".format(*theirs, *ours)
 
 
-def robot_difference(checkpoint: Checkpoint, demos: Demonstrations) -> str | None:
-    """Why the dataset is of another robot than the checkpoint, if that is evident."""
-    theirs, ours = checkpoint.config.data, demos.config
-    if widths := width_difference(checkpoint, demos):
-        return widths
+def robot_difference(theirs: DataConfig, widths: tuple[int | None, int], demos: Demonstrations) -> str | None:
+    """Why the dataset is of another robot than a policy, if that is evident."""
+    ours = demos.config
+    if difference := width_difference(widths, demos):
+        return difference
     their_names, our_names = (data.robot.action_names if data.robot else () for data in (theirs, ours))
     if their_names and our_names and their_names != our_names:
         return f"its actions are {', '.join(their_names)}, and the dataset's are {', '.join(our_names)}"
@@ -51,9 +50,9 @@ def scale_difference(checkpoint: Checkpoint, demos: Demonstrations) -> str | Non
     return None
 
 
-def matching_cameras(checkpoint: Checkpoint, demos: Demonstrations, remedy: str) -> tuple[str, ...]:
+def matching_cameras(policy: str, data: DataConfig, demos: Demonstrations, remedy: str) -> tuple[str, ...]:
     """The dataset's camera for each of the checkpoint's: that of the same name, or else the only one in its role."""
-    theirs, chosen = checkpoint.config.data.cameras or (), demos.config.cameras or ()
+    theirs, chosen = data.cameras or (), demos.config.cameras or ()
     cameras: list[str] = []
     for camera in theirs:
         named = [own for own in demos.source.cameras if _short_name(own) == _short_name(camera)]
@@ -63,7 +62,7 @@ def matching_cameras(checkpoint: Checkpoint, demos: Demonstrations, remedy: str)
             cameras += found
     if len(set(cameras)) < len(theirs):
         raise SettingsError(
-            f"{checkpoint.path} looks through {', '.join(theirs)}, and it is not clear which cameras of "
+            f"{policy} looks through {', '.join(theirs)}, and it is not clear which cameras of "
             f"{demos.source.path} those are: it has {', '.join(demos.source.cameras)}.",
             remedy,
         )

@@ -1,10 +1,10 @@
 """The names in a run's folder, its steps and its metrics."""
 
-import json
 import sys
 from pathlib import Path
 
 from robostage.core.errors import RobostageError
+from robostage.core.files import read_json_lines
 
 # Version 1 kept the frozen weights in every step's model.safetensors. Up to version 2, the training state was one file
 # and all statistics were quantiles.
@@ -32,21 +32,25 @@ def saved_steps(run_dir: str | Path) -> list[int]:
     return sorted(int(name) for name in names if name.isdecimal())
 
 
+def shard_file(whole: Path, index: int, count: int) -> Path:
+    return whole if count == 1 else whole.with_stem(f"{whole.stem}-{index + 1:05}-of-{count:05}")
+
+
+def shard_files(whole: Path) -> list[Path]:
+    """The files that stand for `whole`, in order, whether or not each is still there."""
+    found = next(whole.parent.glob(f"{whole.stem}-*-of-{'[0-9]' * 5}{whole.suffix}"), None)
+    count = 1 if found is None else int(found.stem[-5:])
+    return [shard_file(whole, index, count) for index in range(count)]
+
+
 def read_metrics(run_dir: str | Path) -> list[dict[str, float]]:
     """The run's metrics in order. It is safe while the run goes on.
 
     Lines that a kill cut short or that have no step are left out, and so are values that are not finite numbers.
     """
-    path = Path(run_dir) / METRICS_FILE
-    lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            line = {name: value for name, value in json.loads(text).items() if _is_finite_number(value)}
-        except (ValueError, AttributeError):
-            continue
-        if "step" in line:
-            lines.append(line)
-    return lines
+    lines = read_json_lines(Path(run_dir) / METRICS_FILE, growing=True, skip_damaged=True)
+    kept = ({n: v for n, v in line.items() if _is_finite_number(v)} for line in lines if isinstance(line, dict))
+    return [line for line in kept if "step" in line]
 
 
 def _is_finite_number(value: object) -> bool:

@@ -12,15 +12,16 @@ from typing import Any
 
 from robostage.core.files import read_json
 from robostage.core.outputs import check_version
+from robostage.train.checkpoint import migrations
 from robostage.train.checkpoint.files import NOTES_FILE, TOKENIZER_FOLDER, CheckpointError
 from robostage.train.checkpoint.sizes import model_sizes
 from robostage.train.configs import TrainConfig, get_config
 from robostage.train.data.robot import NO_STATE, Robot
 from robostage.train.data.statistics import Statistics
+from robostage.train.data.toml_files import errors_in
 from robostage.train.model.config import WEIGHTS_FILE
 from robostage.train.retime.settings import STOCK_ACTION_LIMIT, ActionPart
 from robostage.train.tokenizer import TOKENIZER_FILE
-from robostage.train.toml_files import blaming
 
 type Changes = dict[str, Any]
 
@@ -54,14 +55,12 @@ class Notes:
         with understood(path):
             stored = read_json(path) if path.exists() else {}
             check_version(path, stored.get("format_version", NOTES_VERSION), NOTES_VERSION, CheckpointError)
-            model, data = dict(stored.get("model", {})), dict(stored.get("data", {}))
-            if "speed_integration" not in stored:
-                return cls(path, model, data, stored.get("relative_columns"))
-            # An export of release 0.1 has only these three, and not the settings themselves.
-            model.setdefault("speed_integration", stored["speed_integration"])
-            data.setdefault("online_sliding_speeds", stored["speeds"])
-            data.setdefault("action_limit", STOCK_ACTION_LIMIT if stored["controller"] == "stock" else None)
-            return cls(path, model, {"image_resize": "robostage", "prompt_state_width": 0} | data, (), is_export=True)
+            if "speed_integration" in stored:
+                stored = migrations.export_notes(stored)
+                return cls(path, stored["model"], stored["data"], (), is_export=True)
+            return cls(
+                path, dict(stored.get("model", {})), dict(stored.get("data", {})), stored.get("relative_columns")
+            )
 
     def question(self, problem: str, *answers: tuple[Changes, str]) -> CheckpointError:
         """An error that offers each of `answers`, a JSON object with the case in which it is right."""
@@ -88,9 +87,9 @@ def published_config(library: str, notes: Notes, model: Changes, data: Changes) 
     """The config for what an importer found. The notes have the last word."""
     folder = notes.path.parent
     found = {"model": model_sizes(folder / WEIGHTS_FILE) | {"speed_integration": "none"} | model, "data": data}
-    with blaming(folder):
+    with errors_in(folder):
         config = replace(get_config("pi05"), name=library, extends="pi05").updated(found)
-    with blaming(notes.path):
+    with errors_in(notes.path):
         return config.updated({"model": notes.model, "data": notes.data})
 
 
@@ -119,7 +118,7 @@ def robot_settings(
     actions, state = tuple(range(statistics.actions.width)), tuple(range(statistics.state.width))
     if not set(relative) <= set(actions) & set(state):
         raise ValueError(f"the relative columns {list(relative)} are not all in both the action and the state")
-    followers = tuple(column if column in relative else NO_STATE for column in actions)
-    robot = Robot(tuple(parts), followers, actions, state, len(state), tuple(names))
+    matching_state = tuple(column if column in relative else NO_STATE for column in actions)
+    robot = Robot(tuple(parts), matching_state, actions, state, len(state), tuple(names))
     grippers = robot.gripper_columns if parts else None
     return {"robot": robot, "action_space": robot.action_space, "gripper_columns": grippers}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from robostage.core.files import read_json, write_json
 from robostage.core.fingerprints import file_fingerprint, fingerprint
 from robostage.core.outputs import check_version
+from robostage.train.checkpoint import migrations
 from robostage.train.checkpoint.files import (
     CALIBRATION_FILE,
     DESCRIPTION_FILE,
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     import torch
 
     from robostage.train.data import Demonstrations, Statistics
-    from robostage.train.model import BaseWeights, Pi05
+    from robostage.train.model import BaseWeights, Model
     from robostage.train.tracks import CalibrationSet
 
 
@@ -58,6 +59,7 @@ class Checkpoint:
     """What was read from openpi's or lerobot's files. Such a folder is at step 0, with no identity and no prompts."""
     tokenizer_file: Path | None = None
     """A tokenizer to use in place of the folder's."""
+    from_first_release: bool = False
 
     @classmethod
     def open(cls, path: str | Path, *, tokenizer: str | Path | None = None) -> Self:
@@ -67,6 +69,10 @@ class Checkpoint:
             path /= str(steps[-1])
         opened = cls.open_published(path) or cls._open_own(path)
         return opened if tokenizer is None else replace(opened, tokenizer_file=Path(tokenizer).expanduser())
+
+    @classmethod
+    def newest(cls, run_dir: Path) -> Self | None:
+        return cls.open(run_dir) if saved_steps(run_dir) else None
 
     @classmethod
     def open_published(cls, path: Path) -> Self | None:
@@ -96,6 +102,7 @@ class Checkpoint:
         description = read_json(file)
         try:
             check_version(file, description["format_version"], FORMAT_VERSION, CheckpointError)
+            description = migrations.checkpoint_description(description)
             return cls(
                 path=path,
                 step=description["step"],
@@ -104,9 +111,24 @@ class Checkpoint:
                 run_id=description["run_id"],
                 prompts=tuple(description["prompts"]),
                 camera_sizes={name: (height, width) for name, (height, width) in description["camera_sizes"].items()},
+                from_first_release=description["from_first_release"],
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise CheckpointError(f"{file} is damaged: {error!r}.", "Restore it, or use another step.") from error
+
+    @property
+    def run_name(self) -> str:
+        if self.published:
+            # Their trainers write <run>/checkpoints/<step>/pretrained_model and <run>/<step>.
+            parts = [part for part in self.path.parts if part not in ("checkpoints", "pretrained_model")]
+            return "-".join(parts[1:][-2:]) if parts[-1].isdecimal() or parts[-1] == "last" else parts[-1].strip("/")
+        return self.path.parent.name if self.path.name.isdecimal() else self.path.name
+
+    @property
+    def project_root(self) -> Path | None:
+        """The project that holds this step, unless it is published or was copied out of its run."""
+        is_step = not self.published and self.path.name.isdecimal() and len(self.path.parents) > 3
+        return self.path.parents[3] if is_step and self.path.parents[2].name == "checkpoints" else None
 
     @property
     def weights_path(self) -> Path:
@@ -132,7 +154,7 @@ class Checkpoint:
     @property
     def stand_in(self) -> bool:
         """Whether this is the tiny model and not PI0.5."""
-        return self.config.model.is_tiny
+        return self.config.model.is_stand_in
 
     def describe(self) -> str:
         """How the policy reads an observation and what it gives, in words."""
@@ -195,7 +217,7 @@ class Checkpoint:
             )
         return weights
 
-    def load_model(self, device: "torch.device | str" = "cpu", dtype: "torch.dtype | None" = None) -> "Pi05":
+    def load_model(self, device: "torch.device | str" = "cpu", dtype: "torch.dtype | None" = None) -> "Model":
         """The model with the weights to use, in float32 unless told otherwise. LoRA's adapters are merged."""
         from robostage.train.model.weights import empty_model, fill_weights
 
@@ -222,7 +244,7 @@ def write_description(
     description = {
         "format_version": FORMAT_VERSION,
         "step": step,
-        "stand_in": config.model.is_tiny,
+        "stand_in": config.model.is_stand_in,
         "controller": config.controller,
         "weights": "live" if config.ema_decay is None else "ema",
         "run_id": run_id,

@@ -6,8 +6,8 @@ from robostage.core import cli
 from robostage.core.flags import settings_flags
 from robostage.core.progress import say
 from robostage.train.ablation.settings import AblationSettings
-from robostage.train.flags import config_flags
-from robostage.train.training.options import RunOptions
+from robostage.train.configs.flags import config_flags
+from robostage.train.configs.options import RunOptions
 
 _SET_BY_THE_SWEEP = (
     "data.repo_id",

@@ -26,8 +26,11 @@ from robostage.core import cli
 @click.option("--private/--public", default=True, help="What a new repository is.")
 def command(checkpoint: Path, out: Path, push_to_hub: str | None, private: bool, **export: Any) -> None:
     """Write CHECKPOINT, a run or one of its steps, to the new folder OUT for lerobot or for openpi."""
+    from robostage.train.checkpoint import Checkpoint
+
+    Checkpoint.open(checkpoint)  # before torch, so that a refusal is quick
     from robostage.train.export import export_checkpoint
-    from robostage.train.hub import export_to_hub
+    from robostage.train.export.hub import export_to_hub
 
     if push_to_hub is None:
         click.echo(export_checkpoint(checkpoint, out, **export))

@@ -5,7 +5,8 @@ import click
 from robostage.core import cli
 from robostage.core.flags import settings_flags
 from robostage.train.configs import get_config
-from robostage.train.flags import all_but, config_flags, resolve_config
+from robostage.train.configs.flags import all_but, config_flags
+from robostage.train.configs.resolve import resolve_config
 from robostage.train.inspection.settings import InspectSettings
 
 
@@ -16,6 +17,9 @@ from robostage.train.inspection.settings import InspectSettings
 def command(config_name: str, given: dict[str, Any], changes: dict[str, Any]) -> None:
     """Check the trainer's batches for a config, with no weights loaded: shapes, outliers, masks and speeds."""
     config, settings = resolve_config(get_config(config_name), changes), InspectSettings(**given)
+    from robostage.train.data import Demonstrations
+
+    demos = Demonstrations.open(config.data, settings.project_root)  # before torch, so that a refusal is quick
     from robostage.train.inspection import inspect_loader
 
-    inspect_loader(config, settings)
+    inspect_loader(config, settings, demos=demos)

@@ -6,7 +6,8 @@ import click
 from robostage.core import cli
 from robostage.core.progress import say
 from robostage.train.configs import get_config
-from robostage.train.flags import all_but, config_flags, resolve_config, resolved_option
+from robostage.train.configs.flags import all_but, config_flags, resolved_option
+from robostage.train.configs.resolve import resolve_config
 
 
 @cli.command("norm-stats")

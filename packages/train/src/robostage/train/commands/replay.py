@@ -6,7 +6,7 @@ import click
 from robostage.core import cli
 from robostage.core.flags import settings_flags
 from robostage.core.progress import say
-from robostage.train.commands._simulator_options import libero_assets_option, refuse_crashes, workers_option
+from robostage.train.commands._shared import libero_assets_option, refuse_crashes, workers_option
 from robostage.train.evaluation.settings import ReplaySettings
 from robostage.train.retime import RetimeSettings
 

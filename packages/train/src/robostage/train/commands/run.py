@@ -1,9 +1,11 @@
+import os
 from typing import Any
 
 import click
 
 from robostage.core import cli
-from robostage.train.flags import resolve_run, run_flags
+from robostage.train.configs.flags import run_flags
+from robostage.train.configs.resolve import resolve_run
 
 
 @cli.command("run")
@@ -18,7 +20,13 @@ def command(**given: Any) -> None:
     if "exp_name" not in given["options"] | given["resolved"].get("options", {}):
         raise click.UsageError("Missing option '--exp-name'.")
     config, options = resolve_run(**given)
+    from robostage.train.data.demonstrations import DatasetCache
+    from robostage.train.training.run_data import open_run_data
+
+    datasets = DatasetCache()
+    if os.environ.get("WORLD_SIZE", "1") == "1":  # several ranks first join, so that they report an error only once
+        open_run_data(config, options, datasets)
     from robostage.train.training.run import train
 
-    if stop_signal := train(config, options).stop_signal:
+    if stop_signal := train(config, options, datasets=datasets).stop_signal:
         raise SystemExit(128 + stop_signal)

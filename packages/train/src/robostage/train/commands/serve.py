@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from robostage.core import cli
-from robostage.train.commands._simulator_options import fast_paths_option, tokenizer_option
-from robostage.train.model.config import MOST_FLOW_STEPS
+from robostage.train.commands._shared import fast_paths_option, tokenizer_option
+from robostage.train.model.config import MOST_FLOW_STEPS, STAND_IN
 
 
 @cli.command("serve")
@@ -69,7 +69,7 @@ def command(
         stopped = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stopped.set())
-        say(f"Policy: {opened.path}, on {policy.device}{', the tiny stand-in and not PI0.5' * opened.stand_in}")
+        say(f"Policy: {opened.path}, on {policy.device}{f' ({STAND_IN})' if opened.stand_in else ''}")
         if opened.published:
             say(f"It is in {opened.config.name}'s layout, and has {opened.describe()}.")
         say(f"Trained at the speeds {opened.config.data.describe_speeds()}")

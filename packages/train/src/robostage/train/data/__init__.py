@@ -2,10 +2,11 @@
 
 Names load on first use, so that reading a config or computing statistics never imports torch.
 """
+# ruff: noqa: F401
 
 from typing import TYPE_CHECKING
 
-from robostage.core.lazy import lazy_names
+from robostage.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from robostage.train.data.assets import ensure_statistics, require_statistics, statistics_path
@@ -14,27 +15,5 @@ if TYPE_CHECKING:
     from robostage.train.data.loader import Batch, Loader
     from robostage.train.data.statistics import Statistics
     from robostage.train.data.transforms import Transforms
-
-__all__ = [
-    "Batch",
-    "DataConfig",
-    "Demonstrations",
-    "Loader",
-    "Statistics",
-    "Transforms",
-    "ensure_statistics",
-    "require_statistics",
-    "statistics_path",
-]
-
-__getattr__ = lazy_names(
-    __name__,
-    {
-        "assets": ("ensure_statistics", "require_statistics", "statistics_path"),
-        "config": ("DataConfig",),
-        "demonstrations": ("Demonstrations",),
-        "loader": ("Batch", "Loader"),
-        "statistics": ("Statistics",),
-        "transforms": ("Transforms",),
-    },
-)
+else:
+    __getattr__, __all__ = lazy_exports(__name__)

@@ -87,8 +87,7 @@ def _action_statistics(demos: Demonstrations) -> ColumnStatistics:
         actions = _retimed_actions(demos)
     else:
         actions = np.concatenate([episode.actions for episode in demos.episodes])
-    statistics = ColumnStatistics.of(actions)
-    return statistics if config.version == 1 else statistics.covering(actions)
+    return ColumnStatistics.of(actions).covering(actions)
 
 
 def _relative_actions(demos: Demonstrations) -> np.ndarray:
@@ -140,9 +139,9 @@ def _origin(demos: Demonstrations) -> dict[str, Any]:
         "retiming": {"speeds": speeds, **_retiming(config)} if speeds else None,
     }
     if config.relative_actions and config.robot is not None:
-        followers = {column: config.robot.followers[column] for column in config.robot.relative_columns}
-        origin["relative"] = {"chunk_steps": config.chunk_steps, "columns": list(followers.items())}
-    if config.version > 1 and (sparse := _sparse_columns(demos)):
+        matching_state = {column: config.robot.matching_state[column] for column in config.robot.relative_columns}
+        origin["relative"] = {"chunk_steps": config.chunk_steps, "columns": list(matching_state.items())}
+    if sparse := _sparse_columns(demos):
         origin["sparse_columns"] = sparse
     if config.include_track_targets:
         origin["tracks"] = demos.source.fingerprint()
@@ -150,16 +149,17 @@ def _origin(demos: Demonstrations) -> dict[str, Any]:
 
 
 def _retiming(config: DataConfig) -> dict[str, Any]:
-    # Deltas with two-valued grippers are retimed as they were in release 0.1, so its statistics of them still hold.
-    is_plain = config.robot is not None and all(p.kind in ("delta", "binary_gripper") for p in config.robot.parts)
-    settings = dataclasses.asdict((dataclasses.replace(config, version=1) if is_plain else config).retime_settings())
-    del settings["raw_switches"]  # which is set exactly when there are no parts
-    as_released = {"parts": None, "tracking_lag": 1}
-    return {name: value for name, value in settings.items() if (name, value) not in as_released.items()}
+    """The retiming's settings, without those that change nothing."""
+    settings = dataclasses.asdict(config.retime_settings())
+    if all(part["kind"] in ("delta", "binary_gripper") for part in settings["parts"] or ()):
+        del settings["parts"]  # the action space and the gripper's columns say as much
+    if settings["tracking_lag"] == 1:
+        del settings["tracking_lag"]
+    return settings
 
 
 def _sparse_columns(demos: Demonstrations) -> list[int]:
-    """The action's columns that are nearly always still. Release 0.1 normalised them by their equal quantiles."""
+    """The action's columns that are nearly always still."""
     if "sparse" not in demos.memo:
         actions = demos.evidence()[1]
         plain = ColumnStatistics.of(actions)

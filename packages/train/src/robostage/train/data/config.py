@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from robostage.core.cli import EpisodeList, LastOnly, ValueList
 from robostage.core.errors import SettingsError
@@ -21,7 +21,10 @@ from robostage.train.retime.settings import (
 
 type ImageResize = Literal["robostage", "openpi", "lerobot", "lerobot_0.4"]
 
-MAX_CAMERAS = 3
+# The key of each camera in a request, in the order of `DataConfig.cameras`.
+IMAGE_KEYS = ("observation/image", "observation/wrist_image", "observation/right_wrist_image")
+MAX_CAMERAS = len(IMAGE_KEYS)
+SPEED_COLUMN = "speed"  # of a recording: the speed that the policy was told
 DATASET_STRIDE = 1_000_000  # episode n of the k-th extra dataset has the number k * DATASET_STRIDE + n
 ONE_DATASET = LastOnly("To train on several datasets, give the others with --data.extra-repo-ids.")
 
@@ -129,8 +132,6 @@ class DataConfig(Settings):
     """The horizon that statistics of relative actions cover. A `TrainConfig` sets it to its model's."""
     limits_only_deltas: bool = False
     """Whether an `action_limit` of 1 is the range of LIBERO's controller, which does not hold for targets."""
-    version: int = setting(2, at_least=1, at_most=2)
-    """Runs of release 0.1 are at 1: the training seed splits their episodes, and they have no `robot`."""
     statistics_from: Literal["base", "data"] | None = setting(
         None,
         "Normalise with the statistics of the checkpoint that the run starts from, or with the dataset's.",
@@ -177,6 +178,11 @@ class DataConfig(Settings):
         )
 
     @property
+    def state_key(self) -> str:
+        """Where a request has the state."""
+        return "observation/query_state" if self.query_points else "observation/state"
+
+    @property
     def retimes(self) -> bool:
         return bool(self.online_sliding_speeds or self.speed_range)
 
@@ -209,38 +215,22 @@ class DataConfig(Settings):
             return ()
         return self.norm_speeds or (self.speeds if self.retimes else ())
 
-    def held_out_seed(self, training_seed: int) -> int:
-        default = training_seed if self.version == 1 else _SPLIT_SEED
-        return default if self.split_seed is None else self.split_seed
+    @property
+    def held_out_seed(self) -> int:
+        return _SPLIT_SEED if self.split_seed is None else self.split_seed
 
     def retime_settings(self) -> RetimeSettings:
         """How to retime, once `Demonstrations.open` has settled the action space and the gripper columns."""
         if self.action_space is None or self.gripper_columns is None:
             # Only 1x is allowed then, and these settings copy the actions and pad with the last.
-            return RetimeSettings(action_space="absolute", gripper_columns=(), raw_switches=True)
+            return RetimeSettings(action_space="absolute", gripper_columns=(), switch_threshold=0)
         meaning = RetimeSettings(action_space=self.action_space, gripper_columns=self.gripper_columns)
-        if self.version == 1:
-            meaning = replace(meaning, raw_switches=True)
-        elif self.robot is not None and self.robot.parts:
+        if self.robot is not None and self.robot.parts:
             meaning = replace(meaning, parts=self.robot.parts)
         if not (self.retimes or self.statistics_speeds):
             return meaning
         limits = {name: getattr(self, name) for name in ("action_limit", "gripper_dwell", "catch_up", "tracking_lag")}
         return replace(meaning, scheme=self.retime_scheme, **limits)
-
-    def resuming(self, recorded: "DataConfig") -> Self:
-        """These settings, with those that they leave to the data as a run `recorded` them."""
-        kept: dict[str, Any] = {"version": recorded.version}
-        # A robot's file is read again, and other dims are other actions. Either is then compared with the record.
-        if self.robot_file is None and (self.state_dims, self.action_dims) == (
-            recorded.state_dims,
-            recorded.action_dims,
-        ):
-            names = ("action_space", "gripper_columns", "robot")
-            kept |= {name: getattr(recorded, name) for name in names if getattr(self, name) is None}
-        if recorded.action_space == "absolute" and self.has_inherited_limit:
-            kept["action_limit"] = recorded.action_limit
-        return replace(self, **kept)
 
     @property
     def has_inherited_limit(self) -> bool:

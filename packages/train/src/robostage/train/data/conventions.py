@@ -12,7 +12,7 @@ import numpy as np
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import SettingsError
 from robostage.train.data.config import DataConfig
-from robostage.train.data.dims import Layout, spell_places
+from robostage.train.data.dims import Columns, spell_places
 from robostage.train.data.evidence import Comparison, read_name
 from robostage.train.data.robot import NO_STATE, Robot
 from robostage.train.data.robot_file import read_parts
@@ -20,7 +20,6 @@ from robostage.train.retime.grippers import gripper_part, is_two_valued, rests_a
 from robostage.train.retime.rotations import find_rotations, find_wrapping_angles
 from robostage.train.retime.settings import (
     ROTATION_WIDTHS,
-    STOCK_ACTION_LIMIT,
     ActionPart,
     ActionSpace,
 )
@@ -45,9 +44,6 @@ def settle_conventions(
     """
     config = replace(config, gripper_columns=_places(config, actions.shape[1]))
     is_needed = config.relative_actions or any(speed != 1 for speed in (*config.speeds, *config.statistics_speeds))
-    is_settled = None not in (config.action_space, config.gripper_columns)
-    if config.version == 1 and (is_settled or not is_needed):
-        return config
     robot = config.robot
     if robot is None or not _agrees(robot, config, actions.shape[1]):
         reading = Reading(config, states, actions, source)
@@ -82,7 +78,7 @@ def _places(config: DataConfig, width: int) -> tuple[int, ...] | None:
 
 def _agrees(robot: Robot, config: DataConfig, width: int) -> bool:
     """Whether a description that is already there, such as a resumed run's, still fits the flags and the data."""
-    settled = (robot.action_space, robot.gripper_columns, len(robot.followers))
+    settled = (robot.action_space, robot.gripper_columns, len(robot.matching_state))
     return bool(robot.parts) and settled == (config.action_space, config.gripper_columns, width)
 
 
@@ -91,12 +87,12 @@ class Reading:
 
     def __init__(self, config: DataConfig, states: np.ndarray, actions: np.ndarray, source: EpisodeSource) -> None:
         self._config, self._states, self._actions, self._fps = config, states, actions, source.fps
-        self._whole_action = Layout.of(source, config.action_column, "action")
-        self._whole_state = Layout.of(source, config.state_column, "state")
+        self._whole_action = Columns.of(source, config.action_column, "action")
+        self._whole_state = Columns.of(source, config.state_column, "state")
         self._action = self._whole_action.chosen(config.action_dims, "--data.action-dims")
         self._state = self._whole_state.chosen(config.state_dims, "--data.state-dims")
         self._comparison = Comparison(states, actions, self._action, self._state)
-        self._followers = dict(enumerate(self._comparison.named))
+        self._matching_state = dict(enumerate(self._comparison.named))
         self._found: list[ActionPart] = []
         self.space: ActionSpace | None = None  # of most of the motion, once `parts` has got that far
         self._width = actions.shape[1]
@@ -124,13 +120,13 @@ class Reading:
     def robot(self, parts: Iterable[ActionPart]) -> Robot:
         parts = tuple(parts)
         deltas = {column for part in parts if part.kind == "delta" for column in part.columns}
-        followers = [
+        matching_state = [
             NO_STATE if column in deltas else given if given != NO_STATE else self._comparison.follower(column)
-            for column, given in sorted(self._followers.items())
+            for column, given in sorted(self._matching_state.items())
         ]
         action, state, state_width = self._action, self._state, len(self._whole_state.dims)
         return Robot(
-            parts, tuple(followers), action.dims, state.dims, state_width, action.names, state.names, self._fps
+            parts, tuple(matching_state), action.dims, state.dims, state_width, action.names, state.names, self._fps
         )
 
     def evident_space(self, columns: Iterable[int]) -> ActionSpace | None:
@@ -177,7 +173,7 @@ class Reading:
                 self._add(gripper_part(name, self._actions, each))
 
     def _take_from_file(self, path: Path) -> None:
-        parts, followers = read_parts(path, self._whole_action, self._whole_state)
+        parts, matching_state = read_parts(path, self._whole_action, self._whole_state)
         dims, state_dims = self._action.dims, self._state.dims
         for part in parts:
             columns = tuple(dims.index(dim) for dim in part.columns if dim in dims)
@@ -187,9 +183,9 @@ class Reading:
                 self._add(gripper_part(part.name, self._actions, columns, part.kind))
             elif columns:
                 self._add(replace(part, columns=columns))
-        for dim, other in followers.items():
+        for dim, other in matching_state.items():
             if dim in dims and other in state_dims:
-                self._followers[dims.index(dim)] = state_dims.index(other)
+                self._matching_state[dims.index(dim)] = state_dims.index(other)
 
     def _is_libero_gripper(self, column: int) -> bool:
         is_last = column + 1 == self._width == _LIBERO_ACTIONS
@@ -300,13 +296,8 @@ def contradictions(config: DataConfig, states: np.ndarray, actions: np.ndarray, 
         return []
     reading, found = Reading(config, states, actions, source), []
     motion = tuple(column for column in range(actions.shape[1]) if column not in config.gripper_columns)
-    if config.robot is not None:
-        parts = [part for part in config.robot.parts if part.kind in ("delta", "target")]
-        claims = {
-            kind: [c for part in parts if part.kind == kind for c in part.columns] for kind in ("delta", "target")
-        }
-    else:
-        claims = {"delta" if config.action_space == "delta" else "target": list(motion)}
+    parts = config.robot.parts if config.robot else ()
+    claims = {kind: [c for part in parts if part.kind == kind for c in part.columns] for kind in ("delta", "target")}
     for kind, columns in claims.items():
         # A base's velocity can be close to a velocity in the state, and is still summed.
         columns = [column for column in columns if kind == "target" or column not in reading.named("delta")]
@@ -317,30 +308,6 @@ def contradictions(config: DataConfig, states: np.ndarray, actions: np.ndarray, 
                 f"The actions at {spell_places(columns)} are taken as {kind}s, as told, but they {looks}. If so, "
                 f"retiming corrupts them: use --data.action-space {evident}."
             )
-    if config.robot is not None and (left := [column for column in reading.named("gripper") if column in motion]):
+    if left := [column for column in reading.named("gripper") if column in motion]:
         found.append(f"The actions at {spell_places(left)} are named like a gripper's, and are not taken as one.")
-    if config.version == 1 and config.retimes and (faults := _first_release_faults(config, actions, motion)):
-        found.append(
-            f"This run resumes with the retiming that it began with, which is wrong for its data: {'; '.join(faults)}. "
-            "Train it anew, under another name or with --overwrite."
-        )
     return found
-
-
-def _first_release_faults(config: DataConfig, actions: np.ndarray, motion: tuple[int, ...]) -> list[str]:
-    faults, settings = [], config.retime_settings()
-    spans = {column: np.ptp(actions[:, column]) for column in config.gripper_columns or ()}
-    continuous = [column for column, span in spans.items() if span and not is_two_valued(actions[:, column])]
-    if continuous:
-        faults.append(
-            f"the continuous gripper at {spell_places(continuous)} is copied, and any large change is a switch"
-        )
-    if small := [c for c, span in spans.items() if 0 < span <= settings.switch_threshold and c not in continuous]:
-        faults.append(f"the switches of the gripper at {spell_places(small)} are too small to be seen")
-    if config.action_space == "absolute":
-        for part in find_rotations(actions, motion) or find_wrapping_angles(actions, motion):
-            faults.append(f"the rotation at {spell_places(part.columns)} is blended through zero")
-        usual_step = np.median(np.abs(np.diff(actions[:, motion], axis=0)).max(axis=1, initial=0))
-        if settings.action_limit == STOCK_ACTION_LIMIT and usual_step * max(config.speeds) > STOCK_ACTION_LIMIT:
-            faults.append("its targets are slowed to LIBERO's action limit of 1")
-    return faults

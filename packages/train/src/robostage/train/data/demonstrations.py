@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -25,7 +25,7 @@ from robostage.train.data import mixture, points
 from robostage.train.data.config import DATASET_STRIDE, DataConfig
 from robostage.train.data.conventions import settle_conventions
 from robostage.train.data.dims import spell_places
-from robostage.train.data.reading import Demonstration, note_own_splits, prompt_of, read_episodes
+from robostage.train.data.reading import Demonstration, note_own_splits, read_episodes
 
 # Changing any of these changes what has to be read.
 READ_WITH = (
@@ -152,17 +152,6 @@ class Demonstrations:
         states = [self._robot_states[start : start + len(episode.actions)] for start, episode in chosen]
         return np.concatenate(states), np.concatenate([episode.actions for _, episode in chosen])
 
-    def with_recorded_prompts(self, recorded: Mapping[str, Any]) -> Self:
-        """Release 0.1 took tasks from the list of episodes. A run that it began on those goes on with them."""
-        if recorded["prompts"] == fingerprint([episode.prompt for episode in self.episodes]):
-            return self
-        listed = [prompt_of(self.handle(episode.number).listed_task, self.config) for episode in self.episodes]
-        if recorded["prompts"] != fingerprint(listed):
-            return self
-        say("Warning: this run keeps the prompts that it began with. A new one would take others, from the task table.")
-        episodes = (dataclasses.replace(one, prompt=prompt) for one, prompt in zip(self.episodes, listed, strict=True))
-        return dataclasses.replace(self, episodes=tuple(episodes))
-
     @property
     def action_dim(self) -> int:
         return self.episodes[0].actions.shape[1]
@@ -212,7 +201,8 @@ class Demonstrations:
             grippers = spell_places(config.gripper_columns)
             parts[-1] += f", {config.action_space}, " + (f"gripper at {grippers}" if grippers else "no gripper")
         if config.robot is not None and config.robot.parts:
-            parts.append(f"parts {config.robot.describe()}" + ", relative to the state" * config.relative_actions)
+            relative = ", relative to the state" if config.relative_actions else ""
+            parts.append(f"parts {config.robot.describe()}{relative}")
         if config.retimes:
             parts.append(f"speeds {config.describe_speeds()}, {config.retime_settings().describe()}")
         else:
@@ -224,6 +214,20 @@ class Demonstrations:
     @functools.cached_property
     def _positions(self) -> dict[int, int]:
         return {number: position for position, number in enumerate(self.source.indices)}
+
+
+class DatasetCache:
+    """Opens `Demonstrations`, and reads the same episodes only once for all the configs that share them."""
+
+    def __init__(self) -> None:
+        self._opened: dict[tuple[Any, ...], Demonstrations] = {}
+
+    def open(self, config: DataConfig, project_root: Path | None) -> Demonstrations:
+        key = tuple(getattr(config, name) for name in READ_WITH)
+        if (known := self._opened.get(key)) is None:
+            return self._opened.setdefault(key, Demonstrations.open(config, project_root))
+        filled_in = {name: getattr(known.config, name) for name in READ_WITH}
+        return known.with_config(dataclasses.replace(config, **filled_in))
 
 
 def read_each[Item, Result](label: str, read: Callable[[Item], Result], episodes: Sequence[Item]) -> list[Result]:

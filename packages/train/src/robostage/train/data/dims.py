@@ -16,7 +16,7 @@ _DEFAULT_COLUMNS = {"state": "observation.state", "action": "action"}  # those t
 
 
 @dataclass(frozen=True)
-class Layout:
+class Columns:
     """The numbers of one column. `groups` are GR00T's, and `dims` are the numbers' places in the dataset."""
 
     dims: tuple[int, ...]

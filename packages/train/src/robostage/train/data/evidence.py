@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from robostage.train.data.dims import Layout
+from robostage.train.data.dims import Columns
 from robostage.train.data.robot import NO_STATE
 from robostage.train.retime.settings import ActionSpace
 
@@ -47,7 +47,7 @@ def read_name(name: str) -> tuple[str, str]:
     return side, role
 
 
-def counterparts(action: Layout, state: Layout) -> list[int]:
+def counterparts(action: Columns, state: Columns) -> list[int]:
     """For each number of the action, the state's number of the same name or group, or NO_STATE."""
     found = [state.names.index(name) if name in state.names else NO_STATE for name in action.names]
     found = found or [NO_STATE] * len(action.dims)
@@ -61,7 +61,7 @@ def counterparts(action: Layout, state: Layout) -> list[int]:
 class Comparison:
     """How each number of the action stands to each number of the state."""
 
-    def __init__(self, states: np.ndarray, actions: np.ndarray, action: Layout, state: Layout) -> None:
+    def __init__(self, states: np.ndarray, actions: np.ndarray, action: Columns, state: Columns) -> None:
         self._states, self._actions = states, actions
         self.named = counterparts(action, state)
         same_place = [state.dims.index(dim) if dim in state.dims else NO_STATE for dim in action.dims]

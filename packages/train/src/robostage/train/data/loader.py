@@ -14,7 +14,7 @@ from robostage.train.data.config import DATASET_STRIDE
 from robostage.train.data.demonstrations import Demonstration, Demonstrations
 from robostage.train.data.samples import Sample, SampleMaker
 from robostage.train.data.speeds import DataSpeeds
-from robostage.train.data.split import Split, split_episodes
+from robostage.train.data.split import FrameIndex, Split, split_episodes
 from robostage.train.data.transforms import Transforms
 from robostage.train.model.inputs import Observation, Targets
 
@@ -37,27 +37,11 @@ def made_ahead[Item](make: Callable[[int], Item], steps: range, workers: int) ->
     return closing(prefetch(make, steps, workers=workers, ahead=workers + 1))
 
 
-class _Frames:
-    """The frames of some episodes, numbered in a row."""
-
-    def __init__(self, demos: Demonstrations, numbers: Sequence[int]) -> None:
-        wanted = set(numbers)
-        self._episodes = [episode for episode in demos.episodes if episode.number in wanted]
-        self._starts = np.cumsum([0, *(len(episode.actions) for episode in self._episodes)])
-
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    def __getitem__(self, index: int) -> tuple[Demonstration, int]:
-        position = int(self._starts.searchsorted(index, side="right")) - 1
-        return self._episodes[position], index - int(self._starts[position])
-
-
-def _by_dataset(demos: Demonstrations, numbers: Sequence[int]) -> list[_Frames]:
+def _by_dataset(demos: Demonstrations, numbers: Sequence[int]) -> list[FrameIndex]:
     """Each dataset's training frames, if the datasets have weights."""
     datasets = []
     for place in range(len(demos.config.weights)):
-        datasets.append(_Frames(demos, [number for number in numbers if number // DATASET_STRIDE == place]))
+        datasets.append(FrameIndex(demos, [number for number in numbers if number // DATASET_STRIDE == place]))
         if not len(datasets[-1]):
             raise SettingsError(
                 f"Dataset {place + 1} has a weight, and all its episodes are held out.", "Lower --data.held-out-share."
@@ -99,11 +83,11 @@ class Loader:
         for speed in eval_speeds:
             self.maker.retime_settings(speed)
         prompts = {episode.number: episode.prompt for episode in demos.episodes}
-        self.split = split_episodes(prompts, demos.config.held_out_share, demos.config.held_out_seed(seed))
+        self.split = split_episodes(prompts, demos.config.held_out_share, demos.config.held_out_seed)
         if held_out_episodes is not None:
             held_out = prompts.keys() & held_out_episodes
             self.split = Split(tuple(sorted(prompts.keys() - held_out)), tuple(sorted(held_out)))
-        self._training, self._held_out = _Frames(demos, self.split.train), _Frames(demos, self.split.held_out)
+        self._training, self._held_out = FrameIndex(demos, self.split.train), FrameIndex(demos, self.split.held_out)
         self._weighted = _by_dataset(demos, self.split.train)
         self._order = functools.lru_cache(maxsize=2)(self._draw_order)
 
@@ -151,7 +135,7 @@ class Loader:
         places = range(rank * share, (rank + 1) * share)
 
         def make(place: int) -> Sample:
-            episode, frame = self._held_out[(2 * place + 1) * len(self._held_out) // (2 * share * world)]
+            episode, frame = self._held_out.spread(place, share * world)
             rng = np.random.default_rng([self.seed, _HELD_OUT_STREAM, place])
             return self.maker.make(episode, frame, (speed,), rng, training=False)
 

@@ -13,7 +13,7 @@ from robostage.core.fingerprints import fingerprint
 from robostage.core.progress import say
 from robostage.train.data.config import DATASET_STRIDE, DataConfig
 from robostage.train.data.conventions import Reading
-from robostage.train.data.dims import Layout
+from robostage.train.data.dims import Columns
 
 _EPISODE_LISTS = ("episodes", "exclude_episodes")
 
@@ -67,8 +67,8 @@ def _matches(task: str, pattern: str) -> bool:
 
 def chosen_places(config: DataConfig, source: EpisodeSource) -> tuple[list[int], list[int]]:
     """The places of the state and of the action that `config` keeps."""
-    state = Layout.of(source, config.state_column, "state").chosen(config.state_dims, "--data.state-dims")
-    action = Layout.of(source, config.action_column, "action").chosen(config.action_dims, "--data.action-dims")
+    state = Columns.of(source, config.state_column, "state").chosen(config.state_dims, "--data.state-dims")
+    action = Columns.of(source, config.action_column, "action").chosen(config.action_dims, "--data.action-dims")
     return list(state.dims), list(action.dims)
 
 

@@ -29,7 +29,7 @@ class Robot(Settings):
     """A checkpoint stores this. Places count within the chosen state and action, except in the two `dims`."""
 
     parts: tuple[ActionPart, ...]  # none, where the data leaves them unclear and nothing needs them
-    followers: tuple[int, ...]  # for each number of the action, the state's number that goes to it, or NO_STATE
+    matching_state: tuple[int, ...]  # for each number of the action, the state's number that goes to it, or NO_STATE
     action_dims: tuple[int, ...]  # the places in the dataset's own action
     state_dims: tuple[int, ...]
     dataset_state_width: int
@@ -57,12 +57,14 @@ class Robot(Settings):
     def relative_columns(self) -> tuple[int, ...]:
         """The targets that the state follows. Grippers and rotations are never relative."""
         targets = sorted(column for part in self.parts if part.kind == "target" for column in part.columns)
-        return tuple(column for column in targets if self.followers[column] != NO_STATE)
+        return tuple(column for column in targets if self.matching_state[column] != NO_STATE)
 
     def origins(self, states: np.ndarray) -> np.ndarray:
         """What relative actions are measured from, as (..., action width): the state for targets, and 0 elsewhere."""
-        origins = np.zeros((*states.shape[:-1], len(self.followers)), np.float32)
-        origins[..., self.relative_columns] = states[..., [self.followers[place] for place in self.relative_columns]]
+        origins = np.zeros((*states.shape[:-1], len(self.matching_state)), np.float32)
+        origins[..., self.relative_columns] = states[
+            ..., [self.matching_state[place] for place in self.relative_columns]
+        ]
         return origins
 
     def describe(self) -> str:
@@ -70,4 +72,5 @@ class Robot(Settings):
 
 
 def _in_words(part: ActionPart) -> str:
-    return _IN_WORDS.get(part.kind, part.kind) + f" {part.axes}" * (part.kind == "euler") + ", degrees" * part.degrees
+    axes, unit = f" {part.axes}" if part.kind == "euler" else "", ", degrees" if part.degrees else ""
+    return _IN_WORDS.get(part.kind, part.kind) + axes + unit

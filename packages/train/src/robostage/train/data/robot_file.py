@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from robostage.core.errors import SettingsError, choices_hint
-from robostage.train.data.dims import Layout, spell_places
+from robostage.train.data.dims import Columns, spell_places
+from robostage.train.data.toml_files import errors_in, read_toml
 from robostage.train.retime.settings import ActionPart
-from robostage.train.toml_files import blaming, read_toml
 
 _KEYS = ("kind", "columns", "state", "degrees", "axes")
 
 
-def read_parts(path: Path, action: Layout, state: Layout) -> tuple[list[ActionPart], dict[int, int]]:
+def read_parts(path: Path, action: Columns, state: Columns) -> tuple[list[ActionPart], dict[int, int]]:
     """The parts, and the state's number for each column that is given one. All places are the dataset's own."""
     table = read_toml(path)
     entries = table.get("parts")
@@ -20,9 +20,9 @@ def read_parts(path: Path, action: Layout, state: Layout) -> tuple[list[ActionPa
         remedy = "It needs a table for each part, such as [parts.arm], with `kind` and `columns`, and nothing else."
         raise SettingsError(f"{path} is not a description of an action's parts.", remedy)
     parts: list[ActionPart] = []
-    followers: dict[int, int] = {}
+    matching_state: dict[int, int] = {}
     for name, entry in entries.items():
-        with blaming(f"{path}, part {name!r}"):
+        with errors_in(f"{path}, part {name!r}"):
             if not isinstance(entry, Mapping) or not {"kind", "columns"} <= entry.keys():
                 raise SettingsError("it lacks `kind` or `columns`.", "Give both.")
             if unknown := [key for key in entry if key not in _KEYS]:
@@ -36,8 +36,8 @@ def read_parts(path: Path, action: Layout, state: Layout) -> tuple[list[ActionPa
                 others = state.places(_words(entry["state"]), "`state`")
                 if len(others) != len(columns):
                     raise SettingsError(f"`state` has {len(others)} numbers.", f"Give {len(columns)}, like `columns`.")
-                followers |= dict(zip(columns, others, strict=True))
-    return parts, followers
+                matching_state |= dict(zip(columns, others, strict=True))
+    return parts, matching_state
 
 
 def _words(value: Any) -> list[str]:

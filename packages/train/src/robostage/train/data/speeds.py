@@ -68,8 +68,8 @@ class DataSpeeds:
 def tracking_lag(episodes: Sequence[Demonstration], robot: Robot) -> float | None:
     """The delay, to a tenth of a step and at least 1, at which the state moves most like the targets."""
     columns = list(robot.relative_columns)
-    followers = [robot.followers[column] for column in columns]
-    pairs = [(one.actions[:, columns], one.states[:, followers]) for one in episodes]
+    matching_state = [robot.matching_state[column] for column in columns]
+    pairs = [(one.actions[:, columns], one.states[:, matching_state]) for one in episodes]
     pairs = [(targets, states) for targets, states in pairs if len(targets) > 2 * LONGEST_LAG]
     if not (columns and pairs):
         return None

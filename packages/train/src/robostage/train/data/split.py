@@ -1,10 +1,12 @@
 """Which episodes are kept out of training."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from robostage.train.data.demonstrations import Demonstration, Demonstrations
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,23 @@ def split_episodes(tasks: Mapping[int, str], share: float, seed: int) -> Split:
     )
     held_out = {episode for *_, episode in queue[:count]}
     return Split(tuple(sorted(set(tasks) - held_out)), tuple(sorted(held_out)))
+
+
+class FrameIndex:
+    """The frames of some episodes, numbered in a row."""
+
+    def __init__(self, demos: Demonstrations, numbers: Sequence[int]) -> None:
+        wanted = set(numbers)
+        self._episodes = [episode for episode in demos.episodes if episode.number in wanted]
+        self._starts = np.cumsum([0, *(len(episode.actions) for episode in self._episodes)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> tuple[Demonstration, int]:
+        position = int(self._starts.searchsorted(index, side="right")) - 1
+        return self._episodes[position], index - int(self._starts[position])
+
+    def spread(self, place: int, count: int) -> tuple[Demonstration, int]:
+        """The frame at `place` among `count` that are evenly spread."""
+        return self[(2 * place + 1) * len(self) // (2 * count)]

@@ -8,19 +8,15 @@ import torch
 from numpy.typing import ArrayLike
 
 from robostage.core.errors import SettingsError
-from robostage.train.data.config import DataConfig
+from robostage.train.data.config import IMAGE_KEYS, DataConfig
 from robostage.train.data.images import model_image
 from robostage.train.data.statistics import Statistics
-from robostage.train.model.config import Pi05Config
+from robostage.train.model.config import ModelConfig
 from robostage.train.model.inputs import Observation, Targets, pad_tokens
 from robostage.train.tokenizer import Tokenizer
 
-# Each camera's key in a request, and its name in the model, in the order of `DataConfig.cameras`.
-VIEWS = {
-    "observation/image": "base_0_rgb",
-    "observation/wrist_image": "left_wrist_0_rgb",
-    "observation/right_wrist_image": "right_wrist_0_rgb",
-}
+# The model's name for the camera behind each key of a request.
+VIEWS = dict(zip(IMAGE_KEYS, ("base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb"), strict=True))
 
 # Many points never move, such as the grid at its launch, and their own range would blow rounding up into noise.
 # Query points get the wider floor because augmentation moves them. Both are shares of the image.
@@ -36,7 +32,7 @@ class Transforms:
     `data` is a resolved config: `Demonstrations.config`, or a checkpoint's.
     """
 
-    def __init__(self, data: DataConfig, model: Pi05Config, statistics: Statistics, tokenizer: Tokenizer) -> None:
+    def __init__(self, data: DataConfig, model: ModelConfig, statistics: Statistics, tokenizer: Tokenizer) -> None:
         if not data.cameras:
             raise SettingsError("The data config names no cameras.", "Use the one that Demonstrations.open gives.")
         if statistics.actions.width > model.action_dim:
@@ -50,7 +46,7 @@ class Transforms:
             )
         self.data, self.model, self.statistics, self.tokenizer = data, model, statistics, tokenizer
         self.image_keys = tuple(VIEWS)[: len(data.cameras)]
-        self.state_key = "observation/query_state" if data.query_points else "observation/state"
+        self.state_key = data.state_key
         self.state_dim, self.action_dim = statistics.state.width, statistics.actions.width
         self._state = statistics.state.widened(_LEAST_QUERY_SPAN) if data.query_points else statistics.state
         self._tracks = statistics.track_targets and statistics.track_targets.widened(_LEAST_DISPLACEMENT_SPAN)

@@ -11,16 +11,16 @@ import numpy as np
 
 from robostage.core import open_dataset
 from robostage.core.errors import DatasetError
-from robostage.core.files import write_json
+from robostage.core.files import append_json_line, read_json_lines, write_json
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint, to_jsonable
-from robostage.core.outputs import claim_output
+from robostage.core.outputs import claim_output, read_versioned
 from robostage.core.progress import Progress, say
 from robostage.core.roles import choose_column
-from robostage.train.evaluation.jsonl import FORMAT_VERSION, append_jsonl, read_jsonl, read_versioned
-from robostage.train.evaluation.pool import Crash, Infer, run_jobs
+from robostage.train.checkpoint import migrations
 from robostage.train.evaluation.scores import Outcome, Score, score
 from robostage.train.evaluation.settings import ReplaySettings, worker_count
-from robostage.train.evaluation.simulator import ACTION_WIDTH, EnvCache, EnvSpec, sim_package, simulator_versions
+from robostage.train.evaluation.simulator import ACTION_WIDTH, EnvSpec, sim_package, simulator_versions
+from robostage.train.evaluation.workers import Crash, EnvCache, Infer, run_jobs
 from robostage.train.retime import Retimer, RetimeSettings
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 REPLAYS_FOLDER = "replays"
 REPLAY_FILE = "replay.json"
+_VERSION = 1
 # The arm lags its commands, so a demonstration that stops as it succeeds needs a moment more. These steps count.
 _STILL_STEPS_AT_END = 10
 
@@ -105,7 +106,7 @@ def replay_dataset(
             outcomes = [one.outcome(played[one.key]) for one in playbacks]
             results.append(ReplayResult(spec.task, spec.controller, retiming, score(outcomes), outcomes))
         content = {"dataset": str(dataset), "seed": settings.seed, "simulator": simulator_versions()}
-        write_json(out / REPLAY_FILE, {"format_version": FORMAT_VERSION, **content, "results": to_jsonable(results)})
+        write_json(out / REPLAY_FILE, {"format_version": _VERSION, **content, "results": to_jsonable(results)})
     return results
 
 
@@ -113,8 +114,11 @@ def read_replay(path: Path) -> list[ReplayResult]:
     """The results in a replay.json."""
     try:
         results = []
-        for saved in read_versioned(path)["results"]:
-            outcomes, retiming = [Outcome(**one) for one in saved["outcomes"]], RetimeSettings(**saved["retiming"])
+        for saved in read_versioned(path, _VERSION)["results"]:
+            outcomes, retiming = (
+                [Outcome(**one) for one in saved["outcomes"]],
+                migrations.retime_settings(saved["retiming"]),
+            )
             results.append(ReplayResult(saved["task"], saved["controller"], retiming, score(outcomes), outcomes))
         return results
     except (KeyError, TypeError) as error:
@@ -163,7 +167,7 @@ def _play(needed: Iterable[_Playback], path: Path, workers: int | None) -> dict[
     playbacks: dict[str, _Playback] = {}
     for playback in needed:
         playbacks.setdefault(playback.key, playback)
-    played: dict[str, Mapping[str, Any]] = {record["key"]: record for record in read_jsonl(path)}
+    played: dict[str, Mapping[str, Any]] = {record["key"]: record for record in read_json_lines(path, growing=True)}
     to_play = [playback for key, playback in playbacks.items() if key not in played]
     with Progress("Replaying", len(playbacks), "episodes", done=len(playbacks) - len(to_play)) as progress:
         for playback, result in run_jobs(to_play, worker_count(workers)):
@@ -171,6 +175,6 @@ def _play(needed: Iterable[_Playback], path: Path, workers: int | None) -> dict[
                 played[playback.key] = {"crash": result.cause}  # not kept, so that a rerun tries it again
             else:
                 played[playback.key] = {"key": playback.key, **result}
-                append_jsonl(path, played[playback.key])
+                append_json_line(path, played[playback.key])
             progress.advance()
     return played

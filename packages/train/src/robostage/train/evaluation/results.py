@@ -1,5 +1,6 @@
 """Reads an evaluation's folder, whose files docs/evaluation.md describes."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +8,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from robostage.core.errors import DatasetError
-from robostage.train.evaluation.jsonl import read_jsonl, read_versioned
-from robostage.train.evaluation.scores import Outcome, Score, score
+from robostage.core.files import read_json_lines
+from robostage.core.outputs import read_versioned
+from robostage.train.evaluation.scores import BestReward, Outcome, RewardedOutcome, Score, best_rewards, score
 
 EVALUATIONS_FOLDER = "evaluations"
 DESCRIPTION_FILE = "evaluation.json"
@@ -16,6 +18,8 @@ EPISODES_FILE = "episodes.jsonl"
 SUMMARY_FILE = "summary.json"  # written last, so it marks a finished evaluation
 VIDEOS_FOLDER = "videos"
 OWN_SUITE = "robostage"
+VIDEO_FPS = 10.0
+REWARDS_VERSION = 2  # the format of an evaluation whose episodes have their best reward
 _OPENPI_BATCH_SIZE = 256
 
 
@@ -32,8 +36,12 @@ def comparison_note(batch_size: int | None, loop: str) -> str:
     )
 
 
+def file_name(task: str) -> str:
+    return re.sub("[:/]", "-", task)
+
+
 def video_path(folder: Path, task: str, start: int, speed: float) -> Path:
-    return folder / VIDEOS_FOLDER / task.replace(":", "-") / f"start{start}_{speed:.12g}x.mp4"
+    return folder / VIDEOS_FOLDER / file_name(task) / f"start{start}_{speed:.12g}x.mp4"
 
 
 @dataclass(frozen=True)
@@ -58,9 +66,12 @@ class Evaluation:
     def open(cls, path: str | Path) -> Self:
         """Read an evaluation's folder. It is safe while the evaluation goes on."""
         path = Path(path)
-        description = read_versioned(path / DESCRIPTION_FILE)
+        description = read_versioned(path / DESCRIPTION_FILE, REWARDS_VERSION)
         try:
-            outcomes = [Outcome(**record) for record in read_jsonl(path / EPISODES_FILE)]
+            outcomes = [
+                (RewardedOutcome if "best_reward" in record else Outcome)(**record)
+                for record in read_json_lines(path / EPISODES_FILE, growing=True)
+            ]
             # A later line replaces an earlier one of the same episode, such as a crash.
             newest = {(one.task, one.speed, one.start): one for one in outcomes}
             known = {name: description[name] for name in cls.__dataclass_fields__ if name not in ("path", "outcomes")}
@@ -99,6 +110,10 @@ class Evaluation:
         """What a suite's scores are of, in words: its tasks if they are few, else their number."""
         tasks = self.tasks_of(suite)
         return " and ".join(tasks) if len(tasks) <= 2 else f"{len(tasks)} tasks of {suite}"
+
+    def best_rewards(self, task: str) -> list[BestReward]:
+        """At each speed, for an environment that is scored by its reward. Any other has none."""
+        return best_rewards(one for one in self.outcomes if one.task == task)
 
     def scores(self, task_or_suite: str | None = None) -> list[Score]:
         """The scores at each speed: of one task, of a suite's tasks together, or of everything."""

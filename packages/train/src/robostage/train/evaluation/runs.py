@@ -5,7 +5,7 @@ from pathlib import Path
 
 from robostage.core.errors import SettingsError, abridge, choices_hint
 from robostage.train.checkpoint import Checkpoint, CheckpointError, saved_steps
-from robostage.train.config_files import config_name
+from robostage.train.configs.files import config_name
 from robostage.train.evaluation.settings import RunSelection
 from robostage.train.experiments import EXPERIMENTS, SHARED_NORM_CONTROLS, seeded_name, split_seed
 
@@ -66,16 +66,3 @@ def checkpoint_at(path: Path, step: int | None) -> Path:
         held = ", ".join(map(str, steps or [checkpoint.step]))
         raise CheckpointError(f"{path} has no step {step}.", f"It has: {held}.")
     return path / str(step)
-
-
-def root_and_run(checkpoint: Checkpoint) -> tuple[Path | None, str]:
-    """The project root that holds a checkpoint, if one does, and the name of its run."""
-    path = checkpoint.path
-    if checkpoint.published:
-        # Their trainers write <run>/checkpoints/<step>/pretrained_model and <run>/<step>.
-        parts = [part for part in path.parts[1:] if part not in ("checkpoints", "pretrained_model")] or [path.name]
-        return None, "-".join(parts[-2:]) if parts[-1].isdecimal() or parts[-1] == "last" else parts[-1]
-    if not path.name.isdecimal():
-        return None, path.name  # a step that was copied out of its run
-    in_project = len(path.parents) > 3 and path.parents[2].name == "checkpoints"
-    return path.parents[3] if in_project else None, path.parent.name

@@ -1,5 +1,6 @@
 """From episodes to figures: success and realised speed, each with its 95% interval."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,8 @@ import numpy as np
 import scipy  # loads the slow scipy.stats on first use, so simulator workers never do
 
 type Interval = tuple[float, float]
+
+_Z_95 = 1.96
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,24 @@ class Outcome:
     steps: int = 0
     clipped_steps: int = 0
     crash: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardedOutcome(Outcome):
+    best_reward: float
+
+
+@dataclass(frozen=True)
+class BestReward:
+    """The mean over the episodes at one speed of each one's highest reward, which lerobot calls `avg_max_reward`."""
+
+    speed: float
+    mean: float
+    standard_error: float | None
+
+    def __str__(self) -> str:
+        error = "" if self.standard_error is None else f" (standard error {self.standard_error:.2g})"
+        return f"{self.mean:.3g}{error} at {self.speed:g}x"
 
 
 @dataclass(frozen=True)
@@ -56,6 +77,17 @@ def score(outcomes: Iterable[Outcome]) -> list[Score]:
     return [_score(speed, by_speed[speed], steps_at_1x) for speed in sorted(by_speed)]
 
 
+def best_rewards(outcomes: Iterable[Outcome]) -> list[BestReward]:
+    by_speed: dict[float, list[float]] = {}
+    for outcome in outcomes:
+        if isinstance(outcome, RewardedOutcome):
+            by_speed.setdefault(outcome.speed, []).append(outcome.best_reward)
+    return [
+        BestReward(speed, float(np.mean(rewards)), float(scipy.stats.sem(rewards)) if rewards[1:] else None)
+        for speed, rewards in sorted(by_speed.items())
+    ]
+
+
 def _score(speed: float, outcomes: Sequence[Outcome], steps_at_1x: Mapping[tuple[str, int], int]) -> Score:
     finished = sorted((one for one in outcomes if one.crash is None), key=lambda one: (one.task, one.start))
     successes = [one for one in finished if one.success]
@@ -76,6 +108,30 @@ def _score(speed: float, outcomes: Sequence[Outcome], steps_at_1x: Mapping[tuple
         paired_starts=len(paired),
         clipped_share=sum(one.clipped_steps for one in finished) / steps if steps else None,
     )
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One policy's figure less another's on the same starts, in points, with its 95% interval."""
+
+    points: float
+    interval: Interval
+
+    def __str__(self) -> str:
+        return f"{self.points:+.0f} points ({self.interval[0]:+.0f} to {self.interval[1]:+.0f})"
+
+
+def paired_difference(first: list[Outcome], second: list[Outcome]) -> Difference | None:
+    """The interval is Agresti and Min's (2005): Wald's, with half a start added to each of the four outcomes."""
+    others = {(one.task, one.start): one.success for one in second if one.crash is None}
+    both = [
+        (one.success, others[key]) for one in first if one.crash is None and (key := (one.task, one.start)) in others
+    ]
+    if not both:
+        return None
+    gained, lost, count = both.count((True, False)) + 0.5, both.count((False, True)) + 0.5, len(both) + 2
+    centre, half = (gained - lost) / count, _Z_95 * math.sqrt(gained + lost - (gained - lost) ** 2 / count) / count
+    return Difference(100 * (gained - lost) / len(both), (100 * max(centre - half, -1), 100 * min(centre + half, 1)))
 
 
 def ratio_of_sums(numerators: Sequence[float], denominators: Sequence[float]) -> tuple[float | None, Interval | None]:

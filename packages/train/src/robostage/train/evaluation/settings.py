@@ -1,4 +1,4 @@
-"""What to replay, to evaluate and to report. The commands' flags come from here, so it imports nothing heavy."""
+"""What to replay, evaluate, record and report. The commands' flags come from here, so it imports nothing heavy."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -11,11 +11,17 @@ from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.settings import Settings, setting
 from robostage.train.experiments import select_experiments
 from robostage.train.model.config import flow_steps_setting
-from robostage.train.retime.settings import RetimeSettings, Scheme, check_speed
+from robostage.train.retime.settings import FASTEST, SLOWEST, RetimeSettings, Scheme, check_speed
 
 type Controller = Literal["stock", "widened"]
 
 WIDE_SPEEDS = select_experiments(["range_wide"])[0].speeds
+NOISE_HELP = "A slowly changing push on the hand, mostly sideways: its standard deviation, in the units of an action."
+NAME_HELP = "A name for a server's policy, which one that is not ours must be given."
+_DELAY_HELP = "Steps that the old chunk runs on while the policy computes a new one."
+_RTC_HELP = "With a delay, join chunks by real-time chunking."
+_ENV_ARGS_HELP = "For a gym: task, the arguments of gymnasium.make, as a JSON object."
+_PROMPT_HELP = "For a gym: task, its text. Default: the policy's only one, else the environment's."
 _MAX_DEFAULT_WORKERS = 16
 _RETIMING_CHANGES = ("action_limit", "gripper_dwell", "catch_up")
 
@@ -67,7 +73,7 @@ class EvalSettings(Settings):
 
     tasks: tuple[str, ...] | None = setting(
         None,
-        "Such as lift, pick_place, libero_10 or libero_10:2.",
+        "Such as lift, libero_10, libero_10:2 or gym:gym_pusht/PushT-v0.",
         flags=["--tasks", "--task", "--suite"],
         shown_default="those that the policy was trained on",
     )
@@ -85,12 +91,14 @@ class EvalSettings(Settings):
     videos: int = setting(1, "Starts to save as video, for each task and speed.", at_least=0)
     tag: str = setting("", "A name that keeps these results apart from others of the same checkpoint.")
     libero_assets: str | None = None  # LIBERO's assets folder, if it is not where LIBERO puts it
-    delay_steps: int = setting(0, "Steps that the old chunk runs on while the policy computes a new one.", at_least=0)
-    rtc: bool = setting(True, "With a delay, join chunks by real-time chunking.")
+    delay_steps: int = setting(0, _DELAY_HELP, at_least=0)
+    rtc: bool = setting(True, _RTC_HELP)
     loop: Literal["fast", "robosuite"] = setting(
         "fast", "What steps LIBERO: our controller, or for a benchmark score robosuite's own, slower loop."
     )
     flow_steps: int | None = flow_steps_setting()
+    env_args: str = setting("", _ENV_ARGS_HELP)
+    prompt: str = setting("", _PROMPT_HELP)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -99,6 +107,55 @@ class EvalSettings(Settings):
             object.__setattr__(self, "speeds", with_1x(self.speeds))
         self.require("tasks", self.tasks != (), "at least one task")
         self.require("tag", bool(re.fullmatch(r"[\w.-]{0,64}", self.tag)), "up to 64 letters, digits, dots and dashes")
+
+    @property
+    def step_cap(self) -> int | None:
+        return self.max_steps
+
+
+@dataclass(frozen=True)
+class RolloutSettings(Settings):
+    """Tasks take turns, then speeds. A rollout does not depend on how many starts there are."""
+
+    tasks: tuple[str, ...] | None = setting(
+        None, "Such as lift, libero_10:2 or gym:<id>.", flags=["--tasks", "--task"], shown_default="those of the policy"
+    )
+    starts: int = setting(50, "Starts for each task. Raise it to extend a dataset.", at_least=1, at_most=100_000)
+    repeats: int = setting(1, "Rollouts from each start.", at_least=1, at_most=1000)
+    first_start: int = setting(0, "Leave out the starts before this one, which evaluation may use.", at_least=0)
+    speeds: tuple[float, ...] = setting((1.0,), "Commanded in turn, one a start.", at_least=SLOWEST, at_most=FASTEST)
+    noise: float = setting(0.0, NOISE_HELP, at_least=0, at_most=1)
+    seed: int = setting(1000, "Decides the starts and all noise.", at_least=0)
+    steps: int | None = setting(
+        None,
+        "The length of every rollout, at 1x or faster.",
+        at_least=2,
+        at_most=10_000,
+        shown_default="the task's cap",
+    )
+    replan_steps: int = setting(5, "Actions of each chunk that run before the policy looks again.", at_least=1)
+    image_size: int | None = setting(None, "Pixels a side.", at_least=16, at_most=1024, shown_default="as evaluated")
+    video: bool = setting(True, "Store H.264 video, or lossless PNGs.")
+    libero_assets: str | None = None  # LIBERO's assets folder, if it is not where LIBERO puts it
+    flow_steps: int | None = flow_steps_setting()
+    env_args: str = setting("", _ENV_ARGS_HELP)
+    prompt: str = setting("", _PROMPT_HELP)
+    delay_steps: int = setting(0, _DELAY_HELP, at_least=0)
+    rtc: bool = setting(True, _RTC_HELP)
+
+    # A recording is always made on the policy's own controller.
+    controller = None
+    loop = "fast"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("tasks", self.tasks != (), "at least one task")
+        self.require("speeds", bool(self.speeds), "at least one speed")
+        self.require("delay_steps", self.delay_steps <= self.replan_steps, "no more than --replan-steps")
+
+    @property
+    def step_cap(self) -> int | None:
+        return self.steps
 
 
 @dataclass(frozen=True)

@@ -33,19 +33,5 @@ class EnvSpec:
     libero_assets: str | None = None
     loop: str = "fast"
 
-
-class EnvCache:
-    """Keeps the last environment for the next job. One is enough, as jobs are ordered by task."""
-
-    def __init__(self) -> None:
-        self._open: dict[EnvSpec, Env] = {}
-
-    def get(self, spec: EnvSpec) -> "Env":
-        if spec not in self._open:
-            self.close()
-            self._open[spec] = sim_package().make_env(**asdict(spec))
-        return self._open[spec]
-
-    def close(self) -> None:
-        if self._open:
-            self._open.popitem()[1].close()
+    def open(self) -> "Env":
+        return sim_package().make_env(**asdict(self))

@@ -8,13 +8,16 @@ import torch
 from robostage.core.errors import RobostageError, SettingsError, choices_hint
 from robostage.core.files import atomic_folder, write_json
 from robostage.core.progress import say
-from robostage.train.checkpoint import NOTES_FILE, STATISTICS_FILE, Checkpoint
+from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint
+from robostage.train.checkpoint.files import NOTES_FILE
 from robostage.train.checkpoint.published import NOTES_VERSION
 from robostage.train.export.lerobot_files import exported_dtype, write_lerobot_files
 from robostage.train.export.plugin_files import write_plugin_files
-from robostage.train.model import BaseWeights, Pi05Config, layouts
-from robostage.train.model.config import WEIGHTS_FILE
+from robostage.train.model import BaseWeights, Pi05Config
+from robostage.train.model.config import STAND_IN, WEIGHTS_FILE
+from robostage.train.model.pi05 import layouts
 from robostage.train.model.weight_files import require_disk_space, write_tensors
+from robostage.train.model.weights import empty_model
 from robostage.train.retime.settings import check_speed
 
 FORMATS = ("lerobot", "lerobot-plugin", "openpi")
@@ -83,7 +86,7 @@ def export_checkpoint(
             "data": {name: config.data.to_dict()[name] for name in _DATA_SETTINGS},
         }
         write_json(folder / NOTES_FILE, origin)
-        if not for_plugin:
+        if isinstance(config.model, Pi05Config) and not for_plugin:
             _write_weights(config.model, weights, folder, layouts.LEROBOT_PREFIX if format == "lerobot" else "")
     if format == "openpi" and config.model.speed_integration == "text":
         say(f"openpi does not add the speed. Write prompts as {opened.tokenizer().prompt('<task>', 1.5)!r}.")
@@ -92,12 +95,13 @@ def export_checkpoint(
 
 def _require_published_model(checkpoint: Checkpoint) -> None:
     model = checkpoint.config.model
+    is_pi05 = isinstance(model, Pi05Config) and model.prediction == "velocity" and not model.vision.stem_widths
     obstacles = {
-        "it is the tiny stand-in, and their PI0.5 has fixed sizes": model.is_tiny,
+        f"it is {STAND_IN}": model.is_stand_in,
         f"its speed enters by {model.speed_integration}": model.speed_integration not in ("none", "text"),
         "its actions are relative to the state, which they would not add back": checkpoint.config.data.relative_actions,
         "it reads point tracks": checkpoint.config.data.query_points or model.track_head_dim > 0,
-        "its layers differ from the published ones": model.prediction != "velocity" or bool(model.vision.stem_widths),
+        "its layers differ from the published ones": not is_pi05,
     }
     if reason := next((reason for reason, applies in obstacles.items() if applies), None):
         raise ExportError(
@@ -125,7 +129,9 @@ def _write_openpi_files(checkpoint: Checkpoint, folder: Path) -> None:
 
 def _write_weights(config: Pi05Config, weights: BaseWeights, folder: Path, prefix: str) -> None:
     # Both libraries insist on weights that no action depends on. Zeros in bf16 satisfy them at the least cost.
-    unread = layouts.unread_shapes(config) | {layouts.EXPERT_HEAD: (config.vocab_size, config.expert_width)}
+    unread = layouts.unread_shapes(empty_model(config)) | {
+        layouts.EXPERT_HEAD: (config.vocab_size, config.expert_width)
+    }
     needed = weights.merged_bytes + 2 * sum(map(math.prod, unread.values()))
     require_disk_space(folder.parent, needed, "Free some space, or choose another folder.", ExportError)
     say(f"Writing {needed / 1e9:.1f} GB of weights")

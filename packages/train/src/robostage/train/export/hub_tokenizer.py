@@ -12,7 +12,7 @@ from tokenizers import Regex, normalizers
 
 from robostage.core.files import write_json
 from robostage.train.checkpoint import Checkpoint
-from robostage.train.model import Pi05Config
+from robostage.train.model import ModelConfig
 from robostage.train.tokenizer import TOKENIZER_FILE, TokenizerError, clean, speed_prompt, with_state
 
 _SPACE = "▁"
@@ -65,11 +65,12 @@ def _byte_pair_model(pieces: sentencepiece.SentencePieceProcessor) -> tokenizers
     return tokenizers.models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
 
 
-def _prompt_rules(config: Pi05Config, speed: float) -> list[normalizers.Normalizer]:
+def _prompt_rules(config: ModelConfig, speed: float) -> list[normalizers.Normalizer]:
     sentence = speed_prompt("", speed)
     names_speed = config.speed_integration == "text"
     if config.state_input:  # lerobot's own step has cleaned the task and put it in the template.
-        return [normalizers.Replace(Regex(rf"\ATask: (?!{_NAMES_A_SPEED})"), f"Task: {sentence}")] * names_speed
+        add_speed = normalizers.Replace(Regex(rf"\ATask: (?!{_NAMES_A_SPEED})"), f"Task: {sentence}")
+        return [add_speed] if names_speed else []
     rules: list[normalizers.Normalizer] = [normalizers.Strip()]
     if names_speed:
         rules += [

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from robostage.core.files import write_json
 from robostage.train.checkpoint import STATE_FILE, Checkpoint
+from robostage.train.checkpoint.files import shard_files
 from robostage.train.export.lerobot_files import processor_step
 from robostage.train.model.config import FROZEN_FILE
 from robostage.train.model.weight_files import find_frozen_file, frozen_checksums, require_disk_space
@@ -13,7 +14,8 @@ from robostage.train.model.weight_files import find_frozen_file, frozen_checksum
 def write_plugin_files(checkpoint: Checkpoint, folder: Path, speed: float) -> None:
     """Nothing is converted or merged, so the plugin's actions are those of `Policy`."""
     files = {file.relative_to(checkpoint.path): file for file in checkpoint.path.rglob("*") if file.is_file()}
-    files = {place: file for place, file in files.items() if not place.name.startswith(Path(STATE_FILE).stem)}
+    for state in shard_files(checkpoint.path / STATE_FILE):
+        files.pop(Path(state.name), None)
     if frozen_checksums(checkpoint.weights_path):
         files[Path(FROZEN_FILE)] = find_frozen_file(checkpoint.weights_path)
     needed = sum(file.stat().st_size for file in files.values())

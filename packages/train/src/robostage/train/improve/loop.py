@@ -5,7 +5,7 @@ from pathlib import Path
 from robostage.core.errors import SettingsError
 from robostage.core.outputs import claim_output
 from robostage.train.checkpoint import Checkpoint
-from robostage.train.improve.layout import Layout
+from robostage.train.improve.folder import LoopFolder
 from robostage.train.improve.plan import Step, remaining_steps
 from robostage.train.improve.results import Results
 from robostage.train.improve.settings import ImproveSettings
@@ -15,7 +15,7 @@ _MAY_CHANGE = ("policy", "data_root", "rounds", "controls", "rollouts")
 
 
 def advance(root: Path, settings: ImproveSettings) -> list[Step] | Results:
-    layout = Layout(root.expanduser().absolute(), settings)
+    loop = LoopFolder(root.expanduser().absolute(), settings)
     start = settings.policy and Checkpoint.open(settings.policy)
     if start and start.published:
         raise SettingsError(
@@ -26,11 +26,11 @@ def advance(root: Path, settings: ImproveSettings) -> list[Step] | Results:
     record |= {"version": _VERSION, "simulated": not settings.rollouts, "policy": start and [start.run_id, start.step]}
     remedy = "Use the same settings again, or choose another --project-root (for Make, OUT)."
     # The partial files here belong to the steps, one of which may be running. Each sweeps its own.
-    with claim_output(layout.root, _RECORD_FILE, record, remedy=remedy, sweep=False):
-        if steps := remaining_steps(layout):
-            layout.report.unlink(missing_ok=True)
-            layout.summary.unlink(missing_ok=True)
+    with claim_output(loop.root, _RECORD_FILE, record, remedy=remedy, sweep=False):
+        if steps := remaining_steps(loop):
+            loop.report.unlink(missing_ok=True)
+            loop.summary.unlink(missing_ok=True)
             return steps
         from robostage.train.improve.report import write_report  # matplotlib is slow to import
 
-        return write_report(layout)
+        return write_report(loop)

@@ -16,14 +16,17 @@ from robostage.core.files import read_json, write_text
 from robostage.core.pairs import MANIFEST
 from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint
 from robostage.train.configs import get_config
-from robostage.train.flags import changes_from, parse_run_flags, resolve_run
-from robostage.train.improve.layout import (
-    ARMS_WITHOUT_ROLLOUTS,
+from robostage.train.configs.files import Changes
+from robostage.train.configs.flags import parse_run_flags
+from robostage.train.configs.pairs import PairsConfig
+from robostage.train.configs.resolve import handed_over, resolve_config, resolve_options
+from robostage.train.improve.folder import (
     SAMPLE_CONFIG,
     SPEEDS_TAG,
     START,
     SUCCESS_COLUMN,
-    Layout,
+    VARIANTS_WITHOUT_ROLLOUTS,
+    LoopFolder,
     policy_name,
 )
 from robostage.train.improve.results import chosen_round
@@ -43,17 +46,17 @@ class Step:
     arguments: tuple[str, ...]  # of `robostage`
 
 
-def remaining_steps(layout: Layout) -> list[Step]:
+def remaining_steps(loop: LoopFolder) -> list[Step]:
     """Those that can be named now, in order. More may follow from their results, so ask until there are none."""
-    settings = layout.settings
-    if settings.policy is None and not layout.is_trained(START, get_config(SAMPLE_CONFIG).num_train_steps):
-        flags = {"exp-name": START, "project-root": layout.root, "data.online-sliding-speeds": _SAMPLE_SPEEDS}
+    settings = loop.settings
+    if settings.policy is None and not loop.is_trained(START, get_config(SAMPLE_CONFIG).num_train_steps):
+        flags = {"exp-name": START, "project-root": loop.root, "data.online-sliding-speeds": _SAMPLE_SPEEDS}
         return [_step("train-start", "train run", flags, SAMPLE_CONFIG, "--data.no-augment", "--no-wandb-enabled")]
-    planner = _Planner(layout)
+    planner = _Planner(loop)
     steps = planner.evaluate(START)
     for number in range(1, settings.rounds + 1):
-        for arm in settings.arms:
-            steps += planner.round(arm, number)
+        for variant in settings.variants:
+            steps += planner.round(variant, number)
     return list(dict.fromkeys(steps)) or planner.measure_speeds()
 
 
@@ -69,49 +72,39 @@ def _split(text: str, flag: str) -> list[str]:
         raise SettingsError(f"{flag} cannot be split into words: {error}.", "Close its quotes.") from error
 
 
-def _without_pair_flags(words: list[str]) -> list[str]:
-    kept, flag = [], ""
-    for word in words:
-        flag = word if word.startswith("--") else flag
-        if not flag.startswith("--pairs."):
-            kept.append(word)
-    return kept
-
-
 class _Planner:
     """Each method gives the steps of its part that are not finished."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout, self._settings, self._start = layout, layout.settings, Checkpoint.open(layout.start)
+    def __init__(self, loop: LoopFolder) -> None:
+        self._loop, self._settings, self._start = loop, loop.settings, Checkpoint.open(loop.start)
         self._config = self._start.config
-        self._tasks = ",".join(layout.settings.tasks or ()) or None
-        self._train_args = _split(layout.settings.train_args, "--train-args")
-        self._label_args = _split(layout.settings.label_args, "--label-args")
-        given = parse_run_flags(self._train_args)
+        self._tasks = ",".join(loop.settings.tasks or ()) or None
+        self._label_args = _split(loop.settings.label_args, "--label-args")
+        self._train_flags = given = parse_run_flags(_split(loop.settings.train_args, "--train-args"))
         if "num_train_steps" in given["changes"] or given["options"].keys() & {"exp_name", "project_root", "overwrite"}:
             raise SettingsError(
                 "--train-args sets a run's length, name or folder, or overwrites it, and the loop decides those.",
                 "Use --train-steps and --project-root.",
             )
         if "objective" in given["changes"]:
-            raise SettingsError("--train-args sets the objective, which differs between arms.", "Use --method.")
+            raise SettingsError("--train-args sets the objective, which differs between variants.", "Use --method.")
         # Every round keeps the starting policy's statistics, wherever those came from.
-        statistics = layout.root / "assets" / self._config.name / START / STATISTICS_FILE
+        statistics = loop.root / "assets" / self._config.name / START / STATISTICS_FILE
         if not statistics.exists():
             write_text(statistics, self._start.norm_stats_path.read_text(encoding="utf-8"))
 
-    def round(self, arm: str, number: int) -> list[Step]:
-        policy = policy_name(arm, number)
-        self._require_same_rollouts(arm, number)
-        if self._layout.is_trained(policy, self._settings.train_steps):
+    def round(self, variant: str, number: int) -> list[Step]:
+        policy = policy_name(variant, number)
+        self._require_same_rollouts(variant, number)
+        if self._loop.is_trained(policy, self._settings.train_steps):
             return self.evaluate(policy)
-        return [*self._label(arm, number), self._train(arm, number), *self.evaluate(policy)]
+        return [*self._label(variant, number), self._train(variant, number), *self.evaluate(policy)]
 
     def evaluate(self, policy: str) -> list[Step]:
         """One evaluation holds both sets: first the reported starts, and then those for choosing."""
         settings = self._settings
         is_filmed = policy == START or policy.startswith(f"{settings.method}-")
-        videos = min(_FILMED_STARTS, settings.starts) * is_filmed
+        videos = min(_FILMED_STARTS, settings.starts) if is_filmed else 0
         flags = {"speeds": 1, "starts": settings.starts + settings.selection_starts, "videos": videos}
         return self._evaluation(policy, policy, flags)
 
@@ -119,25 +112,25 @@ class _Planner:
         settings = self._settings
         if settings.rollouts or not settings.speed_starts or len(self._config.eval_speeds) < 2:
             return []
-        policy = policy_name(settings.method, chosen_round(self._layout, settings.method))
+        policy = policy_name(settings.method, chosen_round(self._loop, settings.method))
         return self._evaluation(policy, policy + SPEEDS_TAG, {"starts": settings.speed_starts, "videos": 0})
 
     def _evaluation(self, policy: str, tag: str, flags: dict[str, int]) -> list[Step]:
-        if self._settings.rollouts or self._layout.evaluation(tag) is not None:
+        if self._settings.rollouts or self._loop.evaluation(tag) is not None:
             return []
-        where = {"checkpoint": self._layout.run(policy), "project-root": self._layout.root, "tag": tag}
+        where = {"checkpoint": self._loop.run(policy), "project-root": self._loop.root, "tag": tag}
         protocol = {"tasks": self._tasks, "seed": self._settings.start_seed}
         return [_step(f"eval-{tag}", "train eval", {**where, **protocol, **flags})]
 
     def _seed(self, number: int) -> int:
         return 1000 * self._settings.seed + number
 
-    def _record(self, arm: str, number: int) -> list[Step]:
-        settings, folder = self._settings, self._layout.rollouts(arm, number)
-        if settings.rollouts or arm in ARMS_WITHOUT_ROLLOUTS or (folder / "meta/info.json").exists():
+    def _record(self, variant: str, number: int) -> list[Step]:
+        settings, folder = self._settings, self._loop.rollouts(variant, number)
+        if settings.rollouts or variant in VARIANTS_WITHOUT_ROLLOUTS or (folder / "meta/info.json").exists():
             return []
         flags = {
-            "checkpoint": self._layout.run(policy_name(arm, number - 1)),
+            "checkpoint": self._loop.run(policy_name(variant, number - 1)),
             "output-dir": folder,
             "tasks": self._tasks,
             "starts": settings.record_starts,
@@ -148,11 +141,13 @@ class _Planner:
             "seed": self._seed(number),
         }
         # Compression changes much of a picture as small as the tiny model's.
-        return [_step(f"record-{folder.name}", "train record", flags, *["--no-video"] * self._start.stand_in)]
+        return [
+            _step(f"record-{folder.name}", "train record", flags, *(["--no-video"] if self._start.stand_in else []))
+        ]
 
-    def _label(self, arm: str, number: int) -> list[Step]:
+    def _label(self, variant: str, number: int) -> list[Step]:
         settings, steps = self._settings, []
-        for folder, datasets in self._layout.pairs(arm, number).items():
+        for folder, datasets in self._loop.pairs(variant, number).items():
             if (folder / MANIFEST).exists():
                 continue
             flags: dict[str, object] = {
@@ -164,60 +159,76 @@ class _Planner:
                 "seed": self._seed(number),
             }
             more: list[str] = []
-            if arm == "successes":
+            if variant == "successes":
                 flags |= {"reward-key": SUCCESS_COLUMN, "sequence-length": _WHOLE_ROLLOUTS, "gamma": 1, "keep": 1}
-            elif arm == "rewards":
+            elif variant == "rewards":
                 flags |= {"reward-target": "gain"}
             else:
                 encoding = {"feature-extractor": settings.encoder, "frame-stride": settings.frame_stride}
-                flags |= {"expert": self._layout.demonstrations, **encoding}
+                flags |= {"expert": self._loop.demonstrations, **encoding}
                 more = self._label_args
-            steps += [*self._record(arm, number), _step(f"label-{folder.name}", "pbrl build", flags, *more)]
+            steps += [*self._record(variant, number), _step(f"label-{folder.name}", "pbrl build", flags, *more)]
         return steps
 
-    def _train(self, arm: str, number: int) -> Step:
-        layout, settings, config = self._layout, self._settings, self._config
-        preset = config.preset_name
-        # The starting policy may itself come from a loop, whose pairs are no part of this one.
-        own = config.updated({"objective": None, "pairs": get_config(preset).pairs, "data": {"shared_prefix": False}})
-        folders = [str(folder) for past in range(1, number + 1) for folder in layout.pairs(arm, past)]
-        resolved = changes_from(get_config(preset).to_dict(), own.to_dict())
-        prefers, policy = layout.prefers(arm), policy_name(arm, number)
-        if folders:  # not as flags, which would split a path at its commas
-            resolved |= {"pairs": {"folders": folders}, "objective": "preference" if prefers else "clone_winners"}
-        pairs_in_a_batch = max(config.batch_size // (2 * _CHUNKS_FOR_A_SEGMENT), min(config.batch_size, 8))
-        flags = {
-            "exp-name": policy,
-            "project-root": layout.root,
-            "pytorch-weight-path": layout.run(policy_name(arm, number - 1)),
-            "data.repo-id": layout.demonstrations,
-            "data.assets.asset-id": START,
-            "pairs.datasets": ",".join(map(str, settings.rollouts[:number])) or None,  # so that a container sees them
-            "num-train-steps": settings.train_steps,
-            "batch-size": pairs_in_a_batch if prefers else None,
-            "pairs.max-chunks": _CHUNKS_FOR_A_SEGMENT if prefers else None,
+    def _train(self, variant: str, number: int) -> Step:
+        loop, settings, start = self._loop, self._settings, self._config
+        prefers, policy, schedule = loop.prefers(variant), policy_name(variant, number), start.lr_schedule
+        own: Changes = {
+            # The starting policy may itself come from a loop, whose pairs are no part of this one.
+            "objective": None,
+            "pairs": PairsConfig().to_dict(),
+            "data": {"repo_id": str(loop.demonstrations), "asset_id": START, "shared_prefix": False},
+            "num_train_steps": settings.train_steps,
             "seed": self._seed(number),
-            "lr-schedule.peak-lr": config.lr_schedule.peak_lr / (_SLOWER_TO_PREFER if prefers else 1),
-            "lr-schedule.warmup-steps": min(config.lr_schedule.warmup_steps, settings.train_steps // _WARMUP_PARTS),
-            "lr-schedule.decay-steps": "none",
-            "keep-checkpoints": 1,
-            "resolved": json.dumps({"config": resolved, "options": {"wandb_enabled": False}}),
+            "lr_schedule": {
+                "peak_lr": schedule.peak_lr / (_SLOWER_TO_PREFER if prefers else 1),
+                "warmup_steps": min(schedule.warmup_steps, settings.train_steps // _WARMUP_PARTS),
+                "decay_steps": None,
+            },
         }
-        more = self._train_args if folders else _without_pair_flags(self._train_args)
-        step = _step(f"train-{policy}", f"train run {preset}", flags, *more)
-        resolve_run(preset, **parse_run_flags(step.arguments[3:]))  # a mistake shows now, and not after the recording
-        return step
+        given = dict(self._train_flags["changes"])
+        if folders := [str(folder) for past in range(1, number + 1) for folder in loop.pairs(variant, past)]:
+            own["objective"] = "preference" if prefers else "clone_winners"
+            own["pairs"] |= {"folders": folders, "datasets": list(map(str, settings.rollouts[:number]))}
+        else:
+            given.pop("pairs", None)
+        if prefers:
+            own["batch_size"] = max(start.batch_size // (2 * _CHUNKS_FOR_A_SEGMENT), min(start.batch_size, 8))
+            own["pairs"]["max_chunks"] = _CHUNKS_FOR_A_SEGMENT
+        launch = {
+            "exp_name": policy,
+            "project_root": loop.root,
+            "pytorch_weight_path": loop.run(policy_name(variant, number - 1)),
+            "keep_checkpoints": 1,
+            "wandb_enabled": False,
+        }
+        config, options = (
+            resolve_config(start, own, given),
+            resolve_options(launch | self._train_flags["options"], own, given),
+        )
+        # The paths are also given as flags, since those decide what a container sees.
+        flags = {
+            "project-root": options.project_root,
+            "pytorch-weight-path": options.pytorch_weight_path,
+            "tokenizer": options.tokenizer,
+            "data.repo-id": config.data.repo_id,
+            "data.robot-file": config.data.robot_file,
+            "data.extra-repo-ids": ",".join(config.data.extra_repo_ids) or None,
+            "pairs.datasets": ",".join(config.pairs.datasets) or None,
+            "resolved": json.dumps(handed_over(config, options)),
+        }
+        return _step(f"train-{policy}", f"train run {config.preset_name}", flags)
 
-    def _require_same_rollouts(self, arm: str, number: int) -> None:
+    def _require_same_rollouts(self, variant: str, number: int) -> None:
         if not self._settings.rollouts:
             return
-        given = self._layout.rollouts(arm, number)
+        given = self._loop.rollouts(variant, number)
         if not given.exists():
             raise DatasetError(f"There are no rollouts at {given}: that path does not exist.", "Check its spelling.")
-        for manifest in (folder / MANIFEST for folder in self._layout.pairs(arm, number)):
+        for manifest in (folder / MANIFEST for folder in self._loop.pairs(variant, number)):
             used = Path(read_json(manifest)["pools"][1]["path"]) if manifest.exists() else given
             if not used.resolve().is_relative_to(given.resolve()):
                 raise SettingsError(
-                    f"Round {number} in {self._layout.root} was labelled on {used}, and --rollouts has {given} for it.",
+                    f"Round {number} in {self._loop.root} was labelled on {used}, and --rollouts has {given} for it.",
                     "List every round's rollouts in order, with the new ones last, or choose another --project-root.",
                 )

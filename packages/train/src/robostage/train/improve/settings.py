@@ -1,50 +1,14 @@
-"""What to record, and how the loop of rounds runs. The commands' flags come from here, so it imports nothing heavy."""
+"""How the loop of rounds runs. The commands' flags come from here, so it imports nothing heavy."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from robostage.core.settings import Settings, setting
-from robostage.train.model.config import flow_steps_setting
-from robostage.train.retime.settings import FASTEST, SLOWEST
+from robostage.train.evaluation.settings import NOISE_HELP
 
 type Method = Literal["clone_winners", "preference"]
 type Control = Literal["demonstrations", "best_demonstrations", "rewards", "successes", "clone_winners", "preference"]
-
-SPEED_COLUMN = "speed"
-_NOISE_HELP = "A slowly changing push on the hand, mostly sideways: its standard deviation, in the units of an action."
-
-
-@dataclass(frozen=True)
-class RolloutSettings(Settings):
-    """Tasks take turns, then speeds. A rollout does not depend on how many starts there are."""
-
-    tasks: tuple[str, ...] | None = setting(
-        None, "Such as lift or libero_10:2.", flags=["--tasks", "--task"], shown_default="those of the policy"
-    )
-    starts: int = setting(50, "Starts for each task. Raise it to extend a dataset.", at_least=1, at_most=100_000)
-    repeats: int = setting(1, "Rollouts from each start.", at_least=1, at_most=1000)
-    first_start: int = setting(0, "Leave out the starts before this one, which evaluation may use.", at_least=0)
-    speeds: tuple[float, ...] = setting((1.0,), "Commanded in turn, one a start.", at_least=SLOWEST, at_most=FASTEST)
-    noise: float = setting(0.0, _NOISE_HELP, at_least=0, at_most=1)
-    seed: int = setting(1000, "Decides the starts and all noise.", at_least=0)
-    steps: int | None = setting(
-        None,
-        "The length of every rollout, at 1x or faster.",
-        at_least=2,
-        at_most=10_000,
-        shown_default="the task's cap",
-    )
-    replan_steps: int = setting(5, "Actions of each chunk that run before the policy looks again.", at_least=1)
-    image_size: int | None = setting(None, "Pixels a side.", at_least=16, at_most=1024, shown_default="as evaluated")
-    video: bool = setting(True, "Store H.264 video, or lossless PNGs.")
-    libero_assets: str | None = None  # LIBERO's assets folder, if it is not where LIBERO puts it
-    flow_steps: int | None = flow_steps_setting()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require("tasks", self.tasks != (), "at least one task")
-        self.require("speeds", bool(self.speeds), "at least one speed")
 
 
 @dataclass(frozen=True)
@@ -63,7 +27,7 @@ class ImproveSettings(Settings):
     )
     record_starts: int = setting(300, "New starts for each task in a round.", at_least=1)
     repeats: int = setting(1, "Rollouts from each of them.", at_least=1)
-    noise: float = setting(0.02, _NOISE_HELP, at_least=0, at_most=1)
+    noise: float = setting(0.02, NOISE_HELP, at_least=0, at_most=1)
     rollout_steps: int | None = setting(None, "The length of a rollout.", at_least=2, shown_default="the task's cap")
     segment_steps: int | None = setting(None, "The length of a segment.", at_least=1, shown_default="a whole rollout")
     pairs: int = setting(8000, "Pairs to draw in a round.", at_least=1)
@@ -92,5 +56,5 @@ class ImproveSettings(Settings):
         self.require("policy", self.policy is not None or not given, "the checkpoint to improve (for Make, POLICY)")
 
     @property
-    def arms(self) -> tuple[str, ...]:
+    def variants(self) -> tuple[str, ...]:
         return (self.method, *self.controls)

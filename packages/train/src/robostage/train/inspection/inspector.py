@@ -21,7 +21,9 @@ from robostage.train.tokenizer import load_tokenizer
 from robostage.train.tracks.columns import PUBLISHED_COLUMNS
 
 
-def inspect_loader(config: TrainConfig, settings: InspectSettings | None = None) -> None:
+def inspect_loader(
+    config: TrainConfig, settings: InspectSettings | None = None, *, demos: Demonstrations | None = None
+) -> None:
     """Print the report. A wrong shape raises `SchemaError`, and a non-finite value `DatasetError`. Loads no weights."""
     settings = settings or InspectSettings()
     if settings.picture is not None:
@@ -30,7 +32,7 @@ def inspect_loader(config: TrainConfig, settings: InspectSettings | None = None)
         check_picture_path(settings.picture)
     config = dataclasses.replace(config, batch_size=settings.batch_size)
     device = choose_device(settings.device)
-    demos = Demonstrations.open(config.data, settings.project_root)
+    demos = demos or Demonstrations.open(config.data, settings.project_root)
     say(f"Data: {demos.describe()}")
     tokenizer = load_tokenizer(config.model, settings.tokenizer)
     statistics, statistics_origin = _statistics(config, demos, settings)

@@ -1,17 +1,18 @@
-"""The sizes and options of a PI0.5 model. Importing this does not import torch."""
+"""What the rest of `train` knows of a model's settings. Importing this does not import torch."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from importlib.metadata import entry_points
+from typing import Any, ClassVar, Literal
 
-from robostage.core.errors import SettingsError
+from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.settings import Settings, setting
 
 type SpeedIntegration = Literal["none", "text", "soft_prompt", "modulation"]
 type Trainable = Literal["all", "lora", "expert", "track_head"]
+type TokenizerKind = Literal["paligemma", "words", "none"]
 
-PALIGEMMA_VOCAB_SIZE = 257_152
+STAND_IN = "the tiny stand-in, not PI0.5"
 MOST_FLOW_STEPS = 100
 WEIGHTS_FILE, FROZEN_FILE = "model.safetensors", "frozen.safetensors"
 PRUNED_REMEDY = (
@@ -24,10 +25,7 @@ PRUNED_REMEDY = (
 NUMBER_LEVELS = 1024
 LEVELS_PER_UNIT = 128
 
-
-def _require(holds: bool, problem: str, remedy: str = "") -> None:
-    if not holds:
-        raise SettingsError(problem, remedy)
+_KINDS: dict[str, type["ModelConfig"]] = {}
 
 
 def flow_steps_setting() -> Any:
@@ -38,148 +36,88 @@ def flow_steps_setting() -> Any:
     return setting(None, text, at_least=1, at_most=MOST_FLOW_STEPS, shown_default="the checkpoint's")
 
 
-def _size(default: int, at_least: int = 1) -> Any:
-    return setting(default, at_least=at_least)
-
-
 @dataclass(frozen=True)
-class VisionConfig(Settings):
-    """The image encoder. The defaults are SigLIP So400m/14's."""
+class ModelConfig(Settings):
+    """A model's settings are a subclass, which makes it known by its `kind`. docs/extending.md has an example."""
 
-    image_size: int = _size(224)
-    patch_size: int = _size(14)
-    width: int = _size(1152)
-    depth: int = _size(27, at_least=0)
-    heads: int = _size(16)
-    mlp_width: int = _size(4304)
-    stem_widths: tuple[int, ...] = ()
-    """Channels of stride-2 convolutions before the patch embedding. Without pretraining they learn sooner."""
-    colour_first: bool = False
-    """Whether the first of them starts out seeing colour strongly and brightness faintly."""
-    keypoints: int = _size(0, at_least=0)
-    """Above 0, an image's one token is made from where this many features lie, which few demonstrations can teach."""
-    reads_numbers: bool = False
-    """Whether the prompt's numbers join each image token, so that the layers can place things relative to the robot."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _require(
-            self.image_size % self.patch_size == 0,
-            f"The image size {self.image_size} is not a multiple of the patch size {self.patch_size}.",
-        )
-        _require(
-            self.patch_size % 2 ** len(self.stem_widths) == 0,
-            f"A patch of {self.patch_size} pixels cannot be halved by {len(self.stem_widths)} stem convolutions.",
-        )
-        _require(bool(self.stem_widths) or not self.colour_first, "colour_first needs a stem.", "Give stem_widths.")
-        _require(
-            not self.keypoints or self.patch_size == self.image_size,
-            "Keypoints make one token of a whole image.",
-            "Give a patch size equal to the image size.",
-        )
-        _require(self.width % self.heads == 0, f"The vision width {self.width} does not split into {self.heads} heads.")
-
-    @property
-    def tokens_per_image(self) -> int:
-        return (self.image_size // self.patch_size) ** 2
-
-
-@dataclass(frozen=True)
-class Pi05Config(Settings):
-    """The defaults are the published model: SigLIP, Gemma 2B over the prefix, and a 300M action expert."""
+    kind: ClassVar[str]
+    takes_several_chunks: ClassVar[bool] = False
+    """Whether one observation can come with several speeds or noises."""
 
     flag_prefix = "model."
-    action_horizon: int = setting(10, "Steps in a chunk of actions.", at_least=1)
-    action_dim: int = _size(32)
+    action_horizon: int = setting(10, "Steps in a chunk of actions.", at_least=1, at_most=1000)
+    action_dim: int = setting(32, at_least=1)
     """Actions are padded with zeros to this width."""
-    max_tokens: int = setting(200, "The longest prompt, in tokens.", at_least=1)
+    max_tokens: int = setting(200, "The longest prompt, in tokens.", at_least=1, at_most=10_000)
     state_input: bool = setting(False, "Spell out the robot's state in the prompt. Absolute actions need it.")
     speed_integration: SpeedIntegration = setting(
         "none", "How the model is told the speed.", flags=["--data.speed-integration"]
     )
-    soft_prompt_p: int = setting(8, "A soft prompt's learned tokens for each speed.", at_least=0)
-    soft_prompt_speeds: tuple[float, ...] = setting((), "The speeds that have such tokens.")
-    track_head_dim: int = _size(0, at_least=0)
-    """Numbers in one step of the point tracks, or 0 for no track head."""
-    sampling_steps: int = _size(10)
-    time_alpha: float = setting(1.5, above=0)
-    """Training draws the flow's time from Beta(this, 1). A higher value gives more chunks that are mostly noise."""
 
-    vision: VisionConfig = VisionConfig()
-    depth: int = _size(18)
-    heads: int = _size(8)
-    kv_heads: int = _size(1)
-    head_dim: int = _size(256)
-    prefix_width: int = _size(2048)
-    prefix_mlp_width: int = _size(16_384)
-    expert_width: int = _size(1024)
-    expert_mlp_width: int = _size(4096)
-    vocab_size: int = _size(PALIGEMMA_VOCAB_SIZE)
-    number_slots: int = _size(0, at_least=0)
-    """Above 0, the model uses the tiny tokenizer, whose number tokens carry the speed and each state value."""
-    prediction: Literal["velocity", "sample"] = "velocity"
-    """What the output layers give: the flow's velocity, as published, or the clean sample that it leads to."""
-    max_delay: int = setting(0, "Learn real-time chunking, for delays of up to this many steps.", at_least=0)
+    # A model that has any of these makes it a field.
+    sampling_steps = 10
+    time_alpha = 1.0
+    prediction = "velocity"
+    track_head_dim = 0
+    max_delay = 0
+    vocab_size = 0
+    number_slots = 0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "soft_prompt_speeds", tuple(sorted(set(self.soft_prompt_speeds))))
-        _require(self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} key heads evenly.")
-        _require(self.head_dim % 2 == self.expert_width % 2 == 0, "The head size and the expert's width must be even.")
-        _require(self.is_tiny or not self.vision.reads_numbers, "reads_numbers needs the tiny model's number tokens.")
-        self.require("max_delay", self.max_delay < self.action_horizon, "below --model.action-horizon")
-        if self.speed_integration == "soft_prompt":
-            self.require("soft_prompt_p", self.soft_prompt_p > 0, "1 or more")
-            self.require("soft_prompt_speeds", bool(self.soft_prompt_speeds), "the speeds that get tokens of their own")
-            for speed in self.soft_prompt_speeds:
-                self.check_speed(speed)
-
-    @classmethod
-    def tiny(cls, **changes: Any) -> Self:
-        """A stand-in that learns from scratch on a CPU."""
-        tiny = cls(
-            state_input=True,
-            vision=VisionConfig(
-                image_size=64, patch_size=16, width=96, depth=1, heads=3, mlp_width=192, stem_widths=(16, 32, 64)
-            ),
-            depth=3,
-            heads=4,
-            head_dim=32,
-            prefix_width=96,
-            prefix_mlp_width=192,
-            expert_width=128,
-            expert_mlp_width=256,
-            vocab_size=2048,
-            number_slots=129,
-            prediction="sample",
-        )
-        return dataclasses.replace(tiny, **changes)
+    def __init_subclass__(cls) -> None:
+        _KINDS.setdefault(cls.kind, cls)
 
     @property
     def image_size(self) -> int:
-        return self.vision.image_size
+        """Each camera's frame is fitted to a square of this side."""
+        raise NotImplementedError
 
     @property
-    def is_tiny(self) -> bool:
-        """Whether this is the stand-in, which has its own tokenizer and no published weights."""
-        return self.number_slots > 0
+    def tokenizer(self) -> TokenizerKind:
+        return "none"
 
     @property
-    def expert_tokens(self) -> int:
-        """One for each step of a chunk's actions, and as many again for its tracks."""
-        return self.action_horizon * (2 if self.track_head_dim else 1)
+    def has_published_weights(self) -> bool:
+        """Whether a run starts from weights that others trained, and not from scratch."""
+        return False
 
-    def prefix_length(self, cameras: int, text_tokens: int) -> int:
-        soft_prompt = self.soft_prompt_p if self.speed_integration == "soft_prompt" else 0
-        return cameras * self.vision.tokens_per_image + soft_prompt + text_tokens
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether outputs must say that this only stands in for PI0.5."""
+        return False
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it needs a GPU, and repays compiling and sharding."""
+        return False
+
+    @property
+    def speed_limits(self) -> tuple[float, float] | None:
+        """The slowest and the fastest speed that it can be told, if there are limits."""
+        return None
 
     def check_speed(self, speed: float) -> None:
-        """Raise unless the model can be given `speed`."""
-        _require(math.isfinite(speed) and speed > 0, f"The speed {speed:g} cannot work.", "Give a number above 0.")
-        if self.speed_integration == "soft_prompt":
-            slowest, fastest = self.soft_prompt_speeds[0], self.soft_prompt_speeds[-1]
-            _require(
-                slowest * (1 - 1e-6) <= speed <= fastest * (1 + 1e-6),
-                f"The speed {speed:g} is outside the soft prompt's range, {slowest:g} to {fastest:g}.",
-                "Choose a speed in that range, or train with wider --model.soft-prompt-speeds.",
-            )
+        check_speed_limits(speed, self.speed_limits)
+
+
+def check_speed_limits(speed: float, limits: tuple[float, ...] | None) -> None:
+    if not (math.isfinite(speed) and speed > 0):
+        raise SettingsError(f"The speed {speed:g} cannot work.", "Give a number above 0.")
+    if limits and not limits[0] * (1 - 1e-6) <= speed <= limits[1] * (1 + 1e-6):
+        raise SettingsError(
+            f"The speed {speed:g} is outside the soft prompt's range, {limits[0]:g} to {limits[1]:g}.",
+            "Choose a speed in that range, or train with wider --model.soft-prompt-speeds.",
+        )
+
+
+def import_installed_models() -> None:
+    """Import the modules that other packages name under the entry point `robostage.models`."""
+    for entry in entry_points(group="robostage.models"):
+        entry.load()
+
+
+def config_class(kind: str) -> type[ModelConfig]:
+    if kind not in _KINDS:
+        import_installed_models()
+    if kind not in _KINDS:
+        raise SettingsError(f"The model {kind!r} is unknown.", f"{choices_hint(kind, _KINDS)} Install its package.")
+    return _KINDS[kind]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from robostage.train.model.config import Pi05Config
+from robostage.train.model.config import ModelConfig
 from robostage.train.model.inputs import Chunks, FlowNoise, Guidance
 
 
@@ -19,7 +19,7 @@ def within_delay(delay: Tensor, horizon: int) -> Tensor:
 
 
 def integrate(
-    config: Pi05Config,
+    config: ModelConfig,
     predict: Callable[[Chunks, int], Chunks],
     noise: FlowNoise,
     guidance: Guidance | None,

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from robostage.train.model.config import Pi05Config
+from robostage.train.model.config import ModelConfig
 
 # Text is padded to a multiple of this, which suits a GPU's attention kernels.
 TOKEN_BUCKET = 8
@@ -62,7 +62,7 @@ class Observation(_Batch):
     image_masks: dict[str, Tensor] = field(default_factory=dict)
     """By camera: (B,) bool, false where the view is absent. A camera that is not listed is always there."""
     state: Tensor | None = None
-    """(B, width), normalised, for inspection. The model reads the state from the tokens."""
+    """(B, width), normalised. PI0.5 reads the state from the tokens instead."""
 
     def trimmed(self, buckets: Sequence[int] = ()) -> "Observation":
         """Without the cameras that no sample has, and with the text cut or padded to the shortest bucket that holds it.
@@ -114,7 +114,7 @@ class FlowNoise(_Batch):
 
     @classmethod
     def draw(
-        cls, config: Pi05Config, shape: Sequence[int], generator: torch.Generator | None = None, *, copies: int = 1
+        cls, config: ModelConfig, shape: Sequence[int], generator: torch.Generator | None = None, *, copies: int = 1
     ) -> Self:
         """Noise for `shape`, which is (B,) or (B, V). It is drawn on the CPU, so a seed means the same everywhere.
 
@@ -188,7 +188,7 @@ class Chunks(NamedTuple):
 def pad_tokens(prompts: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
     """`Observation.tokens` and `Observation.token_mask` for encoded prompts of any lengths."""
     lengths = [len(prompt) for prompt in prompts]
-    width = _bucketed(max(lengths))
+    width = _bucketed(max(*lengths, 1))
     tokens = torch.tensor([[*prompt, *[0] * (width - len(prompt))] for prompt in prompts], dtype=torch.int64)
     return tokens, torch.arange(width) < torch.tensor(lengths)[:, None]
 

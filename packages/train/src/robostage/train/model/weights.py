@@ -1,23 +1,22 @@
 """Models with their weights: from openpi's folder, lerobot's, one of our own files, or a seed.
 
-Loading is strict. Only the speed and track parameters may be absent from a file, and they then start fresh.
+Loading is strict. Only what a model says may start fresh can be absent from a file.
 """
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from robostage.core.errors import abridge
 from robostage.core.files import refuse_lfs_pointer
-from robostage.train.model import layouts, lora, weight_files
-from robostage.train.model.config import WEIGHTS_FILE, Pi05Config
-from robostage.train.model.initialise import initial_value
-from robostage.train.model.pi05 import Pi05
+from robostage.train.model import lora, weight_files
+from robostage.train.model.base import Model
+from robostage.train.model.config import WEIGHTS_FILE, ModelConfig
+from robostage.train.model.pi05 import model as pi05  # noqa: F401  (importing a model makes it known)
 from robostage.train.model.weight_files import WeightsError
 
 _WHERE_TO_GET = (
@@ -32,13 +31,14 @@ class BaseWeights:
     """A file whose header fits a model."""
 
     file: Path
-    layout: Literal["openpi", "lerobot", "robostage"]
+    layout: str
+    """The library that wrote it: "openpi", "lerobot" or "robostage"."""
     keys: dict[str, str]
     """The file's key for each parameter that it supplies."""
     fresh: tuple[str, ...]
-    """Speed and track parameters that the file lacks."""
+    """Parameters that the file lacks, such as those of the speed and the tracks."""
     dropped: tuple[str, ...]
-    """Speed and track parameters that only the file has."""
+    """Such parameters that only the file has."""
     header: Mapping[str, tuple[tuple[int, ...], str]] = field(default_factory=dict, repr=False)
     """The shape and dtype of every key, those of the frozen weights included."""
     frozen_checksums: Mapping[str, int] = field(default_factory=dict, repr=False)
@@ -85,40 +85,40 @@ class BaseWeights:
 
 
 def build_model(
-    config: Pi05Config,
+    config: ModelConfig,
     weights: str | Path | None = None,
     *,
     seed: int = 0,
     device: torch.device | str = "cpu",
     dtype: torch.dtype = torch.float32,
-) -> Pi05:
+) -> Model:
     """A model that starts from `weights`, or from `seed` alone. Only one copy of it is ever in memory."""
     base = None if weights is None else check_base_weights(config, weights)
     return fill_weights(empty_model(config).cast(dtype), base, seed=seed, device=device)
 
 
-def empty_model(config: Pi05Config) -> Pi05:
+def empty_model(config: ModelConfig) -> Model:
     """A model on the meta device, whose adapters and dtypes can be chosen before it takes any memory."""
     with torch.device("meta"):
-        return Pi05(config)
+        return Model.classes[config.kind](config)
 
 
-def fill_weights(model: Pi05, base: BaseWeights | None, *, seed: int = 0, device: torch.device | str = "cpu") -> Pi05:
+def fill_weights(model: Model, base: BaseWeights | None, *, seed: int = 0, device: torch.device | str = "cpu") -> Model:
     """Allocate an `empty_model` on `device`. It takes from `base` what that supplies, and the rest from `seed`.
 
     The adapters of a LoRA checkpoint stay adapters if the model has some of the same ranks, and are merged otherwise.
     """
-    unfilled = model.to_empty(device=device).state_dict()
+    unfilled = model.to_empty(device=device).state_dict() | dict(model.named_buffers())
     ours = {name: tuple(tensor.shape) for name, tensor in unfilled.items() if lora.is_adapter(name)}
     theirs = {name: shape for name, (shape, _) in base.header.items() if lora.is_adapter(name)} if base else {}
     for name, tensor in base.tensors(merge=ours != theirs) if base else ():
         unfilled.pop(name).copy_(tensor)
-    for name, tensor in unfilled.items():
-        tensor.copy_(initial_value(model.config, name, tensor.shape, seed))
+    for name, tensor in model.fresh_weights(list(unfilled), seed) if unfilled else ():
+        unfilled[name].copy_(tensor)
     return model
 
 
-def check_base_weights(config: Pi05Config, path: str | Path) -> BaseWeights:
+def check_base_weights(config: ModelConfig, path: str | Path) -> BaseWeights:
     """Raise unless `path`, a safetensors file or its folder, fits `config`. Only the header is read."""
     file = _find_file(Path(path).expanduser())
     stored, checksums = weight_files.read_header(file), weight_files.frozen_checksums(file)
@@ -128,45 +128,27 @@ def check_base_weights(config: Pi05Config, path: str | Path) -> BaseWeights:
         if differing := sorted(frozen.keys() ^ checksums.keys()):
             raise weight_files.changed_base_error(frozen_file, file, differing[0])
         stored |= frozen
-    ours = layouts.parameter_shapes(config)
-
-    layout: Literal["openpi", "lerobot", "robostage"]
-    if "action_head.output.weight" in stored:
-        layout, keys = "robostage", {key: key for key in stored if not lora.is_adapter(key)}
-        names, unread = {name: name for name in ours}, {}
-    else:
-        layout = "lerobot" if any(key.startswith(layouts.LEROBOT_PREFIX) for key in stored) else "openpi"
-        keys = _published_keys(list(stored))
-        names, unread = {name: layouts.published_name(name) or name for name in ours}, layouts.unread_shapes(config)
-
-    fresh = tuple(name for name in ours if layouts.is_new(name) and names[name] not in keys)
-    wanted = {names[name]: shape for name, shape in ours.items() if name not in fresh} | unread
-    dropped = tuple(key for key in keys if layouts.is_new(key) and key not in wanted)
-    faults = [f"{key} is missing" for key in wanted if key not in keys]
-    faults += [f"{keys[key]} is not part of this model" for key in keys if key not in wanted and key not in dropped]
-    buffers = dict(empty_model(config).named_buffers())
-    for key, shape in wanted.items():
-        actual, dtype = stored[keys[key]] if key in keys else (shape, "F32")
-        if actual != shape:
-            faults.append(f"{keys[key]} has shape {actual}, not {shape}")
-        elif dtype not in _FLOAT_TYPES and key not in buffers:
-            faults.append(f"{keys[key]} is stored as {dtype}, not as 16-bit or wider floats")
+    model = empty_model(config)
+    ours = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    library, keys, spelling, unread = model.layout_of([key for key in stored if not lora.is_adapter(key)])
+    fresh = tuple(name for name in ours if model.may_start_fresh(name) and name not in keys)
+    wanted = {name: shape for name, shape in ours.items() if name not in fresh} | dict(unread)
+    dropped = tuple(name for name in keys if model.may_start_fresh(name) and name not in wanted)
+    faults = [f"{spelling(name) or name} is missing" for name in wanted if name not in keys]
+    faults += [f"{key} is not part of this model" for name, key in keys.items() if name not in (*wanted, *dropped)]
+    buffers = dict(model.named_buffers())
+    for name in filter(keys.__contains__, wanted):
+        actual, dtype = stored[keys[name]]
+        if actual != wanted[name]:
+            faults.append(f"{keys[name]} has shape {actual}, not {wanted[name]}")
+        elif dtype not in _FLOAT_TYPES and name not in buffers:
+            faults.append(f"{keys[name]} is stored as {dtype}, not as 16-bit or wider floats")
     if faults:
-        tiny_remedy = "The tiny model starts from scratch or from a tiny checkpoint of the same sizes."
-        raise WeightsError(
-            f"{file} does not fit this model:{abridge(faults, 6)}", tiny_remedy if config.is_tiny else _WHERE_TO_GET
-        )
-    supplied = {name: keys[names[name]] for name in ours if name not in fresh}
-    return BaseWeights(file, layout, supplied, fresh, dropped, stored, checksums)
-
-
-def _published_keys(stored: list[str]) -> dict[str, str]:
-    """The file's key for each of openpi's, with the two output heads left out."""
-    keys = {layouts.canonical_key(key): key for key in stored}
-    keys.pop(layouts.EXPERT_HEAD, None)
-    if tied := keys.pop(layouts.LANGUAGE_HEAD, None):
-        keys.setdefault(layouts.WORD_EMBEDDING, tied)
-    return keys
+        own = "This model starts from scratch, or from a checkpoint of the same sizes."
+        remedy = _WHERE_TO_GET if config.has_published_weights else own
+        raise WeightsError(f"{file} does not fit this model:{abridge(faults, 6)}", remedy)
+    supplied = {name: keys[name] for name in ours if name not in fresh}
+    return BaseWeights(file, library, supplied, fresh, dropped, stored, checksums)
 
 
 def _find_file(path: Path) -> Path:

@@ -7,9 +7,9 @@ import numpy as np
 from robostage.train.configs import TrainConfig
 from robostage.train.data import Loader
 from robostage.train.data.samples import Sample
-from robostage.train.improve.segments import Pairs
 from robostage.train.model import BaseWeights
 from robostage.train.objectives.flow_matching import FlowBatch, FlowMatching
+from robostage.train.objectives.pairs import Pairs
 
 _STREAM = 11  # keeps these draws apart from the loader's, which have the same seed
 

@@ -19,10 +19,10 @@ from torch.nn import functional
 from robostage.train.configs import TrainConfig
 from robostage.train.data import Loader
 from robostage.train.data.samples import Sample
-from robostage.train.improve.segments import Pair, Pairs, Segment
 from robostage.train.model import BaseWeights, FlowNoise
 from robostage.train.objectives.base import Objective, step_generator
 from robostage.train.objectives.flow_matching import FlowBatch, mean_over_chunks
+from robostage.train.objectives.pairs import Pair, Pairs, Segment
 
 _STREAM = 12  # keeps these draws apart from the loader's, which have the same seed
 _HELD_OUT_STEP = 0

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Self
 
 from robostage.core.errors import DatasetError
-from robostage.core.files import read_json, write_json
-from robostage.core.outputs import check_version
+from robostage.core.files import write_json
+from robostage.core.outputs import read_versioned
 
 OPEN_LOOP_FOLDER, RESULT_FILE = "open_loop", "open_loop.json"
 ALL_PARTS = "all"
@@ -40,7 +40,7 @@ class PartError:
 @dataclass(frozen=True)
 class OpenLoopResult:
     path: Path  # its folder
-    run_id: str
+    run_id: str | None
     step: int
     stand_in: bool
     dataset: str
@@ -54,10 +54,11 @@ class OpenLoopResult:
     @classmethod
     def open(cls, path: str | Path) -> Self:
         file = Path(path) / RESULT_FILE
-        content = read_json(file)
-        check_version(file, content.pop("format_version", None) if isinstance(content, dict) else None, _FORMAT_VERSION)
+        content = read_versioned(file, _FORMAT_VERSION)
+        del content["format_version"]
         try:
-            return cls(Path(path), **content | {"errors": [PartError(**row) for row in content["errors"]]})
+            content["errors"] = [PartError(**row) for row in content["errors"]]
+            return cls(Path(path), **content)
         except (KeyError, TypeError) as error:
             raise DatasetError(f"{file} is damaged ({error!r}).", "Run `robostage train open-loop` again.") from error
 

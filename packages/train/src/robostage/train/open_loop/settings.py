@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from robostage.core.settings import Settings, setting
+from robostage.train.evaluation.settings import NAME_HELP
 from robostage.train.model.config import flow_steps_setting
 from robostage.train.retime.settings import FASTEST, SLOWEST, ActionSpace
 
@@ -21,6 +22,7 @@ class OpenLoopSettings(Settings):
     tokenizer: str | None = setting(None, "PaliGemma's tokenizer.model.", shown_default="the checkpoint's or the Hub's")
     flow_steps: int | None = flow_steps_setting()
     fast_paths: bool = setting(True, "On a GPU: compiled layers and CUDA graphs.")
+    name: str | None = setting(None, NAME_HELP)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,8 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from robostage.core.files import atomic_file
 from robostage.core.video import iter_video, write_video
-from robostage.train.evaluation.results import Evaluation, video_path
-from robostage.train.evaluation.rollout import VIDEO_FPS
+from robostage.train.evaluation.results import VIDEO_FPS, Evaluation, video_path
 from robostage.train.evaluation.scores import Outcome
 from robostage.train.evaluation.simulator import CONTROL_HZ
 
@@ -35,9 +34,10 @@ def outcomes_with_video(evaluation: Evaluation, task: str, speeds: Collection[fl
 def write_clip(path: Path, evaluation: Evaluation, outcomes: Sequence[Outcome], *, gif: bool) -> None:
     """Write the episodes' videos as one MP4 in real time, and beside it a GIF if asked."""
     videos = [list(iter_video(video_path(evaluation.path, one.task, one.start, one.speed))) for one in outcomes]
-    write_video(path, map(np.asarray, _pictures(videos, outcomes)), VIDEO_FPS, crf=26)
+    rate = evaluation.protocol.get("rate", CONTROL_HZ)
+    write_video(path, map(np.asarray, _pictures(videos, outcomes, rate)), VIDEO_FPS, crf=26)
     if gif:
-        _write_gif(path.with_suffix(".gif"), [np.asarray(picture) for picture in _pictures(videos, outcomes)])
+        _write_gif(path.with_suffix(".gif"), [np.asarray(picture) for picture in _pictures(videos, outcomes, rate)])
 
 
 def _write_gif(path: Path, frames: Sequence[np.ndarray]) -> None:
@@ -53,7 +53,9 @@ def _write_gif(path: Path, frames: Sequence[np.ndarray]) -> None:
         pictures[0].save(partial, save_all=True, append_images=pictures[1:], duration=1000 / VIDEO_FPS, loop=0)
 
 
-def _pictures(videos: Sequence[Sequence[np.ndarray]], outcomes: Sequence[Outcome]) -> Iterator[Image.Image]:
+def _pictures(
+    videos: Sequence[Sequence[np.ndarray]], outcomes: Sequence[Outcome], rate: float
+) -> Iterator[Image.Image]:
     rows = math.ceil(len(videos) / _MAX_COLUMNS)
     columns = math.ceil(len(videos) / rows)
     height, width = videos[0][0].shape[:2]
@@ -66,15 +68,15 @@ def _pictures(videos: Sequence[Sequence[np.ndarray]], outcomes: Sequence[Outcome
             if tick >= len(frames):
                 continue  # its last frame stays
             left, top = place % columns * across, place // columns * down
-            caption, colour = _caption(outcome, ended=tick == len(frames) - 1)
+            caption, colour = _caption(outcome, rate, ended=tick == len(frames) - 1)
             picture.paste(Image.fromarray(frames[tick]), (left, top + _CAPTION_HEIGHT))
             draw.rectangle((left, top, left + width - 1, top + _CAPTION_HEIGHT - 1), fill=colour)
             draw.text((left + 6, top + 4), caption, fill="white", font=font)
         yield picture.copy()
 
 
-def _caption(outcome: Outcome, *, ended: bool) -> tuple[str, str]:
-    speed, seconds = f"{outcome.speed:g}x", outcome.steps / CONTROL_HZ
+def _caption(outcome: Outcome, rate: float, *, ended: bool) -> tuple[str, str]:
+    speed, seconds = f"{outcome.speed:g}x", outcome.steps / rate
     if not ended:
         return speed, _PLAYING
     return (f"{speed}: done in {seconds:.1f} s", _SUCCEEDED) if outcome.success else (f"{speed}: failed", _FAILED)

@@ -2,21 +2,20 @@
 
 import csv
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from robostage.core.files import atomic_file, write_json
-from robostage.train.evaluation.jsonl import FORMAT_VERSION
 from robostage.train.evaluation.results import suite_of
 from robostage.train.evaluation.runs import short_name
 from robostage.train.evaluation.scores import Score
 from robostage.train.report.project import ProjectResults, Run
-from robostage.train.report.seeds import Pool
+from robostage.train.report.seeds import SeedGroup
 
 type Row = dict[str, Any]
 
+_VERSION = 1
 _RUN_COLUMNS = ("experiment", "config", "run", "stand_in")
 _EVALUATION_COLUMNS = ("step", "controller", "tag", "speed_integration", "retiming")
 _SCORE_COLUMNS = (
@@ -41,16 +40,16 @@ _OPEN_LOOP_COLUMNS = (*_RUN_COLUMNS, "step", "dataset", "chunks", "speed", "part
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def write_data_files(out: Path, project: ProjectResults, pools: Sequence[Pool]) -> None:
+def write_data_files(out: Path, project: ProjectResults, groups: Sequence[SeedGroup]) -> None:
     results, losses, replays = list(_results(project)), list(_losses(project)), list(_replays(project))
     _write_csv(out / "report.csv", _RESULT_COLUMNS, results)
     _write_csv(out / "losses.csv", _LOSS_COLUMNS, losses)
     _write_csv(out / "replays.csv", _REPLAY_COLUMNS, replays)
-    seeds, open_loop = list(_seeds(pools)), list(_open_loop(project))
+    seeds, open_loop = list(_seeds(groups)), list(_open_loop(project))
     _write_csv(out / "seeds.csv", _SEED_COLUMNS, seeds)
     _write_csv(out / "open_loop.csv", _OPEN_LOOP_COLUMNS, open_loop)
     tables = {"results": results, "losses": losses, "replays": replays, "seeds": seeds, "open_loop": open_loop}
-    write_json(out / "report.json", {"format_version": FORMAT_VERSION, "notes": project.notes, **tables})
+    write_json(out / "report.json", {"format_version": _VERSION, "notes": project.notes, **tables})
 
 
 def _results(project: ProjectResults) -> Iterator[Row]:
@@ -63,16 +62,16 @@ def _results(project: ProjectResults) -> Iterator[Row]:
                     yield about | {"complete": evaluation.is_complete, "suite": suite, "task": task} | _flat(score)
 
 
-def _seeds(pools: Sequence[Pool]) -> Iterator[Row]:
-    for pool in pools:
-        run, evaluation = pool.members[0]
-        about = {"experiment": pool.experiment, "config": run.config}
+def _seeds(groups: Sequence[SeedGroup]) -> Iterator[Row]:
+    for group in groups:
+        run, evaluation = group.members[0]
+        about = {"experiment": group.experiment, "config": run.config}
         about |= {name: getattr(evaluation, name) for name in _EVALUATION_COLUMNS}
-        for one in pool.scores():
+        for one in group.scores():
             figures = {name: value for name, value in _flat(one.score).items() if name in _POOLED_SCORE_COLUMNS}
             spreads = [dataclasses.astuple(each) if each else (None,) * 3 for each in (one.success, one.realised)]
             spread = dict(zip(_SPREAD_COLUMNS, (*spreads[0], *spreads[1]), strict=True))
-            yield about | {"suite": pool.suite, "seeds": one.seeds} | figures | spread
+            yield about | {"suite": group.suite, "seeds": one.seeds} | figures | spread
 
 
 def _open_loop(project: ProjectResults) -> Iterator[Row]:
@@ -87,7 +86,7 @@ def _losses(project: ProjectResults) -> Iterator[Row]:
     for run in project.runs:
         for line in run.metrics:
             for metric, value in line.items():
-                if "loss" in metric and math.isfinite(value):
+                if "loss" in metric:
                     yield _about(run) | {"step": line["step"], "metric": metric, "value": value}
 
 

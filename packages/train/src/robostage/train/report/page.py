@@ -11,15 +11,16 @@ from robostage.core.errors import DatasetError
 from robostage.core.files import atomic_file
 from robostage.core.html import file_uri, render_page
 from robostage.core.progress import say
-from robostage.train.evaluation.results import Evaluation
+from robostage.train.evaluation.results import Evaluation, file_name
 from robostage.train.evaluation.settings import ReportSettings
 from robostage.train.evaluation.tables import SCORE_HEADER, brief_cell, score_cells
+from robostage.train.model.config import STAND_IN
 from robostage.train.open_loop import results as open_loop
 from robostage.train.report import charts
 from robostage.train.report.clips import outcomes_with_video, write_clip
 from robostage.train.report.data_files import write_data_files
 from robostage.train.report.project import ProjectResults, Run, read_project
-from robostage.train.report.seeds import POOL_HEADER, Pool, find_pools
+from robostage.train.report.seeds import SEEDS_HEADER, SeedGroup, find_seed_groups
 
 _LOSSES = {"loss": "Training loss", "held_out_loss": "Held-out loss", "track_loss": "Track loss"}
 _CLIPS_PER_SUITE = 2  # for each evaluation; one for every LIBERO task would make the page too large to send
@@ -32,14 +33,14 @@ def write_report(
     settings, root = settings or ReportSettings(), Path(project_root).expanduser().absolute()
     out = Path(out).expanduser() if out else root / "report"
     project = read_project(root, settings)
-    pools = {suite: find_pools(project, suite) for suite in project.suites}
-    suites = [_suite_section(project, suite, pools[suite], settings, out) for suite in project.suites]
+    groups = {suite: find_seed_groups(project, suite) for suite in project.suites}
+    suites = [_suite_section(project, suite, groups[suite], settings, out) for suite in project.suites]
     losses = [
         _saved(figure, out / "figures" / f"{metric}.png", title, settings)
         for metric, title in _LOSSES.items()
         if (figure := charts.loss_chart(project.runs, metric, title)) is not None
     ]
-    write_data_files(out, project, [pool for own in pools.values() for pool in own])
+    write_data_files(out, project, [group for own in groups.values() for group in own])
     page = out / "report.html"
     render_page(
         page,
@@ -50,8 +51,9 @@ def write_report(
         suites=suites,
         losses=losses,
         header=SCORE_HEADER,
+        stand_in=STAND_IN,
         cells=score_cells,
-        pool_header=POOL_HEADER,
+        pool_header=SEEDS_HEADER,
         open_loop=_open_loop_sections(project),
         open_loop_header=open_loop.HEADER,
     )
@@ -61,18 +63,18 @@ def write_report(
 
 
 def _suite_section(
-    project: ProjectResults, suite: str, pools: Sequence[Pool], settings: ReportSettings, out: Path
+    project: ProjectResults, suite: str, groups: Sequence[SeedGroup], settings: ReportSettings, out: Path
 ) -> dict[str, Any]:
     pairs = project.evaluations_of(suite)
-    pool_of = {one.path: pool for pool in pools for _, one in pool.members}
+    pool_of = {one.path: group for group in groups for _, one in group.members}
     series = []
     for number, run in enumerate(project.runs):
         for variant, one in enumerate(one for one in run.evaluations if suite in one.suites):
-            if (pool := pool_of.get(one.path)) is None:
+            if (group := pool_of.get(one.path)) is None:
                 series.append(charts.Series(run.label_of(one), number, variant, one.scores(suite)))
-            elif one is pool.members[0][1]:
-                scores = [each.with_spread_as_interval() for each in pool.scores()]
-                series.append(charts.Series(pool.label, number, variant, scores, is_pooled=True))
+            elif one is group.members[0][1]:
+                scores = [each.with_spread_as_interval() for each in group.scores()]
+                series.append(charts.Series(group.label, number, variant, scores, is_pooled=True))
     subjects = list(dict.fromkeys(one.subject(suite) for _, one in pairs))
     if len({frozenset(one.tasks_of(suite)) for _, one in pairs}) > 1:
         project.notes.append(f"The evaluations on {'; '.join(subjects)} share a chart, but not their tasks.")
@@ -93,7 +95,7 @@ def _suite_section(
                 settings,
             ),
         ],
-        "pools": pools,
+        "groups": groups,
         "evaluations": [
             {
                 "label": run.label_of(one),
@@ -113,7 +115,7 @@ def _clips(
     filmed = [outcomes_with_video(evaluation, task, settings.clip_speeds) for task in evaluation.tasks_of(suite)]
     for outcomes in [outcomes for outcomes in filmed if outcomes][:_CLIPS_PER_SUITE]:
         task = outcomes[0].task
-        path = out / "clips" / run.config / run.name / f"{evaluation.path.name}-{task.replace(':', '-')}.mp4"
+        path = out / "clips" / run.config / run.name / f"{evaluation.path.name}-{file_name(task)}.mp4"
         try:
             write_clip(path, evaluation, outcomes, gif=settings.gif)
         except DatasetError as error:

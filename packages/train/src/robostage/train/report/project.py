@@ -1,17 +1,15 @@
 """Reads the training runs, evaluations and replays under a project root."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from robostage.core.errors import RobostageError
-from robostage.train.checkpoint import METRICS_FILE, Checkpoint, read_metrics, run_folder, saved_steps
+from robostage.train.checkpoint import METRICS_FILE, Checkpoint, read_metrics, run_folder
 from robostage.train.evaluation.replay import REPLAY_FILE, REPLAYS_FOLDER, ReplayResult, read_replay
 from robostage.train.evaluation.results import (
     DESCRIPTION_FILE,
     EVALUATIONS_FOLDER,
-    OWN_SUITE,
     Evaluation,
     comparison_note,
 )
@@ -38,13 +36,11 @@ class Run:
         return any(known) if known else "tiny" in self.config
 
     def curve(self, metric: str) -> list[tuple[int, float]]:
-        """The finite values of a metric, each with its step."""
-        values = ((int(line["step"]), line.get(metric)) for line in self.metrics)
-        return [(step, value) for step, value in values if value is not None and math.isfinite(value)]
+        return [(int(line["step"]), line[metric]) for line in self.metrics if metric in line]
 
     def label_of(self, evaluation: Evaluation) -> str:
         several_steps = len({one.step for one in self.evaluations}) > 1
-        parts = (self.label, evaluation.tag, f"step {evaluation.step}" * several_steps, evaluation.controller)
+        parts = (self.label, evaluation.tag, f"step {evaluation.step}" if several_steps else "", evaluation.controller)
         return ", ".join(part for part in parts if part)
 
 
@@ -95,7 +91,7 @@ def read_project(root: Path, settings: ReportSettings) -> ProjectResults:
 
 def _newest_checkpoint(folder: Path, notes: list[str]) -> Checkpoint | None:
     try:
-        return Checkpoint.open(folder) if saved_steps(folder) else None
+        return Checkpoint.newest(folder)
     except RobostageError as error:
         notes.append(f"A checkpoint cannot be read. {error}")
         return None
@@ -142,7 +138,7 @@ def _caveats(evaluation: Evaluation, checkpoint: Checkpoint | None) -> list[str]
         )
     if checkpoint is not None and checkpoint.step > evaluation.step:
         caveats.append(f"this is step {evaluation.step}, and the run has reached step {checkpoint.step}.")
-    if not evaluation.stand_in and set(evaluation.suites) - {OWN_SUITE}:
+    if not evaluation.stand_in and any(suite.startswith("libero") for suite in evaluation.suites):
         batch_size = checkpoint.config.batch_size if checkpoint else None
         caveats.append(comparison_note(batch_size, evaluation.protocol.get("loop", "fast")))
     return caveats

@@ -12,7 +12,7 @@ from robostage.train.evaluation.scores import Score, score
 from robostage.train.experiments import split_seed
 from robostage.train.report.project import ProjectResults, Run
 
-POOL_HEADER = (
+SEEDS_HEADER = (
     "Speed",
     "Success",
     "Lowest and highest seed",
@@ -64,7 +64,7 @@ class PooledScore:
 
 
 @dataclass(frozen=True)
-class Pool:
+class SeedGroup:
     experiment: str
     suite: str
     members: Sequence[tuple[Run, Evaluation]]
@@ -91,15 +91,14 @@ class Pool:
         return pooled
 
 
-def find_pools(project: ProjectResults, suite: str) -> list[Pool]:
+def find_seed_groups(project: ProjectResults, suite: str) -> list[SeedGroup]:
     """The experiments with several seeds that were evaluated alike. Those that cannot be pooled get a note."""
-    groups: dict[tuple[str, str, str, str], list[tuple[Run, Evaluation]]] = {}
+    alike: dict[tuple[str, str, str, str], list[tuple[Run, Evaluation]]] = {}
     for run, one in project.evaluations_of(suite):
-        groups.setdefault((short_name(split_seed(run.name)[0]), run.config, one.controller, one.tag), []).append(
-            (run, one)
-        )
-    pools = []
-    for (experiment, *_), members in groups.items():
+        key = short_name(split_seed(run.name)[0]), run.config, one.controller, one.tag
+        alike.setdefault(key, []).append((run, one))
+    groups = []
+    for (experiment, *_), members in alike.items():
         if len({run.name for run, _ in members}) < 2:
             continue
         # Of several evaluated steps, each run's last is pooled.
@@ -109,8 +108,8 @@ def find_pools(project: ProjectResults, suite: str) -> list[Pool]:
         if changes := [line for other in shared for line in differences({key: first[key] for key in other}, other)]:
             project.notes.append(f"The seeds of {experiment} are not pooled, since they differ in more: {changes[0]}.")
         else:
-            pools.append(Pool(experiment, suite, members))
-    return pools
+            groups.append(SeedGroup(experiment, suite, members))
+    return groups
 
 
 def _conditions(run: Run, evaluation: Evaluation, suite: str) -> dict[str, Any]:

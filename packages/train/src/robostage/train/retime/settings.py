@@ -81,7 +81,6 @@ class RetimeSettings(Settings):
     catch_up: float = setting(0.0, "How much other motion may speed up to offset the dwell: 0.25 is 25%.", at_least=0)
     switch_threshold: float = setting(_USUAL_THRESHOLD, at_least=0)  # see `raw_threshold`
     parts: tuple[ActionPart, ...] | None = None  # every column's meaning, in place of the space and the grippers
-    raw_switches: bool = False  # retime as release 0.1 did, whatever the threshold
     tracking_lag: float = setting(1.0, at_least=1, at_most=LONGEST_LAG)  # steps until the robot is at a target
 
     def __post_init__(self) -> None:
@@ -97,7 +96,7 @@ class RetimeSettings(Settings):
 
         Grippers are copied, any larger change of one in a step is a switch, and rotations count as plain targets.
         """
-        return self.switch_threshold if self.raw_switches or self.switch_threshold != _USUAL_THRESHOLD else None
+        return self.switch_threshold if self.switch_threshold != _USUAL_THRESHOLD else None
 
     @classmethod
     def for_controller(cls, controller: str, **changes: Any) -> Self:

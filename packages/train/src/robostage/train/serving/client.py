@@ -68,7 +68,10 @@ class PolicyClient:
 
     def _connect(self) -> ClientConnection:
         # A proxy that the environment names is for the web, and would not find a server on the arm's own network.
-        opening = connect(self.url, compression=None, proxy=None, open_timeout=self.timeout, close_timeout=0.1)
+        # openpi's server answers no ping while it compiles, and each request has its own timeout.
+        opening = connect(
+            self.url, compression=None, proxy=None, ping_interval=None, open_timeout=self.timeout, close_timeout=0.1
+        )
         connection = self._open.enter_context(opening)
         metadata = wire.unpack(connection.recv(self.timeout, decode=False))
         if self.metadata and metadata != self.metadata:

@@ -12,7 +12,7 @@ import numpy as np
 
 from robostage.core.errors import SettingsError
 from robostage.core.progress import say
-from robostage.train.realtime import DELAY, LEFT_OVER
+from robostage.train.policy.realtime import DELAY, LEFT_OVER
 from robostage.train.serving.client import PolicyClient
 
 _REMEMBERED_DELAYS = 10

@@ -12,10 +12,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from robostage.train.checkpoint import STATE_FILE, Checkpoint
-from robostage.train.model.layers import LayeredModel
+from robostage.train.model.base import Model
 from robostage.train.objectives.base import Objective, Rows
 from robostage.train.training import shards as saved_shards
-from robostage.train.training.cpu_bf16 import Float32Products
 from robostage.train.training.memory import StepPlan
 from robostage.train.training.optimizer import Optimizer
 from robostage.train.training.ranks import Ranks
@@ -27,7 +26,7 @@ class Learner:
     """`shards` is the number of ranks over which FSDP splits the model, or 1 for DDP or a single process."""
 
     def __init__(
-        self, model: LayeredModel, objective: Objective[Any], ranks: Ranks, *, shards: int = 1, fused: bool = True
+        self, model: Model, objective: Objective[Any], ranks: Ranks, *, shards: int = 1, fused: bool = True
     ) -> None:
         self.model, self.objective, self.shards = model, objective, shards
         self._config, self._ranks = objective.config, ranks
@@ -64,7 +63,7 @@ class Learner:
         """Work out the whole batch's gradients from this rank's rows, and return the sums of those rows' losses."""
         micro_batches, sums = self._micro_batches(batch), []
         for micro_batch in micro_batches:
-            with self._reducing(micro_batch is micro_batches[-1]), self._arithmetic():
+            with self._reducing(micro_batch is micro_batches[-1]):
                 losses = self._summed_losses(self._network, micro_batch)
                 (losses[0] / len(batch)).backward()
             sums.append(losses.detach())
@@ -93,8 +92,7 @@ class Learner:
         """The summed losses of this rank's rows, with no gradients."""
         self.model.eval()
         micro_batches = self._micro_batches(batch)
-        with self._arithmetic():
-            sums = [self._summed_losses(self.model, micro_batch) for micro_batch in micro_batches]
+        sums = [self._summed_losses(self.model, micro_batch) for micro_batch in micro_batches]
         self.model.train()
         for module in self._sharded:
             module.reshard()  # no backward pass follows, which would free the gathered weights
@@ -105,7 +103,7 @@ class Learner:
         micro_batches = [batch[start : start + size] for start in range(0, len(batch), size)]
         if not self.objective.needs_reference:
             return micro_batches
-        with self._reference.in_place(), self._arithmetic(), self._autocast():
+        with self._reference.in_place(), self._autocast():
             micro_batches = [self.objective.with_reference(self.model, rows) for rows in micro_batches]
             for module in self._sharded:
                 module.reshard()  # or the next pass would reuse the starting weights that were gathered
@@ -135,11 +133,6 @@ class Learner:
         network = self._network
         with network.no_sync() if isinstance(network, DistributedDataParallel) and not is_last else nullcontext():
             yield
-
-    def _arithmetic(self) -> AbstractContextManager[object]:
-        slow_in_bf16 = self._ranks.device.type == "cpu" and self._config.precision != "float32"
-        # torch.compile runs nothing compiled under a dispatch mode.
-        return Float32Products() if slow_in_bf16 and not self.model.is_compiled else nullcontext()
 
     @torch.no_grad()
     def snapshot(self, *, with_frozen: bool) -> Snapshot:

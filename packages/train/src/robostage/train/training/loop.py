@@ -19,7 +19,7 @@ from robostage.train.objectives.base import Rows
 from robostage.train.training.learner import Learner
 from robostage.train.training.metrics import Metrics
 from robostage.train.training.ranks import Ranks
-from robostage.train.training.run_folder import Claim
+from robostage.train.training.run_folder import RunStart
 from robostage.train.training.saver import Saver
 from robostage.train.training.signals import StopRequest, deferred_stop
 
@@ -41,11 +41,11 @@ class Loop:
     learner: Learner
     metrics: Metrics | None
     saver: Saver
-    claim: Claim
+    start: RunStart
 
     def run(self, batches: Iterator[Rows]) -> int:
-        """Train on from the claimed step. Return 0 at the end, or the signal that stopped it; either way, saved."""
-        self._step = self._saved = self.claim.start
+        """Train on from the starting step. Return 0 at the end, or the signal that stopped it; either way, saved."""
+        self._step = self._saved = self.start.step
         self._unread: list[torch.Tensor] = []
         last = self.config.num_train_steps
         with (
@@ -169,7 +169,7 @@ class Loop:
                 "Resuming is likely to repeat it. Start a run of another name with a lower --lr-schedule.peak-lr; "
                 "--pytorch-weight-path can name a checkpoint of this one.",
             )
-            self.claim.refuse_restarts(str(error))
+            self.start.refuse_restarts(str(error))
             raise error
 
         self.ranks.on_rank_0(report)

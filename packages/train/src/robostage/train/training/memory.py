@@ -14,8 +14,8 @@ from robostage.core.devices import host_memory
 from robostage.core.distributed import local_world_size
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.train.configs import TrainConfig
+from robostage.train.configs.options import RunOptions
 from robostage.train.objectives import objective_class
-from robostage.train.training.options import RunOptions
 
 _USABLE_SHARE = 0.92  # the rest is for communication buffers and fragmentation
 # A step that takes less than this share of the memory leaves room to try one that takes much more.
@@ -147,7 +147,7 @@ def explained_out_of_memory() -> Iterator[None]:
 
 def shard_count(config: TrainConfig, options: RunOptions, device: torch.device, world_size: int) -> int:
     # With most weights frozen there is little state to shard, and DDP never has to gather them.
-    worth_it = device.type == "cuda" and not config.model.is_tiny and config.trainable == "all"
+    worth_it = device.type == "cuda" and config.model.is_large and config.trainable == "all"
     if options.strategy == "ddp" or (options.strategy == "auto" and not worth_it):
         return 1
     # Shard within a node, where the links are fast, and keep a replica on each node.

@@ -1,6 +1,5 @@
 """Every check that can be made before the model is built, so that a mistake costs seconds."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,21 +9,23 @@ import torch
 from robostage.core.devices import choose_device
 from robostage.core.errors import SettingsError
 from robostage.core.fingerprints import bytes_fingerprint, to_jsonable
-from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
+from robostage.core.outputs import require_same_settings
+from robostage.train.checkpoint import Checkpoint, migrations, saved_steps
+from robostage.train.checkpoint.episode_record import recorded_held_out, require_same_videos
 from robostage.train.checkpoint.published import tokenizer_beside
-from robostage.train.configs import CONFIG_NAMES, TrainConfig, get_config
+from robostage.train.configs import TrainConfig
+from robostage.train.configs.options import RunOptions
+from robostage.train.configs.presets import find_preset
 from robostage.train.data import Demonstrations, Loader, Statistics, Transforms
 from robostage.train.model import BaseWeights, check_base_weights
+from robostage.train.model.config import STAND_IN
 from robostage.train.objectives import objective_class
 from robostage.train.objectives.base import Objective
 from robostage.train.tokenizer import Tokenizer, load_tokenizer
 from robostage.train.tracks import CalibrationSet, read_calibrations
-from robostage.train.training.episode_record import recorded_held_out, require_same_videos
-from robostage.train.training.options import RunOptions
-from robostage.train.training.recorded import checkpoint_to_resume
+from robostage.train.training.run_data import RunData
 
 _SAMPLED_PLACES, _SAMPLED_BYTES = 64, 4096
-_WARMUP_PARTS = 3  # the LIBERO presets warm up for a third of their own length, the most of any
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,6 @@ class Inputs:
     base: BaseWeights | None
     calibrations: CalibrationSet | None
     objective: Objective[Any]
-    narrows: Checkpoint | None = None
-    """The checkpoint from which the run goes on with more episodes excluded, if it does."""
-    recorded_dataset: Mapping[str, Any] | None = None
 
     def identity(self) -> dict[str, Any]:
         """What makes this the same run as one that saved a checkpoint."""
@@ -53,17 +51,26 @@ class Inputs:
         }
         return to_jsonable(self.config.learning_settings() | digests | self.objective.identity())
 
-    def identity_to_resume(self) -> dict[str, Any]:
-        """What a checkpoint must match. Where episodes are newly excluded, the others were compared one by one."""
-        identity = self.identity()
-        if self.recorded_dataset and "pictures" not in self.recorded_dataset:
-            # Release 0.1 had no digest of the videos, and its digest of the files counted depth as a camera.
-            del identity["dataset"]["pictures"]
-            identity["dataset"]["files"] = self.recorded_dataset["files"]
-        if self.narrows is not None:
-            identity["dataset"] = self.narrows.identity["dataset"]
-            identity["data"]["exclude_episodes"] = list(self.narrows.config.data.exclude_episodes)
-        return identity
+    def require_same_run(self, checkpoint: Checkpoint) -> list[str]:
+        """Raise unless this continues the run of `checkpoint`. Return what the user should know of any change."""
+        data, dataset, identity = checkpoint.config.data, dict(checkpoint.identity["dataset"]), self.identity()
+        notes: list[str] = []
+        if checkpoint.from_first_release:
+            data, dataset, notes = migrations.corrected_run(data, dataset, self.demos)
+        if (excluded := self.config.data.exclude_episodes) and excluded != data.exclude_episodes:
+            # `check_inputs` has compared the other episodes one by one.
+            data, dataset = replace(data, exclude_episodes=excluded), identity["dataset"]
+            notes.append("The run goes on without the excluded episodes, with its own statistics and a new order.")
+        # Settings are read back through the config, so that one added since the save counts as its default.
+        saved = {**checkpoint.identity, **replace(checkpoint.config, data=data).learning_settings(), "dataset": dataset}
+        if identity["base_weights"] is None:
+            saved["base_weights"] = None  # a run that has begun has no more need of them
+        remedy = (
+            "It cannot be resumed like this. Undo the change, choose another --exp-name or --project-root, or start "
+            "again with --overwrite (for ablate, --train-mode overwrite)."
+        )
+        require_same_settings(checkpoint.path, saved, identity, remedy)
+        return notes
 
     def notes(self) -> list[str]:
         """What the user should know of this run before it starts."""
@@ -77,13 +84,11 @@ class Inputs:
             _describe_warmup(config),
             *(f"Warning: {warning}" for warning in self.loader.warnings),
         ]
-        if self.narrows is not None:
-            notes.append("The run goes on without the excluded episodes, with its own statistics and a new order.")
-        if config.model.is_tiny:
-            notes.append(f"Stand-in: {config.name} is a tiny model for CPUs and tests. It is not PI0.5.")
+        if config.model.is_stand_in:
+            notes.append(f"{config.name} is {STAND_IN}.")
         if len(config.data.speeds) > 1 and config.model.speed_integration == "none":
             notes.append("Warning: the samples have several speeds, and no --data.speed-integration tells the model.")
-        if len(config.model.soft_prompt_speeds) > 1 and len(config.data.speeds) == 1:
+        if len(set(config.model.speed_limits or ())) > 1 and len(config.data.speeds) == 1:
             notes.append("Warning: the soft prompt has several speeds, and --data.online-sliding-speeds does not.")
         if base is not None:
             notes.append(f"Base weights: {base.file} ({base.layout} layout)")
@@ -93,32 +98,19 @@ class Inputs:
         return notes
 
 
-def _preset_warmup(config: TrainConfig) -> int | None:
-    return get_config(config.preset_name).lr_schedule.warmup_steps if config.preset_name in CONFIG_NAMES else None
-
-
 def _describe_warmup(config: TrainConfig) -> str:
-    warmup, steps, preset = config.lr_schedule.warmup_steps, config.num_train_steps, _preset_warmup(config)
+    warmup, steps = config.lr_schedule.warmup_steps, config.num_train_steps
+    usual = (find_preset(config.preset_name) or config).lr_schedule.warmup_steps
     if warmup >= steps:
         return f"Warning: the run's {steps} steps end within its warm-up of {warmup} (--lr-schedule.warmup-steps)."
-    changed = "" if preset in (None, warmup) else f", in place of the config's {preset}"
+    changed = "" if usual == warmup else f", in place of the config's {usual}"
     return f"Warm-up: {warmup} of {steps} steps{changed}."
-
-
-def _fitted_warmup(config: TrainConfig, options: RunOptions, recorded: TrainConfig | None) -> TrainConfig:
-    """A warm-up that the user left to the preset shrinks to fit a short new run. A resumed run keeps its own."""
-    schedule = config.lr_schedule
-    if not options.fit_warmup or schedule.warmup_steps != _preset_warmup(config):
-        return config
-    fitted = min(schedule.warmup_steps, config.num_train_steps // _WARMUP_PARTS)
-    steps = recorded.lr_schedule.warmup_steps if recorded else fitted
-    return replace(config, lr_schedule=replace(schedule, warmup_steps=steps))
 
 
 def training_device(config: TrainConfig, options: RunOptions) -> str:
     """Either "cpu" or "cuda"."""
     device = choose_device(options.device).type
-    if device == "cpu" and options.device == "auto" and not config.model.is_tiny:
+    if device == "cpu" and options.device == "auto" and config.model.is_large:
         raise SettingsError(
             f"{config.name} is the full-size PI0.5, and torch {torch.__version__} finds no GPU here.",
             "`robostage doctor` says why. Use pi05_tiny on a CPU, or insist with --device cpu.",
@@ -135,21 +127,15 @@ def check_batch(config: TrainConfig, processes: int) -> None:
         )
 
 
-def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations, statistics: Statistics) -> Inputs:
-    run_dir = run_folder(options.project_root, config.name, options.exp_name)
-    saved = checkpoint_to_resume(run_dir, options.overwrite)
-    recorded_dataset = saved.identity["dataset"] if saved else None
+def check_inputs(data: RunData, options: RunOptions, statistics: Statistics) -> Inputs:
+    config, demos, saved, base = replace(data.config, data=data.demos.config), data.demos, data.resumed, None
     if saved is not None:
-        demos = demos.with_recorded_prompts(saved.identity["dataset"])
         require_same_videos(saved, demos)
-    config = _fitted_warmup(replace(config, data=demos.config), options, saved.config if saved else None)
-    base = _base_weights(config, options, run_dir, resumable=saved is not None)
+    if path := options.pytorch_weight_path:
+        base = check_base_weights(config.model, Checkpoint.open(path).weights_path if saved_steps(path) else path)
     found = (tokenizer_beside(saved.path) if saved else None) or (tokenizer_beside(base.file.parent) if base else None)
     tokenizer = load_tokenizer(config.model, options.tokenizer or found)
-    held_out, narrows = None, None
-    if saved is not None and config.data.exclude_episodes:
-        statistics, held_out = saved.statistics(), recorded_held_out(saved, demos)
-        narrows = saved if saved.config.data.exclude_episodes != config.data.exclude_episodes else None
+    held_out = recorded_held_out(saved, demos) if saved and config.data.exclude_episodes else None
     loader = Loader(
         demos,
         Transforms(config.data, config.model, statistics, tokenizer),
@@ -161,26 +147,7 @@ def check_inputs(config: TrainConfig, options: RunOptions, demos: Demonstrations
     calibrations = read_calibrations(demos.source.path) if config.data.query_points else None
     objective = objective_class(config.objective_name)(config, loader)
     objective.check_base(base)
-    return Inputs(
-        config, demos, statistics, tokenizer, loader, base, calibrations, objective, narrows, recorded_dataset
-    )
-
-
-def _base_weights(config: TrainConfig, options: RunOptions, run_dir: Path, resumable: bool) -> BaseWeights | None:
-    path = options.pytorch_weight_path
-    if path is None:
-        if resumable or config.model.is_tiny:
-            return None
-        raise SettingsError(
-            f"{config.name} starts from PI0.5's weights, and none were given.",
-            "Name their folder with --pytorch-weight-path (for ablate, --pi05-base; for Make, PI05_BASE).",
-        )
-    if path.resolve().is_relative_to(run_dir.resolve()):
-        raise SettingsError(
-            f"The base weights {path} are inside this run's own folder, where old checkpoints are deleted.",
-            "Choose another --exp-name, or drop --pytorch-weight-path to resume.",
-        )
-    return check_base_weights(config.model, Checkpoint.open(path).weights_path if saved_steps(path) else path)
+    return Inputs(config, demos, statistics, tokenizer, loader, base, calibrations, objective)
 
 
 def _sampled_fingerprint(path: Path) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from robostage.train.checkpoint import Checkpoint, read_metrics
+from robostage.train.model.config import STAND_IN
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,6 @@ class RunResult:
         if self.stop_signal:
             return f"Stopped, with step {checkpoint.step} saved in {checkpoint.path}. The same command continues."
         trend = " -> ".join(f"{losses[step]:.4f} at step {step}" for step in sorted(losses)[:: max(len(losses) - 1, 1)])
-        stand_in = " (the tiny stand-in, not PI0.5)" if checkpoint.stand_in else ""
+        stand_in = f" ({STAND_IN})" if checkpoint.stand_in else ""
         trend = trend or "not measured, since nothing is held out"
         return f"Held-out loss: {trend}\nCheckpoint: {checkpoint.path}{stand_in}"

@@ -2,18 +2,18 @@
 
 import shutil
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from robostage.core.errors import RobostageError
 from robostage.core.files import read_json, write_json
-from robostage.core.outputs import check_version, require_same_settings
+from robostage.core.outputs import check_version
 from robostage.core.progress import say
 from robostage.train.checkpoint import METRICS_FILE, STATE_FILE, Checkpoint, CheckpointError, saved_steps
+from robostage.train.checkpoint.files import shard_files
 from robostage.train.model.config import FROZEN_FILE
-from robostage.train.training.shards import shard_files
 
 _RECORD_FILE = ".launch.json"
 _RECORD_VERSION = 1
@@ -41,7 +41,7 @@ def drop_old_states(run_dir: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Claim:
+class RunStart:
     """What a launch will do with its locked folder: clear it, resume from `resumed`, or just start."""
 
     run_dir: Path
@@ -51,7 +51,7 @@ class Claim:
     resumed: Checkpoint | None
 
     @property
-    def start(self) -> int:
+    def step(self) -> int:
         return self.resumed.step if self.resumed else 0
 
     def bytes_to_clear(self) -> int:
@@ -98,27 +98,34 @@ def overwrite_is_due(run_dir: Path, launch_ids: Sequence[str], is_restart: bool)
 
 
 def claim_folder(
-    run_dir: Path, identity: Mapping[str, Any], *, overwrite: bool, launch_ids: Sequence[str], is_restart: bool
-) -> Claim:
-    """Decide how a launch starts. The caller holds the folder's lock."""
+    run_dir: Path,
+    check: Callable[[Checkpoint], list[str]],
+    *,
+    overwrite: bool,
+    launch_ids: Sequence[str],
+    is_restart: bool,
+) -> RunStart:
+    """Decide how a launch starts. The caller holds the folder's lock, and `check` refuses another run's step."""
     record = _record_of_launch(run_dir, launch_ids)
     if record.get("failure"):
         raise RobostageError(f"This launch is not restarted. {record['failure']}")
     clears = overwrite and overwrite_is_due(run_dir, launch_ids, is_restart)
     if overwrite and not clears:
         say("This is a restart, so --overwrite clears nothing and the run resumes.")
-    resumed = None if clears else checkpoint_to_resume(run_dir, identity)
+    resumed = None if clears else newest_checkpoint(run_dir)
     if resumed:
+        for note in check(resumed):
+            say(note)
         drop_old_states(run_dir)  # a kill may have come just after a save
     launches = tuple(sorted({*launch_ids, *record.get("launches", ())}))
-    made = Claim(run_dir, resumed.run_id if resumed else uuid.uuid4().hex[:12], launches, clears, resumed)
+    made = RunStart(run_dir, resumed.run_id if resumed else uuid.uuid4().hex[:12], launches, clears, resumed)
     if overwrite:
         made.record(cleared=not clears)
     return made
 
 
-def checkpoint_to_resume(run_dir: Path, identity: Mapping[str, Any]) -> Checkpoint | None:
-    """The newest checkpoint, if there is one. It must be of the run that `identity` describes."""
+def newest_checkpoint(run_dir: Path) -> Checkpoint | None:
+    """`Checkpoint.newest`, from a folder in which every step must be ours."""
     steps = saved_steps(run_dir)
     foreign = [folder.name for folder in step_folders(run_dir) if int(folder.name) not in steps]
     if foreign:
@@ -126,18 +133,4 @@ def checkpoint_to_resume(run_dir: Path, identity: Mapping[str, Any]) -> Checkpoi
             f"{run_dir} holds steps that robostage did not write, or that are damaged: {', '.join(foreign)}.",
             "Move them away, choose another --exp-name, or delete them with --overwrite.",
         )
-    if not steps:
-        return None
-    checkpoint = Checkpoint.open(run_dir)
-    # Settings are read back through the config, so that one added since the save counts as its default.
-    saved = {**checkpoint.identity, **checkpoint.config.learning_settings()}
-    if identity["base_weights"] is None:
-        saved["base_weights"] = None  # a run that has begun has no more need of them
-    require_same_settings(
-        checkpoint.path,
-        saved,
-        identity,
-        "It cannot be resumed like this. Undo the change, choose another --exp-name or --project-root, or start again "
-        "with --overwrite (for ablate, --train-mode overwrite).",
-    )
-    return checkpoint
+    return Checkpoint.newest(run_dir)

@@ -16,11 +16,12 @@ import torch
 from robostage.core.errors import RobostageError
 from robostage.core.files import atomic_file, atomic_folder
 from robostage.train.checkpoint import STATE_FILE, saved_steps
+from robostage.train.checkpoint.files import shard_file, shard_files
 from robostage.train.model.config import FROZEN_FILE, WEIGHTS_FILE
 from robostage.train.model.weight_files import checksum, is_finite, require_disk_space, write_tensors
 from robostage.train.training.ranks import Ranks
 from robostage.train.training.run_folder import discard, drop_old_states
-from robostage.train.training.shards import join, shard_file, shard_files
+from robostage.train.training.shards import join
 
 type Tensors = dict[str, torch.Tensor]
 

@@ -15,17 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from robostage.train.checkpoint import CheckpointError
-
-
-def shard_file(whole: Path, index: int, count: int) -> Path:
-    return whole if count == 1 else whole.with_stem(f"{whole.stem}-{index + 1:05}-of-{count:05}")
-
-
-def shard_files(whole: Path) -> list[Path]:
-    """The files that stand for `whole`, in order, whether or not each is still there."""
-    found = next(whole.parent.glob(f"{whole.stem}-*-of-{'[0-9]' * 5}{whole.suffix}"), None)
-    count = 1 if found is None else int(found.stem[-5:])
-    return [shard_file(whole, index, count) for index in range(count)]
+from robostage.train.checkpoint.files import shard_files
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -10,16 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robostage.train import fast_paths
 from robostage.train.configs import TrainConfig
-from robostage.train.model import BaseWeights, Pi05
+from robostage.train.configs.options import RunOptions
+from robostage.train.model import BaseWeights, Model, fast_paths
 from robostage.train.model.weights import empty_model
 from robostage.train.objectives.base import Objective, Rows
 from robostage.train.training import memory
 from robostage.train.training.learner import Learner
 from robostage.train.training.memory import Footprint, StepPlan, Trial, gigabytes
 from robostage.train.training.optimizer import Optimizer
-from robostage.train.training.options import RunOptions
 from robostage.train.training.ranks import Ranks
 
 
@@ -41,22 +40,24 @@ class Tuned:
             f"each, activation checkpointing {'on' if plan.checkpointing else 'off'}",
             f"Peak memory, from a trial step: {gigabytes(self.peak)} of each device's {gigabytes(self.capacity)}",
         ]
-        return "\n".join(lines + [f"Fast paths: {', '.join(self.fast_paths)}"] * bool(self.fast_paths))
+        return "\n".join([*lines, f"Fast paths: {', '.join(self.fast_paths)}"] if self.fast_paths else lines)
 
 
-def trainable_model(config: TrainConfig, resumed: BaseWeights | None = None) -> Pi05:
+def trainable_model(config: TrainConfig, resumed: BaseWeights | None = None) -> Model:
     """An empty model with its adapters, what it trains, and the dtype in which it holds each weight."""
     model = empty_model(config.model)
     if config.trainable == "lora":
         model.add_lora(config.lora.rank, config.lora.expert_rank)
     model.set_trainable(config.trainable, image_encoder=config.lora.image_encoder)
-    if config.precision == "mixed":
-        # Runs of checkpoint format 1 held frozen weights in float32, and go on doing so.
-        return model.cast(resumed.dtype("text.words.weight") if resumed else torch.bfloat16, only_frozen=True)
-    return model.cast(torch.bfloat16) if config.precision == "bfloat16" else model
+    if config.precision != "float32":
+        model.cast(torch.bfloat16, only_frozen=config.precision == "mixed")
+    for name, weight in model.named_parameters():
+        if resumed and not weight.requires_grad:
+            weight.data = weight.data.to(resumed.dtype(name))  # as the run has held it so far
+    return model
 
 
-def check_fit(model: Pi05, config: TrainConfig, options: RunOptions, ranks: Ranks) -> Footprint:
+def check_fit(model: Model, config: TrainConfig, options: RunOptions, ranks: Ranks) -> Footprint:
     """What can be checked while `model` is still empty."""
     footprint, capacity = Footprint.of(model, config), min(ranks.gather(memory.device_memory(ranks.device)))
     shards = memory.shard_count(config, options, ranks.device, ranks.world_size)
@@ -67,21 +68,21 @@ def check_fit(model: Pi05, config: TrainConfig, options: RunOptions, ranks: Rank
     return footprint
 
 
-def tune(model: Pi05, objective: Objective[Any], options: RunOptions, ranks: Ranks) -> Tuned:
+def tune(model: Model, objective: Objective[Any], options: RunOptions, ranks: Ranks) -> Tuned:
     """Every rank calls this. The trial steps make no update, so training starts from the weights that `model` has."""
     config, device, on_gpu = objective.config, ranks.device, ranks.device.type == "cuda"
     footprint, names = Footprint.of(model, config), []
-    compile_mode = options.chosen_compile_mode(worth_it=on_gpu and not config.model.is_tiny)
+    compile_mode = options.chosen_compile_mode(worth_it=on_gpu and config.model.is_large)
     buckets = fast_paths.token_buckets(objective.loader.prompt_lengths)
     if on_gpu:
-        lengths = [config.model.prefix_length(len(config.data.cameras or ()), bucket) for bucket in buckets]
-        chunks = config.noises_per_prefix * (len(config.data.speeds) if config.data.shared_prefix else 1)
-        model.flash_attention = fast_paths.choose_attention(model, config.precision, lengths, chunks=chunks)
-        model.flash_attention &= options.fast_paths
-        names += ["flash attention"] * model.flash_attention
-        names += ["pinned copies"] * (options.fast_paths and fast_paths.pin_copies(model))
+        names += model.choose_kernels(
+            config.precision, len(config.data.cameras or ()), buckets, fast=options.fast_paths
+        )
+        if options.fast_paths and fast_paths.pin_copies(model):
+            names.append("pinned copies")
     fused = options.fast_paths and all(ranks.gather(_fused_update_agrees(config, device)))
-    names += ["fused AdamW and EMA"] * (fused and on_gpu)
+    if fused and on_gpu:
+        names.append("fused AdamW and EMA")
 
     shards = memory.shard_count(config, options, device, ranks.world_size)
     learner = Learner(model, objective, ranks, shards=shards, fused=fused)
@@ -101,8 +102,10 @@ def tune(model: Pi05, objective: Objective[Any], options: RunOptions, ranks: Ran
             graphs = fast_paths.compilations() - before
             ranks.say(f"Compiled {graphs['compiled']} graphs, and reused {graphs['reused']} from an earlier launch.")
     model.token_buckets = buckets if model.is_compiled else ()
-    names += ["one gather and one reduction a step"] * plan.gather_once
-    names += [f"compiled layers (text padded to {' or '.join(map(str, buckets))} tokens)"] * model.is_compiled
+    if plan.gather_once:
+        names.append("one gather and one reduction a step")
+    if model.is_compiled:
+        names.append(f"compiled layers (text padded to {' or '.join(map(str, buckets))} tokens)")
     # On a CPU, a save's copy of the trained state shares the memory with the next step.
     saving = 0 if on_gpu else footprint.weights_file + footprint.state_file
     return Tuned(learner, used.peak + saving, capacity, tuple(names))
@@ -132,7 +135,7 @@ def _choose_plan(
         )
     # A CPU that runs out of memory kills the process, and one sample of a large model already keeps it busy. A fixed
     # rule also keeps a resumed run bit-identical.
-    size = sizes[-1] if learner.objective.config.model.is_tiny else sizes[0]
+    size = sizes[0] if learner.model.config.is_large else sizes[-1]
     plan = StepPlan(size, bool(checkpointing), gather_once=gathered is not None and 2 * gathered < capacity)
     return plan, trial(plan)
 
@@ -154,7 +157,7 @@ def _gathering_once_agrees(learner: Learner, plan: StepPlan, batch: Rows) -> boo
     return fast_paths.agrees("one gather a step", step, expected, tolerance)
 
 
-def _compile(model: Pi05, learner: Learner, batch: Rows, buckets: Sequence[int], mode: str) -> None:
+def _compile(model: Model, learner: Learner, batch: Rows, buckets: Sequence[int], mode: str) -> None:
     """Compile for every shape that training will meet: each bucket, at the micro-batch and at what is left over."""
     size, precision = learner.plan.micro_batch, learner.objective.config.precision
     rows = batch[: size + len(batch) % size]

@@ -1,0 +1,102 @@
+"""Everything that `train` does for files of earlier releases. Each reader passes what it has read through here."""
+
+import json
+import math
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from robostage.core.files import read_json_lines, write_text
+from robostage.core.fingerprints import fingerprint
+from robostage.core.progress import say
+from robostage.train.data.config import DataConfig
+from robostage.train.retime.settings import STOCK_ACTION_LIMIT, RetimeSettings
+
+if TYPE_CHECKING:
+    from robostage.train.data import Demonstrations
+
+type Stored = dict[str, Any]
+
+_FOUND_IN_THE_DATA = ("robot", "action_space", "gripper_columns")
+_DARKENED_SUITE = "libero_object"
+
+
+def checkpoint_description(stored: Stored) -> Stored:
+    """A checkpoint.json in today's form. `from_first_release` marks a run that has yet to be corrected."""
+    config = stored["config"]
+    data = dict(config["data"])
+    is_first = data.pop("version", 1 if stored["format_version"] == 1 else 2) == 1
+    if is_first and data.get("split_seed") is None:
+        data["split_seed"] = config["seed"]  # the training seed chose the held-out episodes
+    if data.get("robot"):
+        data["robot"] = {"matching_state" if key == "followers" else key: value for key, value in data["robot"].items()}
+    return stored | {"config": config | {"data": data}, "from_first_release": is_first}
+
+
+def corrected_run(data: DataConfig, digests: Stored, demos: "Demonstrations") -> tuple[DataConfig, Stored, list[str]]:
+    """The data settings and the dataset's digests of a run of the first release, as they would be recorded today.
+
+    The third result tells the user what that release got wrong for this data. The rest of the run gets it right.
+    """
+    from robostage.train.data.reading import prompt_of
+
+    found, notes = demos.fingerprint(), []
+    if "pictures" not in digests:  # it had no digest of the videos, and its digest of the files counted depth
+        digests = digests | {name: found[name] for name in ("pictures", "files")}
+    if digests["prompts"] != found["prompts"]:
+        listed = [prompt_of(demos.handle(one.number).listed_task, demos.config) for one in demos.episodes]
+        if digests["prompts"] == fingerprint(listed):
+            digests = digests | {"prompts": found["prompts"]}
+            notes.append("took its prompts from the list of episodes, and now takes them from the task table")
+    filled = {name: getattr(demos.config, name) for name in _FOUND_IN_THE_DATA if getattr(data, name) is None}
+    if data.action_space == "absolute" and data.action_limit == STOCK_ACTION_LIMIT:
+        filled["action_limit"] = demos.config.action_limit  # LIBERO's limit on deltas was applied to targets too
+    if data.retimes and _retimes_differently(data.retime_settings(), demos):
+        notes.append("retimed its grippers, rotations or targets wrongly, and now retimes them correctly")
+    return replace(data, **filled), digests, [f"Corrected: this run began in release 0.1, which {n}." for n in notes]
+
+
+def _retimes_differently(first: RetimeSettings, demos: "Demonstrations") -> bool:
+    from robostage.train.retime import Retimer
+
+    # With a threshold of its own, retiming copies grippers and blends rotations as plain numbers, as that release did.
+    both = replace(first, switch_threshold=math.nextafter(first.switch_threshold, 0)), demos.config.retime_settings()
+    for episode in demos.episodes:
+        for speed in {min(demos.config.speeds), max(demos.config.speeds)}:
+            old, new = (Retimer(episode.actions, each).episode(speed, episode.number).actions for each in both)
+            if old.shape != new.shape or not np.allclose(old, new, atol=1e-5):
+                return True
+    return False
+
+
+def export_notes(stored: Stored) -> Stored:
+    """An export's robostage.json in today's form. Earlier ones summed up the settings, and did not list them."""
+    model = {"speed_integration": stored["speed_integration"]}
+    limit = STOCK_ACTION_LIMIT if stored["controller"] == "stock" else None
+    data = {"online_sliding_speeds": stored["speeds"], "action_limit": limit}
+    data |= {"image_resize": "robostage", "prompt_state_width": 0}
+    return stored | {"model": model | stored.get("model", {}), "data": data | stored.get("data", {})}
+
+
+def retime_settings(stored: Mapping[str, Any]) -> RetimeSettings:
+    """Those in a replay.json."""
+    return RetimeSettings(**{name: value for name, value in stored.items() if name != "raw_switches"})
+
+
+def evaluation_protocol(stored: Stored) -> Stored:
+    return {"loop": "fast"} | stored
+
+
+def set_aside_darkened_episodes(protocol: Stored, episodes: Path, summary: Path) -> None:
+    """The first release, which recorded no loop, drew LIBERO-Object too dark. Those episodes are run again."""
+    records = [] if "loop" in protocol else read_json_lines(episodes, growing=True)
+    sound = [record for record in records if not record["task"].startswith(f"{_DARKENED_SUITE}:")]
+    if len(sound) < len(records):
+        kept = shutil.copyfile(episodes, episodes.with_name(f"darkened-{episodes.name}"))
+        summary.unlink(missing_ok=True)
+        write_text(episodes, "".join(json.dumps(record) + "\n" for record in sound))
+        say(f"The earlier episodes of {_DARKENED_SUITE} were drawn too dark, and no longer count. {kept} has them.")

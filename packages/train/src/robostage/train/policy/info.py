@@ -1,0 +1,73 @@
+"""What an evaluation needs to know of a policy. A server sends it with its metadata, so it holds no path."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from robostage.core.progress import say
+from robostage.core.settings import Settings, setting
+from robostage.train.checkpoint import Checkpoint
+from robostage.train.data.config import DataConfig
+from robostage.train.model.config import check_speed_limits
+
+METADATA_KEY = "evaluation"
+
+
+@dataclass(frozen=True)
+class PolicyInfo(Settings):
+    """The defaults are for a policy that tells nothing of itself. It is sent what openpi's LIBERO client sends."""
+
+    run: str
+    config: str = "external"
+    run_id: str | None = None
+    step: int = 0
+    stand_in: bool = False
+    is_published: bool = False
+    batch_size: int | None = None
+    controller: str | None = "stock"
+    speed_integration: str = "unknown"
+    speed_limits: tuple[float, ...] | None = None
+    eval_speeds: tuple[float, ...] = (1.0,)
+    action_horizon: int | None = None
+    action_dim: int | None = None
+    state_dim: int | None = None
+    reads_state: bool = True
+    prompts: tuple[str, ...] = ()
+    camera_size: int | None = None
+    """The longest side of the training data's frames."""
+    data: DataConfig = setting(DataConfig())
+    training_data: str | None = None
+    """A digest of the states and actions that it was trained on."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        config, statistics = checkpoint.config, checkpoint.statistics()
+        return cls(
+            run=checkpoint.run_name,
+            config=config.name,
+            run_id=checkpoint.run_id,
+            step=checkpoint.step,
+            stand_in=checkpoint.stand_in,
+            is_published=checkpoint.published is not None,
+            batch_size=None if checkpoint.published else config.batch_size,
+            controller=checkpoint.controller,
+            speed_integration=config.model.speed_integration,
+            speed_limits=config.model.speed_limits,
+            eval_speeds=checkpoint.eval_speeds,
+            action_horizon=config.model.action_horizon,
+            action_dim=statistics.actions.width,
+            state_dim=statistics.state.width,
+            reads_state=config.model.state_input or config.data.relative_actions,
+            prompts=checkpoint.prompts,
+            camera_size=max(side for size in checkpoint.camera_sizes.values() for side in size),
+            data=replace(config.data, repo_id=None, extra_repo_ids=(), weights=(), robot_file=None),
+            training_data=checkpoint.identity.get("dataset", {}).get("states_and_actions"),
+        )
+
+    def check_speeds(self, speeds: tuple[float, ...]) -> None:
+        """Refuse a speed that it cannot be told, and warn of one that it may not follow."""
+        for speed in speeds:
+            check_speed_limits(speed, self.speed_limits)
+            if self.speed_integration == "none" and speed != 1:
+                say(f"Warning: this policy is not told the speed, so it cannot follow {speed:g}x.")
+            elif self.run_id and (warning := self.data.speed_warning(speed)):
+                say(f"Warning: {warning}")
