@@ -11,7 +11,7 @@ _NOT_BY_DEFAULT = ("train_full_size_parity", "train_full_size_lora", "improve_fu
 
 def main(words: list[str]) -> None:
     files = sorted(Path(__file__).parent.glob("[!_]*.py"))
-    known = [file.stem for file in files if "\ndef main(" in file.read_text(encoding="utf-8")]
+    known = [file.stem for file in files if "\ndef main(" in file.read_text(encoding="utf-8")] + ["gpu_check"]
     if unknown := [word for word in words if not any(word in name for name in known)]:
         sys.exit(f"No benchmark matches {', '.join(unknown)}. Choose from: {', '.join(known)}.")
     failed = []

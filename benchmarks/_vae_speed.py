@@ -1,14 +1,13 @@
 """Frames a second through the SVD VAE's encoder alone, with random weights: one part of `gpu_check`."""
 
 import time
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any
 
-import click
 import numpy as np
 import torch
 from diffusers import AutoencoderKLTemporalDecoder
 
-from robostage.core.files import write_json
 from robostage.preprocess.encoding.encoder import Encoder, Speedups
 from robostage.preprocess.encoding.vae import Vae, load_vae
 
@@ -23,22 +22,19 @@ def full_size_vae() -> Vae:
     return Vae(model.eval().requires_grad_(False), "random weights", "random weights")
 
 
-@click.command()
-@click.option("--device", type=torch.device, default="cuda")
-@click.option("--fast-paths/--no-fast-paths", default=True)
-@click.option("--json", "json_file", type=Path, required=True)
-def main(device: torch.device, fast_paths: bool, json_file: Path) -> None:
-    on_gpu = device.type == "cuda"
-    vae, size, fast = full_size_vae() if on_gpu else load_vae("stand-in"), 32 if on_gpu else 2, fast_paths and on_gpu
-    encoder = Encoder(vae, device, size, Speedups(half=fast, compile=fast))
+def measure(device: str) -> Iterator[dict[str, Any]]:
+    """Float32 eager first, and then half precision with compilation. A CPU rehearses with the plain stand-in."""
+    on_gpu = device == "cuda"
+    vae, size = (full_size_vae(), 32) if on_gpu else (load_vae("stand-in"), 2)
     frames = np.random.default_rng(0).integers(0, 256, (size, 192, 320, 3), np.uint8)
-    encoder.encode(frames)  # the first batch compiles, and checks the speed-ups
-    started = time.perf_counter()
-    for _ in range(_BATCHES):
-        encoder.encode(frames)
-    rate = size * _BATCHES / (time.perf_counter() - started)
-    write_json(json_file, {"frames_per_second": rate, "half": encoder.half, "compiled": encoder.compiled})
 
+    def frames_per_second(encoder: Encoder) -> float:
+        encoder.encode(frames)  # the first batch compiles, and checks the speed-ups
+        started = time.perf_counter()
+        for _ in range(_BATCHES):
+            encoder.encode(frames)
+        return size * _BATCHES / (time.perf_counter() - started)
 
-if __name__ == "__main__":
-    main()
+    yield {"plain_frames_per_second": frames_per_second(Encoder(vae, torch.device(device), size))}
+    fast = Encoder(vae, torch.device(device), size, Speedups(half=on_gpu, compile=on_gpu))
+    yield {"frames_per_second": frames_per_second(fast), "half": fast.half, "compiled": fast.compiled}

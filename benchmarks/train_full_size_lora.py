@@ -1,80 +1,58 @@
-"""Full-size LoRA on a real robot's data, on a CPU: train, kill, resume and serve, with its disk and memory.
+"""Full-size LoRA through `make train` on a real robot's data, with compiled layers: train, kill, resume and serve.
 
-The base weights are random. It needs ROBOSTAGE_TEST_DATA, 15 GB of memory and 15 GB of temporary disk.
+It uses a GPU if there is one. The base weights are random, and the compiler's cache starts empty. It needs
+ROBOSTAGE_TEST_DATA, 15 GB of memory and 15 GB of temporary disk.
 """
 
+import argparse
 import os
-import re
-import subprocess
+import shlex
 import sys
 import tempfile
-import time
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
-from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
 from benchmarks.common import hardware, print_table
-from robostage.core import open_dataset
-from robostage.train.checkpoint import run_folder, saved_steps
-from robostage.train.model import Pi05Config, build_model
-from robostage.train.model.weight_files import write_tensors
-from tests.train.model.support import train_sentencepiece
+from benchmarks.gpu_check.real_run import train_kill_resume_serve
+from robostage.train import get_config
+from robostage.train.experiments import select_experiments
 
-_ROBOSTAGE = (sys.executable, "-m", "robostage.core", "train")
-
-
-def _train(command: list[str], log: Path, kill_once: Path | None = None) -> tuple[float, float]:
-    """The peak memory that the trainer printed, and the one that the system saw, in GB."""
-    with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output)
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-        if kill_once and kill_once.exists():
-            process.kill()
-        time.sleep(0.5)
-    print(text := log.read_text(), file=sys.stderr)
-    printed = re.search(r"Peak memory, from a trial step: ([\d.]+) GB", text)
-    if printed is None or (ended[1] and not kill_once):
-        sys.exit("The trainer failed.")
-    return float(printed[1]), ended[2].ru_maxrss * 1024 / 1e9
-
-
-def _served_chunk(run_dir: Path, dataset: Path) -> np.ndarray:
-    episode = open_dataset(dataset)[0]
-    request = {
-        "observation/image": episode.frames("observation.images.cam_high", [0])[0],
-        "observation/state": episode.column("observation.state")[0],
-        "prompt": episode.task,
-        "speed": 2,
-    }
-    with subprocess.Popen([*_ROBOSTAGE, "serve", run_dir, "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout is not None
-            return WebsocketClientPolicy(server.stdout.readline().split()[-1]).infer(request)["actions"]
-        finally:
-            server.terminate()
+_COLUMNS = {
+    "first_step_seconds": "First step, s",
+    "graphs_compiled": "Graphs compiled",
+    "graphs_reused": "Reused",
+    "printed_peak_gb": "Peak as printed, GB",
+    "host_peak_gb": "Peak on the host, GB",
+}
 
 
 def main() -> None:
-    dataset = Path(os.environ.get("ROBOSTAGE_TEST_DATA") or sys.exit("Set ROBOSTAGE_TEST_DATA."), "g1_bottle")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", default="pi05", help="pi05_tiny checks the benchmark itself.")
+    config, device = get_config(parser.parse_args().config), "cuda" if torch.cuda.is_available() else "cpu"
+    data = os.environ.get("ROBOSTAGE_TEST_DATA") or sys.exit("Set ROBOSTAGE_TEST_DATA.")
+    dataset, figures = Path(data, "g1_bottle").absolute(), {}
+    [experiment] = select_experiments(["range_wide"])
     with tempfile.TemporaryDirectory() as folder:
-        root, run_dir = Path(folder), run_folder(folder, "pi05", "g1")
-        write_tensors(root / "model.safetensors", build_model(Pi05Config(), dtype=torch.bfloat16).state_dict())
-        train_sentencepiece(root / "tokenizer.model")
-        flags = "--trainable lora --device cpu --data.online-sliding-speeds 1 2 --exp-name g1 --no-wandb-enabled "
-        flags += "--batch-size 1 --num-train-steps 2 --save-interval 1 --log-interval 1 --data.held-out-share 0"
-        paths = ["--data.repo-id", str(dataset), "--project-root", folder, "--pytorch-weight-path", folder]
-        command = [*_ROBOSTAGE, "run", "pi05", *flags.split(), *paths]
-        rows = [["Until SIGKILL, after the first save", *_train(command, root / "first.log", run_dir / "1")]]
-        rows.append(["Resumed", *_train(command, root / "second.log")])
-        disk = sum(file.stat().st_size for file in run_dir.rglob("*")) / 1e9
-        print_table(f"Peak memory in GB, on {hardware()}", ["Launch", "Printed", "Measured"], rows)
-        print(f"\nThe saves of steps {saved_steps(run_dir)} take {disk:.2f} GB.")
-        chunk = _served_chunk(run_dir, dataset)
-    actions = np.concatenate([episode.column("action") for episode in open_dataset(dataset)])
-    agreement = np.corrcoef(chunk.mean(axis=0), actions.mean(axis=0))[0, 1]
-    print(f"A served chunk is {chunk.shape}. Its joints' means correlate with the dataset's at {agreement:.2f}.")
+
+        def make_train(base: Path, flags: Sequence[str]) -> list[str]:
+            paths = [f"DATA_ROOT={dataset}", f"PI05_BASE={base}", f"OUT={folder}", f"EXP={experiment.name}"]
+            arguments = f"ARGS={shlex.join([*flags, '--no-wandb'])}"
+            return ["make", "train", "RUNTIME=local", "NUM_GPUS=1", f"CONFIG={config.name}", *paths, arguments]
+
+        for stage in train_kill_resume_serve(make_train, config, experiment.exp_name, dataset, Path(folder), device):
+            print(stage, flush=True)  # a later stage may fail, and these took long to get
+            figures |= stage
+    rows = [[launch.capitalize(), *(figures[launch][name] for name in _COLUMNS)] for launch in ("killed", "resumed")]
+    print_table(f"{config.name} with LoRA, on {hardware()}", ["Launch", *_COLUMNS.values()], rows)
+    print(f"\nThe run's folder takes {figures['run_gb']:.2f} GB.")
+    print(
+        "A served chunk has the shape {shape}, is in the dataset's units, and took {seconds:.2f} s.".format(
+            **figures["served"]
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Time of one forward and backward pass, beside lerobot's: full width at reduced depth on a CPU, full size on a GPU.
 
 The optimiser is left out on both sides. On a CPU both run in float32. On a GPU lerobot runs in its bfloat16 mode, and
-ours in pure bf16 with compiled layers.
+ours in pure bf16 with compiled layers. `gpu_check` compares whole steps, over more of lerobot's settings.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,14 @@ _CASES = (
     ("openpi's layout, both checkpointing", 3, 200, True),
     ("trimmed: two cameras, 24 tokens", 2, 24, False),
 )
+
+
+def trainable_reference(config: Pi05Config, device: str) -> Any:
+    """lerobot's model with random weights: in its bfloat16 mode on a GPU, and in float32 on a CPU."""
+    reference = empty_reference(config, "bfloat16" if device == "cuda" else "float32").train()
+    give_weights(reference, random_weights(reference, device=device))
+    reference.paligemma_with_expert.paligemma.lm_head = reference.paligemma_with_expert.gemma_expert.lm_head = None
+    return reference.to(device)
 
 
 @dataclass(frozen=True)
@@ -52,10 +61,7 @@ class _Bench:
         return statistics.median(times[warm_ups:])
 
     def time_lerobot(self, cameras: int, tokens: int, checkpointing: bool) -> float:
-        reference = empty_reference(self.config, "bfloat16" if self.on_gpu else "float32").train()
-        give_weights(reference, random_weights(reference, device=self.device))
-        reference.paligemma_with_expert.paligemma.lm_head = reference.paligemma_with_expert.gemma_expert.lm_head = None
-        reference.to(self.device)
+        reference = trainable_reference(self.config, self.device)
         if checkpointing:
             reference.gradient_checkpointing_enable()
         observation, targets, noise = libero_batch(self.config, self.batch_size, cameras=cameras, tokens=tokens)
