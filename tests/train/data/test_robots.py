@@ -9,11 +9,11 @@ from scipy.spatial.transform import Rotation
 
 from benchmarks.train_robot_speeds import chunk_speeds
 from robostage.core.errors import SettingsError
+from robostage.core.robot.evidence import read_name
 from robostage.train import TrainConfig, get_config
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.data import DataConfig, Demonstrations
 from robostage.train.data.conventions import contradictions
-from robostage.train.data.evidence import read_name
 from robostage.train.retime import Retimer
 from tests.train.synthetic import ARM_NAMES, arm_episodes, libero_episodes, name_columns
 from tests.train.training.support import run, small_config

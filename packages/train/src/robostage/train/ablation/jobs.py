@@ -15,6 +15,7 @@ from robostage.core.devices import usable_cores
 from robostage.core.errors import SettingsError
 from robostage.core.progress import say
 from robostage.core.settings import declared_settings
+from robostage.core.toml_files import errors_in
 from robostage.train.ablation.settings import AblationSettings
 from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
 from robostage.train.configs import TrainConfig, get_config
@@ -22,7 +23,6 @@ from robostage.train.configs.files import ConfigFile, is_config_file
 from robostage.train.configs.flags import parse_run_flags
 from robostage.train.configs.options import RunOptions
 from robostage.train.configs.resolve import handed_over, merged, resolve_experiment, resolve_options
-from robostage.train.data.toml_files import errors_in
 from robostage.train.experiments import Experiment, seeded_name, select_experiments, split_seed
 
 _WANDB_KEYS = ("WANDB_API_KEY", "WANDB_API_KEY_FILE")

@@ -5,10 +5,10 @@ import re
 import numpy as np
 
 from robostage.core.errors import SettingsError
+from robostage.core.robot.columns import spell_places
 from robostage.core.roles import is_wrist_camera
 from robostage.train.checkpoint.saved import Checkpoint
 from robostage.train.data import DataConfig, Demonstrations
-from robostage.train.data.dims import spell_places
 
 # Most of a robot's own numbers normalise to within 1, so a typical one this far out is in other units.
 _FAR_OUT = 5.0

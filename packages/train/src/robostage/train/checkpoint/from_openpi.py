@@ -8,6 +8,7 @@ user is asked.
 from pathlib import Path
 
 from robostage.core.files import read_json
+from robostage.core.robot.parts import ActionPart
 from robostage.train.checkpoint.files import STATISTICS_FILE, CheckpointError
 from robostage.train.checkpoint.published import (
     ONLY_WEIGHTS,
@@ -20,7 +21,6 @@ from robostage.train.checkpoint.published import (
     understood,
 )
 from robostage.train.data.statistics import Statistics
-from robostage.train.retime.settings import ActionPart
 
 TROSSEN_PROBLEM = (
     "holds openpi's `trossen` statistics. They describe flipped joints, converted grippers and relative targets, so "

@@ -12,15 +12,16 @@ from typing import Any
 
 from robostage.core.files import read_json
 from robostage.core.outputs import check_version
+from robostage.core.robot.description import NO_STATE, Robot
+from robostage.core.robot.parts import ActionPart
+from robostage.core.toml_files import errors_in
 from robostage.train.checkpoint import migrations
 from robostage.train.checkpoint.files import NOTES_FILE, TOKENIZER_FOLDER, CheckpointError
 from robostage.train.checkpoint.sizes import model_sizes
 from robostage.train.configs import TrainConfig, get_config
-from robostage.train.data.robot import NO_STATE, Robot
 from robostage.train.data.statistics import Statistics
-from robostage.train.data.toml_files import errors_in
 from robostage.train.model.config import WEIGHTS_FILE
-from robostage.train.retime.settings import STOCK_ACTION_LIMIT, ActionPart
+from robostage.train.retime.settings import STOCK_ACTION_LIMIT
 from robostage.train.tokenizer import TOKENIZER_FILE
 
 type Changes = dict[str, Any]

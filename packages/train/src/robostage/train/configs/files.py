@@ -11,9 +11,9 @@ import click
 
 from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.settings import Setting, Settings, declared_settings
+from robostage.core.toml_files import errors_in, read_toml
 from robostage.train.configs.presets import preset
 from robostage.train.configs.settings import TrainConfig
-from robostage.train.data.toml_files import errors_in, read_toml
 
 type Changes = dict[str, Any]
 

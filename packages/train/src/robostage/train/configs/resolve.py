@@ -11,12 +11,12 @@ from typing import Any
 
 from robostage.core.errors import SettingsError
 from robostage.core.progress import say
+from robostage.core.toml_files import errors_in
 from robostage.train.configs.files import Changes, ConfigFile, is_config_file
 from robostage.train.configs.options import RunOptions
 from robostage.train.configs.presets import find_preset, preset
 from robostage.train.configs.settings import TrainConfig
 from robostage.train.data.config import DataConfig
-from robostage.train.data.toml_files import errors_in
 from robostage.train.model.pi05.config import Pi05Config
 from robostage.train.retime.settings import STOCK_ACTION_LIMIT
 

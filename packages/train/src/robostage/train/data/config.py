@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from robostage.core.cli import EpisodeList, LastOnly, ValueList
 from robostage.core.errors import SettingsError
+from robostage.core.robot.description import Robot
 from robostage.core.settings import Settings, setting
-from robostage.train.data.robot import Robot
 from robostage.train.retime.settings import (
     FASTEST,
     LONGEST_LAG,

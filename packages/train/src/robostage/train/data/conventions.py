@@ -11,18 +11,14 @@ import numpy as np
 
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import SettingsError
+from robostage.core.robot.columns import Columns, spell_places
+from robostage.core.robot.description import NO_STATE, Robot
+from robostage.core.robot.evidence import Comparison, read_name
+from robostage.core.robot.file import read_parts
+from robostage.core.robot.grippers import gripper_part, is_two_valued, rests_at_its_ends
+from robostage.core.robot.parts import ROTATION_WIDTHS, ActionPart, ActionSpace
+from robostage.core.robot.rotations import find_rotations, find_wrapping_angles
 from robostage.train.data.config import DataConfig
-from robostage.train.data.dims import Columns, spell_places
-from robostage.train.data.evidence import Comparison, read_name
-from robostage.train.data.robot import NO_STATE, Robot
-from robostage.train.data.robot_file import read_parts
-from robostage.train.retime.grippers import gripper_part, is_two_valued, rests_at_its_ends
-from robostage.train.retime.rotations import find_rotations, find_wrapping_angles
-from robostage.train.retime.settings import (
-    ROTATION_WIDTHS,
-    ActionPart,
-    ActionSpace,
-)
 
 _LIBERO_ACTIONS, _LIBERO_STATE = 7, 8
 _NARROWEST_ARM = 5  # with its gripper

@@ -19,12 +19,12 @@ from robostage.core.fingerprints import fingerprint, stream_fingerprint
 from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress, say
 from robostage.core.readers.rlds import RldsSource
+from robostage.core.robot.columns import spell_places
 from robostage.core.roles import choose_cameras, choose_column
 from robostage.core.sample import is_sample, sample_path
 from robostage.train.data import mixture, points
 from robostage.train.data.config import DATASET_STRIDE, DataConfig
 from robostage.train.data.conventions import settle_conventions
-from robostage.train.data.dims import spell_places
 from robostage.train.data.reading import Demonstration, note_own_splits, read_episodes
 
 # Changing any of these changes what has to be read.

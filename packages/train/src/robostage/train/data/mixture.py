@@ -11,9 +11,9 @@ from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.fingerprints import fingerprint
 from robostage.core.progress import say
+from robostage.core.robot.columns import Columns
 from robostage.train.data.config import DATASET_STRIDE, DataConfig
 from robostage.train.data.conventions import Reading
-from robostage.train.data.dims import Columns
 
 _EPISODE_LISTS = ("episodes", "exclude_episodes")
 

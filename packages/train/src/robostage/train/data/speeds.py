@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from robostage.core.robot.description import Robot
 from robostage.train.data.demonstrations import Demonstration, Demonstrations
-from robostage.train.data.robot import Robot
 from robostage.train.retime import Retimer
 from robostage.train.retime.settings import LONGEST_LAG
 

@@ -10,13 +10,13 @@ import numpy as np
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.outputs import claim_output
 from robostage.core.progress import track
+from robostage.core.robot.description import Robot
 from robostage.train.checkpoint.comparing import matching_cameras, robot_difference
 from robostage.train.checkpoint.episode_record import recorded_held_out
 from robostage.train.checkpoint.files import NOTES_FILE
 from robostage.train.data import Demonstrations
 from robostage.train.data.config import IMAGE_KEYS, DataConfig
 from robostage.train.data.demonstrations import Demonstration
-from robostage.train.data.robot import Robot
 from robostage.train.data.samples import Sample, SampleMaker
 from robostage.train.data.split import FrameIndex, split_episodes
 from robostage.train.evaluation.policies import OpenedPolicy, PolicySource, open_policy

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from robostage.train.data.robot import NO_STATE, Robot
+from robostage.core.robot import rotations
+from robostage.core.robot.description import NO_STATE, Robot
+from robostage.core.robot.parts import ActionPart
 from robostage.train.open_loop.results import ALL_PARTS, PartError
-from robostage.train.retime import ActionPart, rotations
 
 
 def standing_still(robot: Robot, state: np.ndarray, last_action: np.ndarray) -> np.ndarray:

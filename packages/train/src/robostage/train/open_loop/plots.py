@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from robostage.core.files import atomic_file
-from robostage.train.data.robot import Robot
+from robostage.core.robot.description import Robot
 from robostage.train.retime import Retimed
 
 _MOST_PANELS, _PANELS_ACROSS = 12, 3

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from robostage.core.errors import SettingsError
+from robostage.core.robot.description import NO_STATE
 from robostage.train.data.config import DataConfig
-from robostage.train.data.robot import NO_STATE
 from robostage.train.policy.realtime import Overlap
 from robostage.train.policy.request_values import finite_array
 from robostage.train.retime import Retimer, RetimeSettings

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robostage.core.errors import DatasetError, SettingsError
-from robostage.train.retime import rotations
+from robostage.core.robot import rotations
+from robostage.core.robot.grippers import grip_changes, gripper_part
+from robostage.core.robot.parts import ActionPart
 from robostage.train.retime.anchored import AnchoredSchedule
 from robostage.train.retime.blocks import BlocksSchedule, find_cuts, zero_still_motion
-from robostage.train.retime.grippers import grip_changes, gripper_part
-from robostage.train.retime.settings import ActionPart, RetimeSettings, check_speed
+from robostage.train.retime.settings import RetimeSettings, check_speed
 
 type Seed = np.random.Generator | int
 

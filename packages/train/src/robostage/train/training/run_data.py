@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.robot.columns import spell_places
 from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
 from robostage.train.checkpoint.comparing import matching_cameras, robot_difference, scale_difference, width_difference
 from robostage.train.checkpoint.files import DESCRIPTION_FILE
@@ -18,7 +19,6 @@ from robostage.train.configs.resolve import as_started, is_chosen, with_settings
 from robostage.train.data import DataConfig, Demonstrations, Statistics, statistics_path
 from robostage.train.data.assets import is_foreign
 from robostage.train.data.demonstrations import DatasetCache
-from robostage.train.data.dims import spell_places
 from robostage.train.objectives import check_objective
 
 _OWN_STATISTICS = "--data.statistics-from data"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from robostage.train.data.dims import Columns
-from robostage.train.data.robot import NO_STATE
-from robostage.train.retime.settings import ActionSpace
+from robostage.core.robot.columns import Columns
+from robostage.core.robot.description import NO_STATE
+from robostage.core.robot.parts import ActionSpace
 
 _CLOSE_CORRELATION = 0.9
 # Targets lead the state by a fraction of their own spread: 0.15 to 0.25 on a G1, a GR1 and Push-T.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from robostage.core.robot.columns import spell_places
+from robostage.core.robot.parts import ActionPart, ActionSpace, as_parts
 from robostage.core.settings import Settings
-from robostage.train.data.dims import spell_places
-from robostage.train.retime.settings import ActionPart, ActionSpace, as_parts
 
 NO_STATE = -1
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from robostage.core.errors import SettingsError, choices_hint
-from robostage.train.data.dims import Columns, spell_places
-from robostage.train.data.toml_files import errors_in, read_toml
-from robostage.train.retime.settings import ActionPart
+from robostage.core.robot.columns import Columns, spell_places
+from robostage.core.robot.parts import ActionPart
+from robostage.core.toml_files import errors_in, read_toml
 
 _KEYS = ("kind", "columns", "state", "degrees", "axes")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from robostage.train.retime.settings import ActionPart
+from robostage.core.robot.parts import ActionPart
 
 if TYPE_CHECKING:
     from scipy.spatial.transform import Rotation

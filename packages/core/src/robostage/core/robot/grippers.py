@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from robostage.train.retime.settings import ActionPart
+from robostage.core.robot.parts import ActionPart
 
 # As shares of the range:
 _NEAR_AN_END = 0.1

@@ -1,0 +1,50 @@
+"""The parts that an action is made of."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from robostage.core.settings import Settings, setting
+
+type ActionSpace = Literal["delta", "absolute"]
+type PartKind = Literal[
+    "delta", "target", "angle", "axis_angle", "euler", "quaternion", "rotation_6d", "gripper", "binary_gripper", "flag"
+]
+
+ROTATION_WIDTHS = {"axis_angle": 3, "euler": 3, "quaternion": 4, "rotation_6d": 6}
+
+
+@dataclass(frozen=True)
+class ActionPart(Settings):
+    """Some columns of an action that mean one thing, such as an arm's joint targets or a hand's fingers."""
+
+    name: str
+    kind: PartKind
+    columns: tuple[int, ...] = setting(at_least=0)
+    degrees: bool = False
+    axes: str = "xyz"  # of Euler angles, as scipy spells them: lower case for fixed axes, upper case for moving ones
+    # A gripper's range in each column, over the whole dataset. Without it, each episode's own is used.
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        width = ROTATION_WIDTHS.get(self.kind, len(self.columns) or 1)
+        self.require("columns", len(set(self.columns)) == len(self.columns) == width, f"{width} for a {self.kind}")
+        is_sequence = re.fullmatch(r"(?!.*(.)\1)([xyz]{3}|[XYZ]{3})", self.axes) is not None
+        self.require("axes", is_sequence, "three axes, such as xyz or ZYX")
+        self.require("degrees", not self.degrees or self.kind in ("angle", "axis_angle", "euler"), "only for angles")
+        self.require("high", len(self.low) == len(self.high) in (0, width), "like low, one number for each column")
+
+    @property
+    def is_rotation(self) -> bool:
+        return self.kind == "angle" or self.kind in ROTATION_WIDTHS
+
+    @property
+    def is_gripper(self) -> bool:
+        return self.kind in ("gripper", "binary_gripper")
+
+
+def as_parts(parts: Iterable[ActionPart | Mapping[str, Any]]) -> tuple[ActionPart, ...]:
+    return tuple(part if isinstance(part, ActionPart) else ActionPart.from_dict(part) for part in parts)
