@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def prose(page):
@@ -31,3 +31,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_leads_to_every_page():
     assert {ROOT / link.partition("#")[0] for link in links(PAGES[0])} >= set(PAGES[1:])
+
+
+def test_every_picture_is_shown():
+    shown = {(page.parent / link).resolve() for page in PAGES for link in links(page)}
+    assert {picture.resolve() for picture in ROOT.glob("docs/images/*")} <= shown
