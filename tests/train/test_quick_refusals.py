@@ -12,6 +12,7 @@ from robostage.core import EpisodeData, write_dataset
 REFUSED = {
     "run pi05_tiny --exp-name a --batch-size 0": "--batch-size",
     "run pi05_tiny --exp-name a --objective guess": "--objective",
+    "run pi05_tiny --exp-name a --objective pairs": "--objective",
     "run pi05_tiny --exp-name a --model.action-horizon 1000000000": "at most 1,000",
     "run pi05 --exp-name a": "none were given",
     "run pi05_tiny --exp-name a --data.repo-id nowhere": "nowhere",

@@ -7,13 +7,10 @@ from typing import Any
 from robostage.core.errors import SettingsError, choices_hint
 
 
-def objective_names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__) if module.name != "base"]
-
-
 def check_objective(name: str) -> None:
-    if name not in objective_names():
-        raise SettingsError(f"--objective is {name!r}.", choices_hint(name, objective_names()))
+    known = [module.name for module in pkgutil.iter_modules(__path__) if module.name not in ("base", "pairs")]
+    if name not in known:
+        raise SettingsError(f"--objective is {name!r}.", choices_hint(name, known))
 
 
 def objective_class(name: str) -> Any:
