@@ -21,7 +21,7 @@ def frames_for_rows(
         return np.arange(rows)
     if len(seconds) < 2:
         return None
-    # One frame more is the picture after the last action, or one removed row, even if the video's rate is mislabelled.
+    # One extra frame is the picture after the last action, or that of a removed row. So the video's rate is ignored.
     times = np.arange(rows + 1.0) if len(seconds) == rows + 1 else (seconds - seconds[0]) * fps
     period = float(np.median(np.diff(times)))
     if abs(period - 1) < _RATE_TOLERANCE:

@@ -35,7 +35,7 @@ class BoundedCache:
         self._lock = threading.Lock()
 
     def get[Value](self, key: Hashable, load: Callable[[], Value], family: Hashable = None) -> Value:
-        """Values of one `family` never evict each other. They are read in turn, so each would be loaded every time."""
+        """Values of one `family` are read in turn, so they never evict each other: that would make every read miss."""
         with self._lock:
             if key in self._values:
                 self._values.move_to_end(key)

@@ -87,14 +87,14 @@ def remove_partials(folder: str | Path) -> None:
         _remove(leftover)
 
 
-def write_text(path: str | Path, text: str, *, durable: bool = True) -> None:
-    with atomic_file(path, durable=durable) as partial:
+def write_text(path: str | Path, text: str) -> None:
+    with atomic_file(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
-def write_json(path: str | Path, value: Any, *, indent: int | None = 2, durable: bool = True) -> None:
+def write_json(path: str | Path, value: Any, *, indent: int | None = 2) -> None:
     """Write ASCII-only JSON, which readers that open files in the locale's encoding also get right."""
-    write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n", durable=durable)
+    write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n")
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -161,18 +161,15 @@ def exclusive(lock_path: str | Path, what: str) -> Iterator[None]:
     import filelock
 
     Path(lock_path).parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(lock_path, timeout=0)
     try:
-        lock.acquire()
+        lock = filelock.FileLock(lock_path, timeout=0).acquire()
     except filelock.Timeout as error:
         raise RobostageError(
             f"Another process is already working on {what} (it holds {lock_path}).",
             "Wait for it to finish, stop it, or choose another output.",
         ) from error
-    try:
+    with lock:
         yield
-    finally:
-        lock.release()
 
 
 def file_stamp(path: str | Path) -> tuple[int, int, int]:

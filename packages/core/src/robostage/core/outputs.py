@@ -38,7 +38,7 @@ def require_same_settings(where: object, saved: Any, wanted: Any, remedy: str = 
 
 
 def check_record(folder: Path, name: str, record: Mapping[str, Any], remedy: str = _SAME_OR_ANOTHER) -> None:
-    """Raise unless `folder` is new or empty, or its JSON file `name` equals `record` but for an older "version"."""
+    """Raise unless `folder` is new or empty, or its JSON file `name` equals `record`. Its "version" may be older."""
     if (folder / name).is_file():
         saved = read_json(folder / name)
         check_version(folder / name, saved.get("version") if isinstance(saved, dict) else None, record["version"])

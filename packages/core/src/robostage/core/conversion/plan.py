@@ -65,7 +65,8 @@ def make_plan(source: EpisodeSource, settings: ConvertSettings) -> Plan:
     videos: dict[str, str] = {}
     for camera in cameras:
         is_video = settings.pictures == "video" or (settings.pictures == "auto" and not _is_encoded(source, camera))
-        name = camera if settings.verbatim else f"observation.images.{_bare_camera(camera)}"
+        bare = re.sub(r"^(observation\.)?(images?\.|video\.)?", "", camera.replace("/", "."))
+        name = camera if settings.verbatim else f"observation.images.{bare}"
         if name in images | videos:
             raise SettingsError(f"Two cameras of {source.path} would be {name}.", "Leave one out with --cameras.")
         (videos if is_video else images)[name] = camera
@@ -74,10 +75,6 @@ def make_plan(source: EpisodeSource, settings: ConvertSettings) -> Plan:
 
 def _is_encoded(source: EpisodeSource, camera: str) -> bool:
     return source[0].encoded_frames(camera) is not None
-
-
-def _bare_camera(name: str) -> str:
-    return re.sub(r"^(observation\.)?(images?\.|video\.)?", "", name.replace("/", "."))
 
 
 def _columns(source: EpisodeSource, settings: ConvertSettings) -> dict[str, str]:

@@ -61,11 +61,9 @@ class ShardWriter:
     def write(self, shard: int, progress: Progress) -> None:
         """Write the next episodes, until the shard is full. Its file of episodes comes last, and marks it as done."""
         place, first = v3.shard_place(shard), len(self.entries)
+        most = min(SHARD_STEPS, _SHARD_SECONDS * self.plan.fps) if self.plan.videos and self.plan.fps else SHARD_STEPS
         with atomic_file(self.root / v3.DATA_PATH.format(**place)) as partial, ExitStack() as stack:
             writer, steps = None, 0
-            most = (
-                min(SHARD_STEPS, _SHARD_SECONDS * self.plan.fps) if self.plan.videos and self.plan.fps else SHARD_STEPS
-            )
             while len(self.entries) < len(self.source):
                 episode = self.source[len(self.entries)]
                 if writer and (steps + episode.length > most or partial.stat().st_size > SHARD_BYTES):
@@ -76,7 +74,7 @@ class ShardWriter:
                     writer.write_table(table)
                 self.entries.append(entry)
                 steps += episode.length
-                progress.advance(not self.plan.videos)
+                progress.advance(0 if self.plan.videos else 1)  # with videos, an episode counts once they are written
         positions = range(first, len(self.entries))
         for number, (name, camera) in enumerate(self.plan.videos.items(), 1):
             frames = self._video_frames(positions, camera, progress if number == len(self.plan.videos) else None)
@@ -134,9 +132,8 @@ class ShardWriter:
                 name: pa.array([{"bytes": bytes(one)} for one in itertools.islice(each, rows)], v3.PICTURE_TYPE)
                 for name, each in pictures.items()
             }
-            yield pa.table(
-                table | {name: v3.column_array(each[start : start + rows]) for name, each in columns.items()}
-            )
+            table |= {name: v3.column_array(each[start : start + rows]) for name, each in columns.items()}
+            yield pa.table(table)
 
     def _encoded(self, episode: Episode, camera: str) -> Iterator[bytes | memoryview]:
         stored = episode.encoded_frames(camera)

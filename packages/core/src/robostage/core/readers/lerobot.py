@@ -126,13 +126,13 @@ class LeRobotSource(EpisodeSource):
 
     def file_name(self, template: str, episode: int, prefix: str, camera: str = "") -> str:
         """A file's path as text, since making a `Path` costs more than the rest of an episode's bookkeeping."""
-        chunk, file = episode // self._chunk_size, episode
         if self.shares_files:
             row, keys = self.table.rows[episode], (f"{prefix}/chunk_index", f"{prefix}/file_index")
-            numbers = whole_number(self.table.column(keys[0])[row]), whole_number(self.table.column(keys[1])[row])
-            if numbers[0] is None or numbers[1] is None:
-                raise self.table.fault(episode, keys[numbers[0] is not None])
-            chunk, file = numbers[0], numbers[1]
+            chunk, file = whole_number(self.table.column(keys[0])[row]), whole_number(self.table.column(keys[1])[row])
+            if chunk is None or file is None:
+                raise self.table.fault(episode, keys[0] if chunk is None else keys[1])
+        else:
+            chunk, file = episode // self._chunk_size, episode
         name = self._templates[template].format(
             episode_index=episode, episode_chunk=chunk, chunk_index=chunk, file_index=file, video_key=camera
         )
@@ -383,13 +383,12 @@ class LeRobotEpisode(Episode):
             raise DatasetError(
                 f"{counts}, but {self} has {rows} steps.", "Download or export it again, or leave that episode out."
             )
+        uneven = f"{counts}, for {rows} steps."
         if np.array_equal(places, np.arange(rows)):
             if len(available) > rows + 1:
-                source.note("spare frames", f"{counts}, for {rows} steps. Such episodes use their first frames.")
+                source.note("spare frames", f"{uneven} Such episodes use their first frames.")
             return available[:rows]
-        source.note(
-            "timed frames", f"{counts}, for {rows} steps. In such episodes each row takes the frame of its time."
-        )
+        source.note("timed frames", f"{uneven} In such episodes each row takes the frame of its time.")
         return (places + available.start).tolist()
 
     def probe_camera(self, camera: str) -> int:

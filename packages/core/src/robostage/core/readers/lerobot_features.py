@@ -19,10 +19,8 @@ from robostage.core.readers.lerobot_tables import whole_number
 from robostage.core.readers.parquet import as_numbers, reading
 from robostage.core.video import probe_video
 
-_NUMBER_TYPES = frozenset(
-    ["bool", "float", "int", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))]
-    + [f"float{bits}" for bits in (16, 32, 64)]
-)
+_INTEGER_TYPES = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+_NUMBER_TYPES = {"bool", "int", "float", "float16", "float32", "float64", *_INTEGER_TYPES}
 _NOT_NUMBERS = ("string", "binary", "language", "audio")
 _FIRST_BYTES = 1 << 16
 

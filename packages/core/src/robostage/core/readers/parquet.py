@@ -107,7 +107,7 @@ class ParquetRows:
 
         If `name` is among `together`, all those columns are read with it, from several small row groups at once.
         """
-        names, firsts = (together, self._block_firsts) if name in together else ((name,), self._group_numbers)
+        names, firsts = (together, self._block_firsts) if name in together else ((name,), range(len(self.group_starts)))
         pieces: list[Any] = []
         row = rows.start
         while row < rows.stop:
@@ -151,10 +151,6 @@ class ParquetRows:
                 rows = np.flatnonzero(cells.is_null().to_numpy()).tolist() if cells.null_count else []
             self._empty_rows[name] = rows
         return self._empty_rows[name]
-
-    @property
-    def _group_numbers(self) -> Sequence[int]:
-        return range(len(self.group_starts))
 
     @cached_property
     def _block_firsts(self) -> Sequence[int]:

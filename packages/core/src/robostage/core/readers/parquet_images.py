@@ -20,6 +20,7 @@ _INDEXES = BoundedCache(256 << 20)  # 40 bytes a picture
 _INDEX_VERSION = 1
 _PICTURES_WORTH_A_ROW_GROUP = 8  # fewer than this are read one by one, through an index of their pages
 _BYTES_WORTH_SAVING = 1 << 20  # a smaller row group is indexed about as fast as its saved index is loaded
+_drop_unused_once = cache(drop_unused)
 
 
 def encoded_images(file: ParquetRows, name: str, rows: Iterable[int], root: Path) -> Iterator[bytes | memoryview]:
@@ -74,16 +75,11 @@ def _no_picture(file: ParquetRows, name: str, row: int) -> bytes:
     raise DatasetError(f"Row {row} of {file.path} has no picture for {name!r}.", "Export the dataset again.")
 
 
-@cache
-def _swept(folder: Path) -> Path:
-    drop_unused(folder)
-    return folder
-
-
 def _index(file: ParquetRows, name: str, group: int) -> ValueIndex:
     """Built once and saved, so that other ranks, workers and later runs only load it."""
     key = fingerprint([_INDEX_VERSION, file.path.resolve(), file.version, name, group])
-    saved = _swept(cache_folder("picture-indexes")) / f"{key}.npz"
+    saved = cache_folder("picture-indexes") / f"{key}.npz"
+    _drop_unused_once(saved.parent)
     if arrays := load_arrays(saved):
         return ValueIndex(str(arrays["codec"]) or None, arrays["places"])
     with reading(file.path):

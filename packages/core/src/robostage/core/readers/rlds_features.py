@@ -17,6 +17,7 @@ from robostage.core.files import read_json
 from robostage.core.pictures import JPEG, PNG, is_depth, picture_shape, require_picture_size
 
 _GROUP = 16
+_EXPORT_AGAIN = "Download or export that shard again."
 
 
 @cache
@@ -34,7 +35,7 @@ def decode_picture(encoded: bytes, where: str) -> np.ndarray:
     try:
         return (tf.io.decode_png if encoded.startswith(PNG) else tf.io.decode_jpeg)(encoded, channels=3).numpy()
     except tf.errors.OpError as error:
-        raise DatasetError(f"{where} is a corrupt JPEG or PNG.", "Download or export that shard again.") from error
+        raise DatasetError(f"{where} is a corrupt JPEG or PNG.", _EXPORT_AGAIN) from error
 
 
 @cache
@@ -130,9 +131,7 @@ def inferred_schema(features: Mapping[str, Any], where: str) -> Schema:
         if kind == "bytes_list":
             picture = next(filter(None, map(picture_shape, values)), None)
             if not picture and any(value.startswith((JPEG, PNG)) for value in values):
-                raise DatasetError(
-                    f"{key} in {where} is a corrupt JPEG or PNG.", "Download or export that shard again."
-                )
+                raise DatasetError(f"{key} in {where} is a corrupt JPEG or PNG.", _EXPORT_AGAIN)
             if picture and not is_depth(key):  # TFDS also packs float depth into the four channels of a PNG
                 schema.cameras[schema.name(key)] = picture[:2]
         elif values:

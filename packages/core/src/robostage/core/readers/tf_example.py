@@ -17,14 +17,10 @@ def example_class() -> Any:
     file = descriptors.FileDescriptorProto(name="example.proto", package=_PACKAGE, syntax="proto3")
 
     def add(message: Any, name: str, number: int, kind: int | str, repeated: bool = False, **more: Any) -> None:
-        more |= (
-            {"type": field.TYPE_MESSAGE, "type_name": f".{_PACKAGE}.{kind}"}
-            if isinstance(kind, str)
-            else {"type": kind}
-        )
-        message.field.add(
-            name=name, number=number, label=field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL, **more
-        )
+        if isinstance(kind, str):
+            kind, more["type_name"] = field.TYPE_MESSAGE, f".{_PACKAGE}.{kind}"
+        label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
+        message.field.add(name=name, number=number, type=kind, label=label, **more)
 
     feature = file.message_type.add(name="Feature")
     feature.oneof_decl.add(name="kind")

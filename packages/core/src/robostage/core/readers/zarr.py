@@ -33,10 +33,8 @@ _ARRAY_MARKERS = (".zarray", "zarr.json")
 @cache
 def _register_image_codecs() -> None:
     """UMI stores its pictures as JPEG XL, and Diffusion Policy as JPEG 2000."""
-    import_extra("imagecodecs.numcodecs", "core[zarr]", "Reading compressed pictures in zarr").register_codecs(
-        verbose=False
-    )
-    import_extra("imagecodecs.zarr", "core[zarr]", "Reading compressed pictures in zarr").register_codecs(verbose=False)
+    for module in ("imagecodecs.numcodecs", "imagecodecs.zarr"):
+        import_extra(module, "core[zarr]", "Reading compressed pictures in zarr").register_codecs(verbose=False)
 
 
 class _Store:
@@ -81,9 +79,6 @@ class _Store:
     def names_in(self, key: str) -> Iterator[str]:
         return (child.name for child in ((self._root / key).iterdir() if (self._root / key).is_dir() else ()))
 
-    def data_names(self) -> list[str]:
-        return sorted(name for name in self.names_in("data") if self.has_array(f"data/{name}"))
-
     def array(self, key: str) -> Any:
         if key not in self._arrays:
             with self.reading(key):
@@ -98,27 +93,23 @@ class _Store:
             self._arrays[key] = array
         return self._arrays[key]
 
-    def first_absent_chunk(self, key: str, rows: range) -> str | None:
-        """A chunk behind `rows` that is not stored, which zarr would read as zeros."""
+    def require_chunks(self, key: str, rows: range) -> None:
         array = self.array(key)
         first, *rest = array.shards or array.chunks
         grid = [range(math.ceil(size / chunk)) for size, chunk in zip(array.shape[1:], rest, strict=True)]
         places = itertools.product(range(rows.start // first, math.ceil(rows.stop / first)), *grid)
         names = (f"{key}/{array.metadata.encode_chunk_key(place)}" for place in places)
-        return next((name for name in names if not self.has(name)), None)
+        if absent := next((name for name in names if not self.has(name)), None):
+            raise DatasetError(
+                f"{self.path} lacks the chunk {absent}, which would read as zeros.",
+                "Copy the dataset again. If those values really are zero, save it with write_empty_chunks=True.",
+            )
 
     def blocks(self, key: str, rows: range) -> Iterator[range]:
         """The rows of each chunk that `rows` touches."""
         array = self.array(key)
         span, total = array.chunks[0], array.shape[0]
         return (range(start, min(start + span, total)) for start in range(rows.start // span * span, rows.stop, span))
-
-    def require_chunks(self, key: str, rows: range) -> None:
-        if absent := self.first_absent_chunk(key, rows):
-            raise DatasetError(
-                f"{self.path} lacks the chunk {absent}, which would read as zeros.",
-                "Copy the dataset again. If those values really are zero, save it with write_empty_chunks=True.",
-            )
 
     def read(self, key: str, rows: range, *, must_be_stored: bool) -> np.ndarray:
         if must_be_stored:
@@ -155,7 +146,7 @@ class ZarrSource(EpisodeSource):
 
     def _describe(self) -> dict[str, ColumnSpec]:
         columns = {}
-        for name in self.store.data_names():
+        for name in sorted(name for name in self.store.names_in("data") if self.store.has_array(f"data/{name}")):
             try:
                 array = self.store.array(f"data/{name}")
             except DatasetError as error:
@@ -211,13 +202,11 @@ class ZarrEpisode(EpisodeWithVideos):
         if store.array(key).chunks[0] <= len(rows):
             return read(rows)
         # A chunk usually holds thousands of episodes, and would be unpacked again for each.
-        pieces = (
-            _COLUMN_BLOCKS.get((store.token, key, block), partial(read, block))[
-                max(rows.start - block.start, 0) : rows.stop - block.start
-            ]
-            for block in store.blocks(key, rows)
-        )
-        return np.concatenate(list(pieces))
+        pieces = []
+        for block in store.blocks(key, rows):
+            values = _COLUMN_BLOCKS.get((store.token, key, block), partial(read, block))
+            pieces.append(values[max(rows.start - block.start, 0) : rows.stop - block.start])
+        return np.concatenate(pieces)
 
     def _episode_video(self, camera: str) -> Path | None:
         return None if camera in self.source.layouts else sidecar_video(self.source.path, self.index)

@@ -28,8 +28,7 @@ def write_hdf5(path: Path, episodes: Iterable[EpisodeData], fps: float) -> None:
             group.attrs["ep_meta"] = json.dumps(to_jsonable({**episode.metadata, "lang": episode.task}))
             for name, values in (*episode.columns.items(), *episode.frames.items()):
                 storage = {"chunks": (1, *values.shape[1:]), "compression": "gzip"} if name in episode.frames else {}
-                group.create_dataset(
-                    _KEYS.get(name, f"obs/{name.removeprefix('observation.')}"), data=values, **storage
-                )
+                key = _KEYS.get(name, f"obs/{name.removeprefix('observation.')}")
+                group.create_dataset(key, data=values, **storage)
             total += len(episode)
         data.attrs["total"] = total

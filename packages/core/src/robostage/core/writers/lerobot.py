@@ -22,15 +22,11 @@ _DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet
 _VIDEO_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 
 
-def _statistics(values: np.ndarray, axes: tuple[int, ...], count: int) -> dict[str, Any]:
+def _statistics(values: np.ndarray, axes: tuple[int, ...]) -> dict[str, Any]:
     measures: dict[str, Any] = {"min": np.min, "max": np.max, "mean": np.mean, "std": np.std}
     found = {name: measure(values.astype(np.float64), axes, keepdims=True)[0] for name, measure in measures.items()}
-    return {name: np.atleast_1d(np.nan_to_num(value)).tolist() for name, value in found.items()} | {"count": [count]}
-
-
-def _picture_statistics(frames: np.ndarray) -> dict[str, Any]:
-    sample = frames[::4, ::4, ::4].transpose(0, 3, 1, 2) / 255
-    return _statistics(sample, (0, 2, 3), len(sample))
+    found["count"] = len(values)
+    return {name: np.atleast_1d(np.nan_to_num(value)).tolist() for name, value in found.items()}
 
 
 def _write_lines(path: Path, values: Iterable[Any]) -> None:
@@ -91,8 +87,9 @@ class LeRobotWriter:
                 "A dataset's episodes need the same columns and cameras.",
             )
         self._write_files(columns, episode.frames)
-        statistics = {name: _statistics(values, (0,), len(values)) for name, values in columns.items()}
-        statistics |= {name: _picture_statistics(frames) for name, frames in episode.frames.items()}
+        statistics = {name: _statistics(values, (0,)) for name, values in columns.items()}
+        for name, frames in episode.frames.items():
+            statistics[name] = _statistics(frames[::4, ::4, ::4].transpose(0, 3, 1, 2) / 255, (0, 2, 3))
         entry = {**episode.metadata, "episode_index": self.count, "tasks": [episode.task], "length": len(episode)}
         marker = to_jsonable({"entry": entry, "statistics": statistics, "features": features})
         write_json(self._pending / f"{self.count}.json", marker, indent=None)
