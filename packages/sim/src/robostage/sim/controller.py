@@ -119,7 +119,7 @@ class Controller:
         """Take the present pose as the one to keep. `opening` is the fingers' set point, from -1 (shut) to 1.
 
         With `stale`, the next action, which must be no motion, aims at this pose even if the arm is put elsewhere
-        first. So does robosuite's controller, which reads the arm again only after its first substep.
+        first. This imitates robosuite's controller, which reads the arm again only after its first substep.
         """
         self._stale_torques = None
         if stale:

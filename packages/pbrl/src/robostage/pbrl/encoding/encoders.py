@@ -52,20 +52,14 @@ class Preprocessing:
         return height * self.short_side // short, width * self.short_side // short
 
 
-@dataclass(frozen=True)
-class _NamedEncoder:
-    architecture: str
-    outputs: int  # of its last linear layer; 0 where the pooled map is the feature
-    preprocessing: Preprocessing
-
-
 _CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _CLIP_INPUT = Preprocessing(_CLIP_MEAN, _CLIP_STD, short_side=224, crop=224, antialias=False)
+# The architecture, the outputs of its last linear layer (0 where the pooled map is the feature), and the input.
 _NAMED = {
-    "imagenet_resnet18": _NamedEncoder("resnet18", 0, Preprocessing()),
-    "r3m_resnet18": _NamedEncoder("resnet18", 0, Preprocessing()),
-    "vip_resnet50": _NamedEncoder("resnet50", 1024, Preprocessing(short_side=256, crop=224)),
-    "liv_resnet50": _NamedEncoder("resnet50_clip", 1024, _CLIP_INPUT),
+    "imagenet_resnet18": ("resnet18", 0, Preprocessing()),
+    "r3m_resnet18": ("resnet18", 0, Preprocessing()),
+    "vip_resnet50": ("resnet50", 1024, Preprocessing(short_side=256, crop=224)),
+    "liv_resnet50": ("resnet50_clip", 1024, _CLIP_INPUT),
 }
 
 
@@ -140,18 +134,18 @@ def _compact(maps: torch.Tensor, grid: int) -> torch.Tensor:
 
 def _load_named(settings: VideoSettings) -> tuple[Any, Preprocessing]:
     name = settings.feature_extractor
-    named, published = _NAMED[name], published_weights(name)
+    (architecture, outputs, preprocessing), published = _NAMED[name], published_weights(name)
     path = published.locate(settings.encoder_weights)
     weights = read_weights(published, path)
-    network = _create(named.architecture, num_classes=named.outputs)
+    network = _create(architecture, num_classes=outputs)
     if name == "liv_resnet50":
         from timm.models.byobnet import checkpoint_filter_fn
 
         weights = checkpoint_filter_fn({f"visual.{key}": value for key, value in weights.items()}, network)
-    load_strictly(network, weights if named.outputs else _without_classifier(weights, network), name, path)
+    load_strictly(network, weights if outputs else _without_classifier(weights, network), name, path)
     # PGPG's code gives R3M pixels in 0..255 where it expects 0..1.
     undivided = settings.published and name == "r3m_resnet18"
-    return network, replace(named.preprocessing, divisor=1.0) if undivided else named.preprocessing
+    return network, replace(preprocessing, divisor=1.0) if undivided else preprocessing
 
 
 def _load_timm(settings: VideoSettings) -> tuple[Any, Preprocessing]:

@@ -1,7 +1,7 @@
 """Scores from video: choose the references, make a scorer of them, and score each drawn segment."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -123,14 +123,11 @@ class VideoLabeller:
         weights = self._weigh_cameras(self.references[task], scorers, by_camera, check)
         progress.advance(len(episodes) - len(to_score))
 
-        def of_camera(camera: int) -> Iterator[np.ndarray]:
-            loaded = ((self.cache.load(videos[camera]), numbers.get(key)) for key, videos in to_score.items())
-            return curves_on_threads(scorers[camera], loaded)
-
         totals: dict[str, np.ndarray] = {}
         results = {}
         for camera, weight in enumerate(weights):
-            for (key, videos), curves in zip(to_score.items(), of_camera(camera), strict=True):
+            loaded = ((self.cache.load(videos[camera]), numbers.get(key)) for key, videos in to_score.items())
+            for (key, videos), curves in zip(to_score.items(), curves_on_threads(scorers[camera], loaded), strict=True):
                 totals[key] = totals.get(key, 0) + weight * curves
                 if camera == len(weights) - 1:
                     results[key] = self._per_step(totals.pop(key), videos[0])

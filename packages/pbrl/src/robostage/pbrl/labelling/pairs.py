@@ -48,8 +48,9 @@ class PairMaker:
         video: VideoSettings | None,
         expert: EpisodePool | None = None,
     ) -> None:
-        self.pools, self.video = pools, video
-        self.settings = _with_default_rule(settings, video)
+        if video is not None and settings.keep is None and settings.seg_margin is None:
+            settings = dataclasses.replace(settings, keep=DEFAULT_KEEP)
+        self.pools, self.settings, self.video = pools, settings, video
         ratios = (settings.val_ratio_data1, settings.val_ratio_data2)
         self.counts = [_training_count(pool, ratio) for pool, ratio in zip(pools, ratios, strict=True)]
         _require_alike(*pools)
@@ -197,12 +198,6 @@ class PairMaker:
             trained_tasks = {tasks[first] for first in self.partners}
             firsts = [first for first in firsts if tasks[first] in trained_tasks]
         return self._partners(firsts, seconds)
-
-
-def _with_default_rule(settings: PairSettings, video: VideoSettings | None) -> PairSettings:
-    if video is not None and settings.keep is None and settings.seg_margin is None:
-        return dataclasses.replace(settings, keep=DEFAULT_KEEP)
-    return settings
 
 
 def _training_count(pool: EpisodePool, val_ratio: float) -> int:

@@ -15,7 +15,7 @@ from robostage.pbrl.segments import sampling, selection
 _PAIRS, _LONGEST_CLIP = 2000, 500
 _ERROR_FLOOR = 0.02  # so that a camera that is never wrong here does not silence the others
 # A wrist camera orders the references well, but it moves with the hand, and so misjudges an episode that goes astray.
-# The references hold no such episode to show that.
+# The references never go astray, so this check cannot measure that weakness.
 _WRIST_TRUST = 0.1
 
 

@@ -98,10 +98,7 @@ def _gap_figure(queries: Queries) -> Figure:
 
 
 def _curve_figure(side: int, buffer: ReplayBuffer, numbers: Sequence[int], previews: Arrays) -> Figure:
-    def curve_of(place: int) -> np.ndarray | None:
-        return previews.get(f"curve/{side}/{place}")
-
-    places = [place for place in range(len(buffer)) if curve_of(place) is not None] or list(range(len(buffer)))
+    places = [place for place in range(len(buffer)) if f"curve/{side}/{place}" in previews] or list(range(len(buffer)))
     places = [places[i] for i in evenly_spread(len(places), _CURVES_PER_POOL)]
     rows = -(-len(places) // _CURVE_COLUMNS)
     figure = Figure(figsize=(11, 0.3 + 1.6 * rows), layout="constrained")
@@ -114,7 +111,7 @@ def _curve_figure(side: int, buffer: ReplayBuffer, numbers: Sequence[int], previ
         if rewards:
             scaled = (rewards[number] - low) / span
             axes.fill_between(range(len(scaled)), scaled, color=_GREY, alpha=0.55, lw=0)
-        if (curve := curve_of(place)) is not None:
+        if (curve := previews.get(f"curve/{side}/{place}")) is not None:
             if 0 < curve.max() < _VISIBLE_PROGRESS:  # orca's coverage, which would be a flat line
                 curve, title = curve / curve.max(), f"{title}, peak {curve.max():.0e}"
             axes.plot(curve, color=_BLUE)

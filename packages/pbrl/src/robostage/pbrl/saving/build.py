@@ -50,9 +50,8 @@ def build_pairs(
             say(f"An earlier build in {folder} saved no labels, so all pairs are now labelled with {labels}.")
     first = EpisodePool(pool_1, camera=camera)
     pools = first, first if pool_2 is None or pool_2 is pool_1 else EpisodePool(pool_2, camera=camera)
-    maker = PairMaker(
-        pools, settings or PairSettings(), video, None if expert is None else EpisodePool(expert, camera=camera)
-    )
+    expert_pool = None if expert is None else EpisodePool(expert, camera=camera)
+    maker = PairMaker(pools, settings or PairSettings(), video, expert_pool)
     if video is None and maker.rewards_are_zero:
         raise DatasetError(
             f"Every reward in {' and '.join(dict.fromkeys(pool.name for pool in pools))} is zero: all pairs tie.",
@@ -98,24 +97,14 @@ def _describe(maker: PairMaker, task_name: str) -> dict[str, Any]:
         del video["device"], video["cache_dir"], video["encoder_weights"]  # the weights count by content, not by path
         video["encoder_weights"] = maker.labeller.cache.identity.get("weights")
         references = {"path": maker.labeller.expert.name}
-    pools = [
-        {
-            "path": pool.name,
-            "training_episodes": count,
-            "episodes": pool.buffer.numbers,
-            "tasks": pool.buffer.tasks,
-            **_video_files(pool.buffer),
-        }
-        for pool, count in zip(maker.pools, maker.counts, strict=True)
-    ]
+    pools = []
+    for pool, count in zip(maker.pools, maker.counts, strict=True):
+        buffer = pool.buffer
+        pools.append({"path": pool.name, "training_episodes": count, "episodes": buffer.numbers, "tasks": buffer.tasks})
+        if buffer.source is not None and buffer.source.format == "videos":
+            pools[-1]["files"] = [episode.metadata["file"] for episode in buffer.source]
     settings = {"pairs": maker.settings, "video": video}
     return to_jsonable({"task_name": task_name, "settings": settings, "pools": pools, "references": references})
-
-
-def _video_files(buffer: ReplayBuffer) -> dict[str, list[str]]:
-    if buffer.source is None or buffer.source.format != "videos":
-        return {}
-    return {"files": [episode.metadata["file"] for episode in buffer.source]}
 
 
 def _references(labeller: VideoLabeller, settings: PairSettings) -> dict[str, Any]:

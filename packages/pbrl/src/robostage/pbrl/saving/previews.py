@@ -52,7 +52,7 @@ def preview_arrays(queries: Queries, pools: Sequence[EpisodePool], length: int, 
 
 
 def _of_different_episodes(indices: np.ndarray, rows: np.ndarray) -> list[int]:
-    """The first rows that repeat no episode on a side. Otherwise they would all show nearly the same segment."""
+    """The first rows whose episodes differ on both sides. The first few rows alone are nearly the same segment."""
     chosen: list[int] = []
     while len(rows) and len(chosen) < _PAIRS_PER_GROUP:
         chosen.append(int(rows[0]))

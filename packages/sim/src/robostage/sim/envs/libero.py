@@ -75,19 +75,14 @@ class LiberoEnv(Env):
 
     def __init__(self, task: Task, controller: str, image_size: int, assets: str | Path | None) -> None:
         self._problem = problem = load_problem(task, assets)
-        ignore_colour_spaces(problem.sim.model._model)
+        model, data = problem.sim.model._model, problem.sim.data._data
+        ignore_colour_spaces(model)
         self._place(0, 0)
         self._states: np.ndarray | None = None
         self.scene = "libero_" + {"table": "kitchen"}.get(problem._arena_type, problem._arena_type)
-        super().__init__(
-            task,
-            controller,
-            image_size,
-            problem.sim.model._model,
-            problem.sim.data._data,
-            objects=[thing.root_body for thing in problem.objects],
-            fixtures=[thing.root_body for thing in problem.fixtures],
-        )
+        objects = [thing.root_body for thing in problem.objects]
+        fixtures = [thing.root_body for thing in problem.fixtures]
+        super().__init__(task, controller, image_size, model, data, objects=objects, fixtures=fixtures)
 
     def start(self, number: int, seed: int = 7) -> Start:
         if self._states is None:

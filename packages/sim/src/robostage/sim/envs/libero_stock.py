@@ -26,10 +26,9 @@ class StockLiberoEnv(LiberoEnv):
         super().reset(start)
 
     def state(self) -> np.ndarray:
-        position, xyzw, fingers = (
-            self._observation[f"robot0_{key}"] for key in ("eef_pos", "eef_quat", "gripper_qpos")
-        )
-        return np.concatenate([position, axis_angle(np.roll(xyzw, 1)), fingers], dtype=np.float32)
+        seen = self._observation
+        rotation = axis_angle(np.roll(seen["robot0_eef_quat"], 1))  # robosuite puts w last
+        return np.concatenate([seen["robot0_eef_pos"], rotation, seen["robot0_gripper_qpos"]], dtype=np.float32)
 
     def _load(self, start: Start, state: np.ndarray) -> None:
         robot = self._problem.robots[0]
