@@ -4,7 +4,6 @@ import functools
 import math
 import re
 import zlib
-from abc import ABC, abstractmethod
 from pathlib import Path
 
 import numpy as np
@@ -47,8 +46,8 @@ def with_state(prompt: str, state_bins: list[int]) -> str:
     return f"Task: {prompt}, State: {' '.join(map(str, state_bins))};\nAction: "
 
 
-class Tokenizer(ABC):
-    """Turns a task, a speed and a state into the ids that the model of `config` reads."""
+class Tokenizer:
+    """Turns a task, a speed and a state into the ids that the model of `config` reads. This base class gives none."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
@@ -74,14 +73,14 @@ class Tokenizer(ABC):
             )
         return tokens
 
-    @abstractmethod
-    def _encode(self, text: str, state_bins: list[int] | None) -> list[int]: ...
+    def _encode(self, text: str, state_bins: list[int] | None) -> list[int]:
+        return []
 
-    def save(self, folder: str | Path) -> None:  # noqa: B027
+    def save(self, folder: str | Path) -> None:
         """Write whatever `load_tokenizer(config, folder)` needs."""
 
-    @abstractmethod
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str:
+        return "none"
 
 
 class PaliGemmaTokenizer(Tokenizer):
@@ -147,28 +146,17 @@ class TinyTokenizer(Tokenizer):
         return tokens + [self._number(slot, bin - _STATE_BINS // 2) for slot, bin in enumerate(state_bins or (), 1)]
 
     def _number(self, slot: int, level: int) -> int:
-        return (
-            self.config.vocab_size + slot * NUMBER_LEVELS + min(max(level + NUMBER_LEVELS // 2, 0), NUMBER_LEVELS - 1)
-        )
+        level = min(max(level + NUMBER_LEVELS // 2, 0), NUMBER_LEVELS - 1)
+        return self.config.vocab_size + slot * NUMBER_LEVELS + level
 
     def fingerprint(self) -> str:
         return "tiny-1"
 
 
-class NoTokenizer(Tokenizer):
-    """For a model that reads no prompt."""
-
-    def _encode(self, text: str, state_bins: list[int] | None) -> list[int]:
-        return []
-
-    def fingerprint(self) -> str:
-        return "none"
-
-
 def load_tokenizer(config: ModelConfig, path: str | Path | None = None) -> Tokenizer:
     """The tokenizer of `config`. PaliGemma's comes from `path`, a file or its folder, or else from the Hub."""
     if config.tokenizer != "paligemma":
-        return TinyTokenizer(config) if config.tokenizer == "words" else NoTokenizer(config)
+        return TinyTokenizer(config) if config.tokenizer == "words" else Tokenizer(config)
     if path is None:
         return PaliGemmaTokenizer(config, _download())
     path = Path(path).expanduser()

@@ -44,7 +44,7 @@ def prepare(
         else:
             stored = None if settings.force_norm else usable_statistics(each.demos, path)
             statistics[name] = stored or compute_statistics(each.demos)
-            # Those of other data are left for the trainer to replace, once nothing can refuse its run.
+            # A stored file that belongs to other data stays for now. The trainer replaces it once its checks pass.
             if stored is None and (settings.force_norm or settings.stage == "norm" or not path.exists()):
                 to_write[path] = each.demos
     for job in to_train:

@@ -49,14 +49,13 @@ def run_ablation(settings: AblationSettings) -> dict[str, str]:
     prepare(settings, jobs, data, to_train, machine)
     del data  # each trainer reads its own
     _write_manifest(settings, jobs, machine, status)
+    changes = commands.environment_changes(settings, machine)
     with deferred_stop() as stop:
         for number, job in enumerate(to_train, 1):
             if stop.number:
                 break
             say(f"\n[{number}/{len(to_train)}] {job.name}, logging to {job.log_dir(settings)}")
-            code = _run(
-                commands.train_command(settings, job, machine), commands.environment_changes(settings, machine), stop
-            )
+            code = _run(commands.train_command(settings, job, machine), changes, stop)
             status[job.name] = _FINISHED if code == 0 else _STOPPED if stop.number else _FAILED
             _write_manifest(settings, jobs, machine, status)
     _account(settings, to_train, status, stop.number)
@@ -81,12 +80,9 @@ def _print_commands(settings: AblationSettings, jobs: Sequence[Job], to_train: S
     if settings.stage != "train":
         for job in {job.config.data.asset_id: job for job in jobs}.values():
             print(commands.shell_line(commands.statistics_command(settings, job), {}))
+    changes = commands.environment_changes(settings, machine)
     for job in to_train:
-        print(
-            commands.shell_line(
-                commands.train_command(settings, job, machine), commands.environment_changes(settings, machine)
-            )
-        )
+        print(commands.shell_line(commands.train_command(settings, job, machine), changes))
 
 
 def _run(command: list[str], changes: Mapping[str, str | None], stop: StopRequest) -> int:

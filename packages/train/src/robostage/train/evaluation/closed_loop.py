@@ -32,7 +32,7 @@ _VIDEO_SIZE = 192
 
 @dataclass(frozen=True, kw_only=True)
 class ScoredRollout(Rollout):
-    """It stops at success."""
+    """A rollout that stops at the first success."""
 
     video: Path | None = None
 

@@ -33,7 +33,7 @@ _CAMERAS = "observation.images."
 
 @dataclass(frozen=True, kw_only=True)
 class RecordedRollout(Rollout):
-    """It goes on after success where the environment allows, since its length would give its outcome away."""
+    """A rollout that goes on after success, where it can. If it stopped there, its length would reveal its outcome."""
 
     index: int  # in the dataset
     noise: float
@@ -50,9 +50,8 @@ class RecordedRollout(Rollout):
 
     def _attempt(self, env: Environment, infer: Infer, attempt: int) -> EpisodeData:
         env.reset(self.start, self.seed)
-        seeds, shakes = np.random.default_rng(
-            [self.seed, zlib.crc32(self.task.name.encode()), self.index, attempt]
-        ).spawn(2)
+        rng = np.random.default_rng([self.seed, zlib.crc32(self.task.name.encode()), self.index, attempt])
+        seeds, shakes = rng.spawn(2)
         push, rows = shakes.standard_normal(3), list[dict[str, Any]]()
 
         def pushed_and_kept(action: np.ndarray) -> np.ndarray:
@@ -149,7 +148,7 @@ def _plan(policy: PolicyInfo, settings: RolloutSettings, tasks: Sequence[Task]) 
 
 
 def _content(policy: OpenedPolicy, settings: RolloutSettings) -> dict[str, Any]:
-    """Whatever decides the rollouts, but for what the policy and the task report themselves."""
+    """The settings that a resumed recording must keep. The task adds its own through `protocol`."""
     elsewhere = ["starts", "libero_assets", "flow_steps", "env_args", "prompt"]
     unused = [] if settings.delay_steps else ["delay_steps", "rtc"]
     chosen = {name: value for name, value in settings.to_dict().items() if name not in (*elsewhere, *unused)}

@@ -115,10 +115,8 @@ def read_replay(path: Path) -> list[ReplayResult]:
     try:
         results = []
         for saved in read_versioned(path, _VERSION)["results"]:
-            outcomes, retiming = (
-                [Outcome(**one) for one in saved["outcomes"]],
-                migrations.retime_settings(saved["retiming"]),
-            )
+            outcomes = [Outcome(**one) for one in saved["outcomes"]]
+            retiming = migrations.retime_settings(saved["retiming"])
             results.append(ReplayResult(saved["task"], saved["controller"], retiming, score(outcomes), outcomes))
         return results
     except (KeyError, TypeError) as error:

@@ -112,7 +112,7 @@ class Evaluation:
         return " and ".join(tasks) if len(tasks) <= 2 else f"{len(tasks)} tasks of {suite}"
 
     def best_rewards(self, task: str) -> list[BestReward]:
-        """At each speed, for an environment that is scored by its reward. Any other has none."""
+        """The task's best rewards at each speed. Empty unless its environment is scored by reward."""
         return best_rewards(one for one in self.outcomes if one.task == task)
 
     def scores(self, task_or_suite: str | None = None) -> list[Score]:

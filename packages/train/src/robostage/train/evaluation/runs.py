@@ -19,7 +19,7 @@ def short_name(run: str) -> str:
 
 
 def _names(folder: Path) -> tuple[str, str]:
-    """A run goes by its experiment's name, which takes in all seeds, and by its own."""
+    """The two names that select a run: its experiment's, which selects every seed, and its own."""
     return split_seed(short_name(folder.name))[0], short_name(folder.name)
 
 

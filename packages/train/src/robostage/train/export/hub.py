@@ -85,10 +85,8 @@ def model_card(checkpoint: Checkpoint, format: str) -> str:
     lines = [f"---\n{header.to_yaml()}\n---", "", f"# {_code(config.name)}", "", f"{what} trained with robostage.", ""]
     lines += [f"- {name}: {_code(value)}" for name, value in facts.items() if value]
     if config.model.speed_integration == "text":
-        lines += [
-            "",
-            f"The prompt carries the speed: {_code(checkpoint.tokenizer().prompt('<task>', max(data.speeds)))}",
-        ]
+        example = checkpoint.tokenizer().prompt("<task>", max(data.speeds))
+        lines += ["", f"The prompt carries the speed: {_code(example)}"]
     prompts = [prompt for prompt in checkpoint.prompts if prompt.strip()]
     if prompts:
         more = [f"- and {len(prompts) - _MOST_PROMPTS} more"] if len(prompts) > _MOST_PROMPTS else []

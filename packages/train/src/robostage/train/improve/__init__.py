@@ -1,1 +1,1 @@
-"""A policy learns from its own rollouts: recording them, samples from labelled pairs, and the loop of rounds."""
+"""The loop in which a policy learns from its own rollouts: planning its rounds, and reporting on them."""

@@ -2,7 +2,7 @@
 
 improve.json                     the settings, which a rerun must keep
 rollouts/<policy>/               a policy is `start` or `<variant>-<round>`, and a variant is the method or a control
-pairs/<policy>-<votes>[-<who meets whom>]/
+pairs/<policy>-<votes>[-demonstrations|-only-demonstrations]/
 checkpoints/<config>/<policy>/
 evaluations/
 report.html, summary.json
@@ -57,7 +57,7 @@ class LoopFolder:
         return max(saved_steps(self.run(policy)), default=0) >= steps
 
     def rollouts(self, variant: str, round_number: int) -> Path:
-        """Those that a round learns from. Every variant's first round has the same."""
+        """The rollouts that a round learns from. In the first round, all variants share the starting policy's."""
         given = self.settings.rollouts
         return given[round_number - 1] if given else self.root / "rollouts" / policy_name(variant, round_number - 1)
 

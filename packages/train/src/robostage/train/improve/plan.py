@@ -35,7 +35,7 @@ _SAMPLE_SPEEDS = "0.75,1,1.5"
 _FILMED_STARTS = 3
 _WHOLE_ROLLOUTS = 100_000  # a segment longer than any rollout
 _WARMUP_PARTS = 20
-_SLOWER_TO_PREFER = 10  # than the starting run, since the preference loss has no term that holds the policy to the data
+_PREFERENCE_RATE_DIVISOR = 10  # the preference loss needs a lower learning rate: nothing in it holds to the data
 _CHUNKS_FOR_A_SEGMENT = 4
 
 
@@ -47,7 +47,7 @@ class Step:
 
 
 def remaining_steps(loop: LoopFolder) -> list[Step]:
-    """Those that can be named now, in order. More may follow from their results, so ask until there are none."""
+    """The steps that can be planned now, in order. More may follow from their results, so ask until there are none."""
     settings = loop.settings
     if settings.policy is None and not loop.is_trained(START, get_config(SAMPLE_CONFIG).num_train_steps):
         flags = {"exp-name": START, "project-root": loop.root, "data.online-sliding-speeds": _SAMPLE_SPEEDS}
@@ -140,10 +140,8 @@ class _Planner:
             "steps": settings.rollout_steps,
             "seed": self._seed(number),
         }
-        # Compression changes much of a picture as small as the tiny model's.
-        return [
-            _step(f"record-{folder.name}", "train record", flags, *(["--no-video"] if self._start.stand_in else []))
-        ]
+        lossless = ["--no-video"] if self._start.stand_in else []  # compression spoils the tiny model's small pictures
+        return [_step(f"record-{folder.name}", "train record", flags, *lossless)]
 
     def _label(self, variant: str, number: int) -> list[Step]:
         settings, steps = self._settings, []
@@ -181,7 +179,7 @@ class _Planner:
             "num_train_steps": settings.train_steps,
             "seed": self._seed(number),
             "lr_schedule": {
-                "peak_lr": schedule.peak_lr / (_SLOWER_TO_PREFER if prefers else 1),
+                "peak_lr": schedule.peak_lr / (_PREFERENCE_RATE_DIVISOR if prefers else 1),
                 "warmup_steps": min(schedule.warmup_steps, settings.train_steps // _WARMUP_PARTS),
                 "decay_steps": None,
             },
@@ -202,10 +200,8 @@ class _Planner:
             "keep_checkpoints": 1,
             "wandb_enabled": False,
         }
-        config, options = (
-            resolve_config(start, own, given),
-            resolve_options(launch | self._train_flags["options"], own, given),
-        )
+        config = resolve_config(start, own, given)
+        options = resolve_options(launch | self._train_flags["options"], own, given)
         # The paths are also given as flags, since those decide what a container sees.
         flags = {
             "project-root": options.project_root,

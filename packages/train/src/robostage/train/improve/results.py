@@ -48,7 +48,7 @@ def outcomes(loop: LoopFolder, variant: str, number: int, *, reported: bool = Tr
 
 
 def chosen_round(loop: LoopFolder, variant: str) -> int:
-    """The earliest that does best on the starts for choosing. With no simulator, the last."""
+    """The earliest round with the best score on the starts for choosing. With no simulator, the last round."""
     if loop.settings.rollouts:
         return loop.settings.rounds
     scores = [_score(outcomes(loop, variant, number, reported=False)) for number in range(loop.settings.rounds + 1)]

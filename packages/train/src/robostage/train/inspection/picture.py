@@ -23,6 +23,7 @@ _SUFFIXES = (".png", ".jpg", ".jpeg", ".svg", ".pdf")
 _MOST_ROWS = 16
 _PANEL_INCHES = 2.8
 _GRID_COLOUR, _GRIPPER_COLOUR = "#00e5ff", "#ff2d95"
+_GRIPPER_LINE: dict[str, Any] = {"color": "black", "linestyle": "--", "drawstyle": "steps-mid"}
 
 
 def check_picture_path(path: Path) -> None:
@@ -87,10 +88,7 @@ def _draw_points(panel: Axes, paths: np.ndarray, view: int) -> None:
 
 def _draw_chunk(plot: Axes, actions: np.ndarray, valid_steps: int, grippers: tuple[int, ...]) -> None:
     for column, values in enumerate(actions.T):
-        style: dict[str, Any] = (
-            {"color": "black", "linestyle": "--", "drawstyle": "steps-mid"} if column in grippers else {}
-        )
-        label = f"{column} (gripper)" if column in grippers else str(column)
+        label, style = (f"{column} (gripper)", _GRIPPER_LINE) if column in grippers else (str(column), {})
         plot.plot(values[:valid_steps], marker=".", linewidth=1, label=label, **style)
     if valid_steps < len(actions):
         plot.axvspan(valid_steps - 0.5, len(actions) - 0.5, color="0.9", label="padding")

@@ -106,7 +106,7 @@ class Model(nn.Module):
         return FileLayout("robostage", {key: key for key in keys})
 
     def float32_parameters(self) -> set[nn.Parameter]:
-        """Those that are held and used in float32 at every precision."""
+        """The parameters that are held and used in float32 at every precision."""
         return set()
 
     def add_lora(self, rank: int, expert_rank: int) -> None:

@@ -8,7 +8,7 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -146,8 +146,5 @@ def _outputs_and_gradients(layer: Layer, function: Callable[..., Any], inputs: S
 @contextmanager
 def no_recompiling(model: Model) -> Iterator[None]:
     """Within the block, a shape that was not compiled runs eagerly, and never stalls the work for a new compilation."""
-    if not model.is_compiled:
-        yield
-        return
-    with torch.compiler.set_stance("eager_on_recompile"):
+    with torch.compiler.set_stance("eager_on_recompile") if model.is_compiled else nullcontext():
         yield

@@ -40,9 +40,6 @@ class _Batch:
     def to(self, device: torch.device | str) -> Self:
         return self.map(lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu))
 
-    def pin_memory(self) -> Self:
-        return self.map(Tensor.pin_memory)
-
     def __getitem__(self, rows: slice | Tensor) -> Self:
         return self.map(lambda tensor: tensor[rows])
 

@@ -12,6 +12,8 @@ from robostage.train.configs import TrainConfig
 from robostage.train.data import Loader
 from robostage.train.model import BaseWeights
 
+HELD_OUT_STEP = 0  # training counts from 1, so no training step has this one's noise
+
 
 class Rows(Protocol):
     """A batch that the trainer can cut into micro-batches."""

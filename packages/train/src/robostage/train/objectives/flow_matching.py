@@ -7,9 +7,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from robostage.train.model import FlowNoise, Observation, Targets
-from robostage.train.objectives.base import Objective, step_generator
-
-_HELD_OUT_STEP = 0  # training counts from 1, so no training step has this one's noise
+from robostage.train.objectives.base import HELD_OUT_STEP, Objective, step_generator
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class FlowMatching(Objective[FlowBatch]):
     def held_out(self, rank: int, world_size: int) -> Iterator[tuple[str, list[FlowBatch]]]:
         for speed in self.config.eval_speeds if self.loader.split.held_out else ():
             loaded = list(self.loader.held_out(speed, self.config.eval_samples, rank=rank, world=world_size))
-            noise = self._noise([sum(len(batch.samples) for batch in loaded)], _HELD_OUT_STEP, rank, world_size)
+            noise = self._noise([sum(len(batch.samples) for batch in loaded)], HELD_OUT_STEP, rank, world_size)
             batches = []
             for batch in loaded:
                 batches.append(FlowBatch(batch.observation, batch.targets, noise[: len(batch.samples)]))
@@ -58,7 +56,7 @@ class FlowMatching(Objective[FlowBatch]):
         rows, *speeds = shape
         config, generator = self.config, step_generator(self.config.seed, step)
         # Held-out loss has one noise a frame, so that it can be compared between runs.
-        copies = 1 if step == _HELD_OUT_STEP else config.noises_per_prefix
+        copies = 1 if step == HELD_OUT_STEP else config.noises_per_prefix
         noise = FlowNoise.draw(config.model, (rows * world_size, *speeds), generator, copies=copies)
         return noise[rank * rows : (rank + 1) * rows]
 

@@ -20,12 +20,11 @@ from robostage.train.configs import TrainConfig
 from robostage.train.data import Loader
 from robostage.train.data.samples import Sample
 from robostage.train.model import BaseWeights, FlowNoise
-from robostage.train.objectives.base import Objective, step_generator
+from robostage.train.objectives.base import HELD_OUT_STEP, Objective, step_generator
 from robostage.train.objectives.flow_matching import FlowBatch, mean_over_chunks
 from robostage.train.objectives.pairs import Pair, Pairs, Segment
 
 _STREAM = 12  # keeps these draws apart from the loader's, which have the same seed
-_HELD_OUT_STEP = 0
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class Preference(Objective[PairBatch]):
         pairs = [pairs[index % len(pairs)] for index in range(share * world_size)]
         own = range(rank * share, (rank + 1) * share)
         if pairs:
-            yield "pairs", (self._collate(pairs, own[at : at + size], _HELD_OUT_STEP) for at in range(0, share, size))
+            yield "pairs", (self._collate(pairs, own[at : at + size], HELD_OUT_STEP) for at in range(0, share, size))
 
     def with_reference(self, starting_policy: nn.Module, batch: PairBatch) -> PairBatch:
         return replace(batch, reference_BSK=batch.errors(starting_policy))
@@ -119,7 +118,7 @@ class Preference(Objective[PairBatch]):
             speed = self.pairs.draw_speed(rng)
             for segment in pairs[row]:
                 frames, count = self._chunk_starts(segment, rng)
-                made = [segment.sample(frame, speed, rng, training=step != _HELD_OUT_STEP) for frame in frames]
+                made = [segment.sample(frame, speed, rng, training=step != HELD_OUT_STEP) for frame in frames]
                 padding = self._chunks - len(made)
                 samples += made + made[:1] * padding
                 counts += [count] * len(made) + [0.0] * padding

@@ -36,7 +36,7 @@ def write_report(
     groups = {suite: find_seed_groups(project, suite) for suite in project.suites}
     suites = [_suite_section(project, suite, groups[suite], settings, out) for suite in project.suites]
     losses = [
-        _saved(figure, out / "figures" / f"{metric}.png", title, settings)
+        _saved(figure, metric, title, settings, out)
         for metric, title in _LOSSES.items()
         if (figure := charts.loss_chart(project.runs, metric, title)) is not None
     ]
@@ -78,22 +78,14 @@ def _suite_section(
     subjects = list(dict.fromkeys(one.subject(suite) for _, one in pairs))
     if len({frozenset(one.tasks_of(suite)) for _, one in pairs}) > 1:
         project.notes.append(f"The evaluations on {'; '.join(subjects)} share a chart, but not their tasks.")
-    figures = out / "figures"
     return {
         "title": subjects[0] if len(subjects) == 1 else f"{suite} tasks",
         "name": suite,
         "speeds": sorted({score.speed for one in series for score in one.scores}),
         "overview": [(one.label, {score.speed: brief_cell(score) for score in one.scores}) for one in series],
         "charts": [
-            _saved(
-                charts.success_chart(series), figures / f"success_{suite}.png", "Success by commanded speed", settings
-            ),
-            _saved(
-                charts.realised_chart(series),
-                figures / f"realised_{suite}.png",
-                "Realised and commanded speed",
-                settings,
-            ),
+            _saved(charts.success_chart(series), f"success_{suite}", "Success by commanded speed", settings, out),
+            _saved(charts.realised_chart(series), f"realised_{suite}", "Realised and commanded speed", settings, out),
         ],
         "groups": groups,
         "evaluations": [
@@ -136,7 +128,8 @@ def _open_loop_sections(project: ProjectResults) -> list[dict[str, Any]]:
     ]
 
 
-def _saved(figure: Figure, path: Path, description: str, settings: ReportSettings) -> dict[str, str]:
+def _saved(figure: Figure, name: str, description: str, settings: ReportSettings, out: Path) -> dict[str, str]:
+    path = out / "figures" / f"{name}.png"
     for each in (path, *(path.with_suffix(f".{suffix}") for suffix in settings.charts)):
         with atomic_file(each) as partial, rc_context({"pdf.fonttype": 42}):  # many venues refuse Type 3 fonts
             figure.savefig(partial, dpi=150)

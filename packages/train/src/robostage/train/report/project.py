@@ -100,7 +100,7 @@ def _newest_checkpoint(folder: Path, notes: list[str]) -> Checkpoint | None:
 def _current[Result: (Evaluation, OpenLoopResult)](
     kind: type[Result], what: str, files: Iterable[Path], checkpoint: Checkpoint | None, notes: list[str]
 ) -> Iterator[Result]:
-    """Those that open, and are of the run that now has the name."""
+    """The results that can be read and belong to this run, and not to an overwritten one of the same name."""
     for file in files:
         try:
             result = kind.open(file.parent)

@@ -14,7 +14,7 @@ from robostage.core.files import atomic_file
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint
 from robostage.core.outputs import claim_output
 from robostage.core.prefetch import prefetch
-from robostage.core.progress import Progress, say
+from robostage.core.progress import Progress, say, track
 from robostage.core.readers.lerobot import LeRobotEpisode, LeRobotSource
 from robostage.core.roles import choose_column, is_wrist_camera
 from robostage.train.tracks import columns, lerobot_copy
@@ -130,9 +130,8 @@ class _Labeller:
                 f"With this calibration, {1 - np.mean(in_view):.0%} of gripper points are outside the agent view.",
                 "Check the scene, or that the calibration and the state share one frame and are in metres.",
             )
-        sizes = [
-            (str(path), (self.source.path / path).stat().st_size) for path in (*self.data_files, *self.unchanged_files)
-        ]
+        files = (*self.data_files, *self.unchanged_files)
+        sizes = [(str(path), (self.source.path / path).stat().st_size) for path in files]
         return {
             **CalibrationSet(scenes, {task: tuple(sorted(names)) for task, names in tasks.items()}).to_json(),
             "source": fingerprint([self.source.fingerprint(), digests, sizes]),
@@ -165,10 +164,10 @@ class _Labeller:
                     self._saved(index).unlink()
 
         missing = [path for path in self.unchanged_files if not (self.out / path).is_file()]
-        with Progress("Copying", len(missing), "files") as progress:
-            for path in missing:
-                lerobot_copy.copy_file(self.source.path / path, self.out / path)
-                progress.advance()
+        for path in track(missing, "Copying", len(missing), "files"):
+            # Not a link: editing the copy in place would then change the source.
+            with atomic_file(self.out / path) as partial:
+                shutil.copyfile(self.source.path / path, partial)
         shutil.rmtree(self.out / _WORK_FOLDER, ignore_errors=True)
         lerobot_copy.write_info(self.source, self.out, added)
 

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,6 +14,7 @@ from robostage.core.errors import DatasetError
 from robostage.core.files import atomic_file, write_json
 from robostage.core.readers.lerobot import LeRobotEpisode, LeRobotSource
 from robostage.core.readers.parquet import reading
+from robostage.core.writers.lerobot_v3 import column_array
 
 INFO_FILE = Path("meta/info.json")
 _MAX_ROWS = 1000  # in a row group; a reader loads a whole one to get a row
@@ -41,12 +41,6 @@ def other_files(source: LeRobotSource, rewritten: set[Path]) -> list[Path]:
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
         found += [Path(folder, name).relative_to(source.path) for name in names if not name.startswith(".")]
     return sorted(path for path in found if path not in rewritten and (source.path / path).is_file())
-
-
-def copy_file(source: Path, target: Path) -> None:
-    # Not a link: editing the copy in place would then change the source.
-    with atomic_file(target) as partial:
-        shutil.copyfile(source, partial)
 
 
 def write_with_columns(
@@ -76,7 +70,7 @@ def write_with_columns(
             kept = [name for name in table.column_names if name not in parts[0]]
             table = table.select(kept)
             for name in parts[0]:
-                table = table.append_column(name, _nested(np.concatenate([part[name] for part in parts])))
+                table = table.append_column(name, column_array(np.concatenate([part[name] for part in parts])))
             writer = writer or stack.enter_context(
                 pq.ParquetWriter(partial, table.schema, compression="zstd", use_dictionary=kept)
             )
@@ -98,11 +92,3 @@ def _tables(path: Path) -> Iterator[pa.Table]:
         for group in range(file.num_row_groups):
             for batch in file.iter_batches(_MAX_ROWS, row_groups=[group], use_threads=False):
                 yield pa.Table.from_batches([batch])
-
-
-def _nested(values: np.ndarray) -> pa.Array:
-    """Lists of lists, as lerobot stores a feature of several dimensions."""
-    array = pa.array(values.ravel())
-    for size in reversed(values.shape[1:]):
-        array = pa.ListArray.from_arrays(np.arange(0, len(array) + 1, size, dtype=np.int32), array)
-    return array

@@ -55,20 +55,17 @@ class Estimate:
     flow_steps: int | None = None
 
     def describe(self) -> str:
-        chunk = (
-            [] if self.chunk_ms is None else [f"One chunk: {self.chunk_ms:,.1f} ms, in {self.flow_steps} flow steps"]
-        )
-        return "\n".join(
-            [
-                f"{self.config} on {self.processes} x {self.device}, at a batch of {self.batch_size}",
-                f"Training: {self.samples_per_second:,.3g} samples a second",
-                f"Time to the first step: {self.first_step_seconds:,.1f} s",
-                f"Peak memory: {gigabytes(self.peak_memory_bytes)} on each device",
-                f"The whole run of {self.steps:,} steps: {self.hours:,.3g} hours, or "
-                f"{self.hours * self.processes:,.3g} device-hours, without its saves and held-out measurements",
-                *chunk,
-            ]
-        )
+        lines = [
+            f"{self.config} on {self.processes} x {self.device}, at a batch of {self.batch_size}",
+            f"Training: {self.samples_per_second:,.3g} samples a second",
+            f"Time to the first step: {self.first_step_seconds:,.1f} s",
+            f"Peak memory: {gigabytes(self.peak_memory_bytes)} on each device",
+            f"The whole run of {self.steps:,} steps: {self.hours:,.3g} hours, or "
+            f"{self.hours * self.processes:,.3g} device-hours, without its saves and held-out measurements",
+        ]
+        if self.chunk_ms is not None:
+            lines.append(f"One chunk: {self.chunk_ms:,.1f} ms, in {self.flow_steps} flow steps")
+        return "\n".join(lines)
 
 
 class RandomLoader:
@@ -133,7 +130,7 @@ def _open_loader(
 
 def with_random_weights(model: Model, device: torch.device) -> Model:
     """Drawn on the device, since a CPU takes half a minute to draw a full-size model's."""
-    gc.collect()  # the model before this one
+    gc.collect()  # frees the model that was timed before this one
     for weight in model.to_empty(device=device).state_dict().values():
         bound = weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.3
         weight.uniform_(-bound, bound)

@@ -29,7 +29,7 @@ class NonFiniteLossError(RobostageError):
 
 
 class _UnreadableDataError(Exception):
-    """Raised on every rank at once, when any of them could not read its batch. It holds what that one met."""
+    """Raised on every rank at once, when any of them could not read its batch. It holds that rank's message."""
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Loop:
         for step in range(self._step + 1, last + 1):
             batch, fault = _try_to_read(batches)
             window.waiting += window.lap()
-            request = stop.number or signal.SIGHUP * self.ranks.orphaned
+            request = stop.number or (signal.SIGHUP if self.ranks.orphaned else 0)
             news = [request, int(self.saver.is_busy), int(self.saver.failed), len(fault)]
             request, saving, save_failed, unreadable = self.ranks.largest(news)
             if not (saving or save_failed):

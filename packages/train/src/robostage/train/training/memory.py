@@ -124,7 +124,7 @@ def require_room(footprint: Footprint, device: torch.device, capacity: int, shar
             f"{gigabytes(footprint.resident / shards)} of each device, which has {gigabytes(capacity)}.",
             f"Use more GPUs, or {_WAYS_TO_SHRINK}.",
         )
-    saved = footprint.weights_file + footprint.state_file + footprint.frozen * (device.type != "cpu")
+    saved = footprint.weights_file + footprint.state_file + (0 if device.type == "cpu" else footprint.frozen)
     if saved > (memory := host_memory()):
         raise SettingsError(
             f"A save passes through {gigabytes(saved)} of host memory, and this machine has {gigabytes(memory)}.",
@@ -200,7 +200,7 @@ def find_plan(
             per_sample = (used.peak - used.held) / plan.micro_batch
             larger = [size for size in sizes if size > plan.micro_batch]
             safe = [size for size in larger if used.held + size * per_sample <= limit]
-            if not (candidates := safe or larger[: int(can_overflow)]):
+            if not (candidates := safe or (larger[:1] if can_overflow else [])):
                 return
             if not improved(replace(plan, micro_batch=candidates[-1])):
                 return

@@ -52,7 +52,8 @@ class Metrics:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         os.environ.setdefault("WANDB_FINISH_TIMEOUT", str(_WANDB_WAIT_SECONDS))
         try:
-            key = _key_from_file()
+            key_file = None if os.environ.get("WANDB_API_KEY") else os.environ.get("WANDB_API_KEY_FILE")
+            key = Path(key_file).read_text().strip() if key_file else None
             if mode == "online" and not (key or _has_login()):
                 mode = "offline"
                 say("wandb has no login, so it logs offline. Set WANDB_API_KEY, or use `wandb sync` afterwards.")
@@ -75,11 +76,6 @@ class Metrics:
         except Exception as error:
             # Its messages can quote the server's address or the key, which must stay out of logs.
             say(f"wandb did not start ({type(error).__name__}). Metrics still go to {self._path}.")
-
-
-def _key_from_file() -> str | None:
-    path = os.environ.get("WANDB_API_KEY_FILE")
-    return Path(path).read_text().strip() if path and not os.environ.get("WANDB_API_KEY") else None
 
 
 def _has_login() -> bool:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,6 +44,7 @@ def train(config: TrainConfig, options: RunOptions, *, datasets: DatasetCache | 
     `datasets` may hold the data already.
     """
     run_dir = run_folder(options.project_root, config.name, options.exp_name)
+    datasets = datasets or DatasetCache()
     with (
         joined_ranks(training_device(config, options)) as ranks,
         explained_out_of_memory(),
@@ -53,9 +54,7 @@ def train(config: TrainConfig, options: RunOptions, *, datasets: DatasetCache | 
         is_due = functools.partial(overwrite_is_due, run_dir, ranks.launch_ids(), ranks.is_restart())
         # A restart resumes despite --overwrite, and must then keep what the run recorded as any resumed run does.
         starts_afresh = options.overwrite and ranks.on_rank_0(is_due)
-        inputs, new_statistics = _open_inputs(
-            config, replace(options, overwrite=starts_afresh), ranks, datasets or DatasetCache()
-        )
+        inputs, new_statistics = _open_inputs(config, replace(options, overwrite=starts_afresh), ranks, datasets)
         ranks.say("\n".join(inputs.notes()))
         footprint = check_fit(trainable_model(inputs.config), inputs.config, options, ranks)
         ranks.say(footprint.describe())
@@ -77,7 +76,7 @@ def _train_steps(
     resumed = ranks.on_all(functools.partial(_resumed_weights, start.resumed)) if start.resumed else None
     model = trainable_model(config, resumed)
     shards = shard_count(config, options, ranks.device, ranks.world_size)
-    with _saver(start, inputs, options, resumed, ranks, shards) as saver:
+    with closing(_saver(start, inputs, options, resumed, ranks, shards)) as saver:
         ranks.on_rank_0(lambda: _check_disk(start, saver, config, options, Footprint.of(model, config), shards))
         learner = _learner(model, inputs, options, ranks, start.resumed, resumed)
         if new_statistics is not None:
@@ -150,7 +149,7 @@ def _saver(
             calibrations=inputs.calibrations,
         )
 
-    # A step that was copied into a new run's folder may carry the frozen weights itself, and will be pruned.
+    # A step copied from another run may hold the frozen weights itself. It will be pruned, so they are saved again.
     stored = resumed.frozen_checksums if resumed and (start.run_dir / FROZEN_FILE).is_file() else {}
     return Saver(start.run_dir, ranks, shards, options.keep_checkpoints, describe, stored)
 
@@ -192,11 +191,7 @@ def _learner(
         ranks.say(f"Resuming from step {checkpoint.step} of {checkpoint.path.parent}.")
     elif weights is None and config.trainable != "all":
         ranks.say("Warning: with no --pytorch-weight-path, the frozen part of the model stays random.")
-
-    def load() -> None:
-        fill_weights(model, weights, seed=config.seed, device=ranks.device)
-
-    ranks.on_all(load)
+    ranks.on_all(lambda: fill_weights(model, weights, seed=config.seed, device=ranks.device))
     tuned = tune(model, inputs.objective, options, ranks)
     ranks.say(tuned.describe(ranks))
     if checkpoint is not None:

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-PARENT_VARIABLE = (
-    "ROBOSTAGE_PARENT"  # the id of a process whose end, however it comes, stops the torchrun that it started
-)
+# Holds the id of the process that started torchrun. If that process ends, even by a kill, torchrun stops too.
+PARENT_VARIABLE = "ROBOSTAGE_PARENT"
 
 
 @dataclass

@@ -75,9 +75,8 @@ def tune(model: Model, objective: Objective[Any], options: RunOptions, ranks: Ra
     compile_mode = options.chosen_compile_mode(worth_it=on_gpu and config.model.is_large)
     buckets = fast_paths.token_buckets(objective.loader.prompt_lengths)
     if on_gpu:
-        names += model.choose_kernels(
-            config.precision, len(config.data.cameras or ()), buckets, fast=options.fast_paths
-        )
+        cameras = len(config.data.cameras or ())
+        names += model.choose_kernels(config.precision, cameras, buckets, fast=options.fast_paths)
         if options.fast_paths and fast_paths.pin_copies(model):
             names.append("pinned copies")
     fused = options.fast_paths and all(ranks.gather(_fused_update_agrees(config, device)))

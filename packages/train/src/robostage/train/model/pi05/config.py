@@ -11,11 +11,6 @@ from robostage.train.model.config import ModelConfig, TokenizerKind
 PALIGEMMA_VOCAB_SIZE = 257_152
 
 
-def _require(holds: bool, problem: str, remedy: str = "") -> None:
-    if not holds:
-        raise SettingsError(problem, remedy)
-
-
 def _size(default: int, at_least: int = 1) -> Any:
     return setting(default, at_least=at_least)
 
@@ -41,21 +36,19 @@ class VisionConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require(
-            self.image_size % self.patch_size == 0,
-            f"The image size {self.image_size} is not a multiple of the patch size {self.patch_size}.",
-        )
-        _require(
-            self.patch_size % 2 ** len(self.stem_widths) == 0,
-            f"A patch of {self.patch_size} pixels cannot be halved by {len(self.stem_widths)} stem convolutions.",
-        )
-        _require(bool(self.stem_widths) or not self.colour_first, "colour_first needs a stem.", "Give stem_widths.")
-        _require(
-            not self.keypoints or self.patch_size == self.image_size,
-            "Keypoints make one token of a whole image.",
-            "Give a patch size equal to the image size.",
-        )
-        _require(self.width % self.heads == 0, f"The vision width {self.width} does not split into {self.heads} heads.")
+        size, patch, halvings = self.image_size, self.patch_size, len(self.stem_widths)
+        if size % patch:
+            raise SettingsError(f"The image size {size} is not a multiple of the patch size {patch}.")
+        if patch % 2**halvings:
+            raise SettingsError(f"A patch of {patch} pixels cannot be halved by {halvings} stem convolutions.")
+        if self.colour_first and not self.stem_widths:
+            raise SettingsError("colour_first needs a stem.", "Give stem_widths.")
+        if self.keypoints and patch != size:
+            raise SettingsError(
+                "Keypoints make one token of a whole image.", "Give a patch size equal to the image size."
+            )
+        if self.width % self.heads:
+            raise SettingsError(f"The vision width {self.width} does not split into {self.heads} heads.")
 
     @property
     def tokens_per_image(self) -> int:
@@ -95,12 +88,12 @@ class Pi05Config(ModelConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "soft_prompt_speeds", tuple(sorted(set(self.soft_prompt_speeds))))
-        _require(self.heads % self.kv_heads == 0, f"{self.heads} heads cannot share {self.kv_heads} key heads evenly.")
-        _require(self.head_dim % 2 == self.expert_width % 2 == 0, "The head size and the expert's width must be even.")
-        _require(
-            self.number_slots > 0 or not self.vision.reads_numbers,
-            "reads_numbers needs the tiny model's number tokens.",
-        )
+        if self.heads % self.kv_heads:
+            raise SettingsError(f"{self.heads} heads cannot share {self.kv_heads} key heads evenly.")
+        if self.head_dim % 2 or self.expert_width % 2:
+            raise SettingsError("The head size and the expert's width must be even.")
+        if self.vision.reads_numbers and not self.number_slots:
+            raise SettingsError("reads_numbers needs the tiny model's number tokens.")
         self.require("max_delay", self.max_delay < self.action_horizon, "below --model.action-horizon")
         if self.speed_integration == "soft_prompt":
             self.require("soft_prompt_p", self.soft_prompt_p > 0, "1 or more")

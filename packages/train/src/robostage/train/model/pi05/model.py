@@ -221,9 +221,8 @@ class Pi05(Model):
         part = step // config.action_horizon
         rotary = rotary_angles(present_BS.sum(dim=1, keepdim=True) + step, config.head_dim)
         among_themselves = (chunk[:, None] == chunk) & (part[:, None] >= part)
-        mask = torch.cat(
-            [present_BS[:, None].expand(-1, len(index), -1), among_themselves.expand(len(present_BS), -1, -1)], dim=2
-        )
+        of_prefix = present_BS[:, None].expand(-1, len(index), -1)
+        mask = torch.cat([of_prefix, among_themselves.expand(len(present_BS), -1, -1)], dim=2)
         return rotary, mask.repeat_interleave(config.heads // config.kv_heads, dim=1)[:, None]
 
     def embed_chunks(self, chunks: Chunks) -> Tensor:
