@@ -29,11 +29,12 @@ from robostage.preprocess.layout import (
     split_id,
     started_entries,
 )
+from robostage.preprocess.manifest import manifest_path, read_manifest, write_manifest
 from robostage.preprocess.migrations import has_source_frame_poses, move_poses_to_the_flange
 from robostage.preprocess.reading.plan import Plan, make_plan
 from robostage.preprocess.reading.suites import Job, share_jobs
 from robostage.preprocess.settings import PreprocessSettings
-from robostage.preprocess.writing.manifest import manifest_path, next_manifest, read_manifest, write_manifest
+from robostage.preprocess.writing.manifest import next_manifest
 from robostage.preprocess.writing.meta import STATISTICS, meta_folder, write_meta
 
 _SECONDS_TO_SEE_A_FILE = 90  # network file systems may cache a folder's listing for a minute

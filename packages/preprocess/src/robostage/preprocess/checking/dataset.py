@@ -16,8 +16,8 @@ from robostage.core.progress import track
 from robostage.preprocess.checking.episode import Finding, check_episode, finite_rows, implied_down_sample
 from robostage.preprocess.encoding.vae import STAND_IN_NOTICE
 from robostage.preprocess.layout import MIN_VAL_SAMPLES, SPLITS, Entry, Manifest, annotated_entries, config_lines
+from robostage.preprocess.manifest import manifest_path, read_manifest
 from robostage.preprocess.migrations import has_source_frame_poses
-from robostage.preprocess.writing.manifest import manifest_path, read_manifest
 from robostage.preprocess.writing.meta import STATISTICS, sample_list_path, state_percentiles
 
 _EPISODES_TO_POLL = 25

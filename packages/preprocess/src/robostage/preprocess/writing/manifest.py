@@ -1,47 +1,16 @@
-"""manifest.json: how an output was made, so that a later run cannot add episodes with other settings.
-
-A suite's record has its `SourceMapping` as "recipe", and "adopted" if the older preprocess_libero.py began it.
-"""
+"""The manifest of a run that is starting, checked against what its output already holds."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from robostage.core.errors import DatasetError
-from robostage.core.files import read_json, write_json
 from robostage.core.fingerprints import to_jsonable
-from robostage.core.outputs import check_version, require_same_settings
+from robostage.core.outputs import require_same_settings
 from robostage.preprocess.encoding.vae import Vae
 from robostage.preprocess.layout import Manifest
+from robostage.preprocess.manifest import FORMAT, VERSION, manifest_path, read_manifest
 from robostage.preprocess.reading.suites import Suite
 from robostage.preprocess.settings import PreprocessSettings
-
-_NAME = "manifest.json"
-_FORMAT = "robostage-ctrl-world"
-_VERSION = 2  # the same as version 1, except that the poses of --preset droid are in DROID's frame
-_KEYS = {"settings": dict, "suites": dict, "svd_path": str, "stand_in": bool, "finished": bool, "failures": list}
-
-
-def manifest_path(root: Path) -> Path:
-    return root / _NAME
-
-
-def read_manifest(root: Path) -> Manifest | None:
-    """The manifest of `root`, or None if another tool wrote that dataset."""
-    path = manifest_path(root)
-    if not path.exists():
-        return None
-    manifest = read_json(path)
-    if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
-        return None
-    check_version(path, manifest.get("version"), _VERSION)
-    if damaged := [key for key, kind in _KEYS.items() if not isinstance(manifest.get(key), kind)]:
-        raise DatasetError(f"{path} has no valid {damaged[0]!r}.", "Restore the file.")
-    return manifest
-
-
-def write_manifest(root: Path, manifest: Manifest) -> None:
-    write_json(manifest_path(root), manifest)
 
 
 def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Vae, in_use: set[str]) -> Manifest:
@@ -80,8 +49,8 @@ def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Va
         records[suite.name] = {"path": str(suite.source.path), "recipe": to_jsonable(suite.mapping), "adopted": legacy}
     meta_dir = str(settings.meta_dir) if settings.meta_dir else saved and saved.get("meta_dir")
     return {
-        "format": _FORMAT,
-        "version": _VERSION if settings.preset else 1,
+        "format": FORMAT,
+        "version": VERSION if settings.preset else 1,
         "svd_path": vae.name,
         "stand_in": vae.stand_in,
         "settings": shared,
