@@ -33,4 +33,5 @@ class Loader:
         pose = np.array(label["observation.state.cartesian_position"])[rows]
         state = np.concatenate([pose, np.array(label["observation.state.gripper_position"])[rows][:, None]], axis=1)
         action = np.clip(2 * (state - self.low) / (self.high - self.low + 1e-8) - 1, -1, 1)
+        assert action.shape == (11, self.config["action_dim"])  # the width of the action encoder's first layer
         return {"text": label["texts"][0], "latent": stacked, "action": action, "state": state, "frames": frames}

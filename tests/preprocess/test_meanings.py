@@ -13,6 +13,7 @@ from robostage.preprocess.reading.suites import open_suites, plan_jobs
 from robostage.preprocess.writing.pending import prepare_episode
 from tests.core.odd_datasets import TASKS, rows_of, state_of, write_lerobot, write_rlds, write_robomimic
 from tests.core.refusals import assert_refused_without_torch
+from tests.preprocess.support import libero_states
 
 STATE = state_of(0).astype(np.float64)
 
@@ -52,14 +53,23 @@ def test_the_state_follows_its_names(tmp_path, names, dims):
     ["x y z axis_angle1 axis_angle2 axis_angle3 gripper gripper", " ".join(f"motor_{place}" for place in range(8))],
 )
 def test_two_fingers_and_placeholders_read_as_liberos(tmp_path, names):
-    np.testing.assert_allclose(states(named(tmp_path, names))[:, 6], STATE[:, 6] - STATE[:, 7])
+    raw = libero_states(0, len(STATE))
+    np.testing.assert_allclose(states(named(tmp_path, names, raw)), np.c_[raw[:, :6], 2 * raw[:, 6]])
 
 
-@pytest.mark.parametrize("names", ["j1 j2 j3 j4 j5 j6 j7 gripper", "x y z rx ry rz gripper_width gripper_force"])
-def test_other_names_are_asked_about(tmp_path, names):
-    with pytest.raises(SettingsError, match=f"7 {names.split()[7]}.*--state-dims"):
-        states(named(tmp_path, names))
-    np.testing.assert_array_equal(states(tmp_path, state_dims=tuple(range(7))), STATE[:, :7])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "j1 j2 j3 j4 j5 j6 j7 gripper",
+        "x y z rx ry rz gripper_width gripper_force",
+        "x y z roll pitch yaw lift jaw",
+        "x y z roll pitch yaw gripper left_elbow",
+    ],
+)
+def test_other_names_are_written_whole_even_if_the_last_two_mirror(tmp_path, names):
+    raw = libero_states(0, len(STATE))
+    np.testing.assert_array_equal(states(named(tmp_path, names, raw)), raw)
+    np.testing.assert_array_equal(states(tmp_path, state_dims=tuple(range(7))), raw[:, :7])
 
 
 def test_a_named_quaternion_is_reordered_and_must_be_one(tmp_path):
@@ -78,6 +88,9 @@ def test_a_mistake_is_refused_before_torch_is_imported(tmp_path):
         (good, ["--svd-path", tmp_path / "svd"], "svd does not exist"),
         (good, ["--cameras", "side"], "side"),
         (good, ["--state-dims", 40], "--state-dims"),
+        (good, ["--state-dims", "*_arm"], "names none of the numbers"),
+        (named(tmp_path / "joints", "j1 j2 j3 j4 j5 j6 j7 gripper"), ["--preset", "droid"], "needs one hand's pose"),
+        (tmp_path, ["--suites", "good", "joints"], "gives 8 numbers"),
         (good, ["--episodes", 9], "no episode 9"),
         (tmp_path / "nowhere", [], "nowhere does not exist"),
         (named(tmp_path / "false", "x y z rx ry rz rw gripper"), [], "not of unit length"),

@@ -57,8 +57,9 @@ def test_a_process_reads_only_its_own_records(tmp_path, rlds_root, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "3")
     convert(rlds_root, tmp_path / "out")
     own = [job.position for job in share_jobs(jobs, set(), 0, 3)]
-    # With no features.json, two records give the schema; the first process also looks at the first episode's state.
-    assert len(own) == 2 and sorted(reads) == sorted([0, 1, 0, *own])
+    # With no features.json, two records give the schema, and three tell whether the state ends in two fingers. The
+    # first process also checks the first episode's state.
+    assert len(own) == 2 and sorted(reads) == sorted([0, 1, 0, 1, 2, 0, *own])
 
 
 def test_what_is_left_after_a_crash_is_shared_out_afresh(rlds_root):

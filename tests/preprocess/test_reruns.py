@@ -166,8 +166,8 @@ def test_videos_are_added_without_encoding_and_then_kept(rlds_root, output):
 
 def test_a_newer_manifest_is_refused(rlds_root, output):
     manifest = output / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
-    with pytest.raises(DatasetError, match="has format version 3.*Upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 4}))
+    with pytest.raises(DatasetError, match="has format version 4.*Upgrade"):
         convert(rlds_root, output)
 
 

@@ -66,7 +66,7 @@ def test_our_own_output_passes_untouched(output):
         (SAMPLES, edit(lambda samples: [{"episode_id": 1}]), "files", "Sample 0"),
         (SAMPLES, edit(lambda samples: [samples[0] | {"frame_ids": [40]}, *samples]), "samples", "frame 40"),
         (STAT, os.unlink, "statistics", "is missing"),
-        (STAT, edit_key("state_99", lambda high: high[:6]), "statistics", "seven values"),
+        (STAT, edit_key("state_99", lambda high: high[:6]), "statistics", "7 values"),
         (STAT, edit(lambda saved: {k: [x + 9 for x in v] for k, v in saved.items()}), "statistics", "100%"),
     ],
 )

@@ -18,6 +18,8 @@ SPLITS = ("train", "val")
 VIEWS = (0, 1, 2)
 CAMERA_VIEWS = (0, 2, 1)  # the views that the first, second and third camera fill
 LATENT_SHAPE = (4, 24, 40)
+POSE_NAMES = ("x", "y", "z", "rotation x", "rotation y", "rotation z", "gripper")
+POSE_WIDTH = len(POSE_NAMES)  # the `action_dim` of the released checkpoint
 FUTURE_FRAMES = 4
 JOINT_ROWS_PER_FRAME = 3  # fixed in the code of Ctrl-World's loader, whatever its `down_sample`
 MIN_VAL_SAMPLES = 20
@@ -107,17 +109,18 @@ def make_annotation(
         "latent_videos": [{"latent_video_path": entry.latent_name(view)} for view in VIEWS],
         "videos": [{"video_path": entry.video_name(view)} for view in VIEWS] if videos else [],
         "states": states.tolist(),
-        POSE: poses[:, :6].tolist(),
-        GRIPPER: poses[:, 6].tolist(),
+        # The loader appends the one gripper number to rows of any width, so it gets any state back whole.
+        POSE: poses[:, :-1].tolist(),
+        GRIPPER: poses[:, -1].tolist(),
         JOINT_POSITION: repeat_rows(angles, JOINT_ROWS_PER_FRAME).tolist(),
     }
     # The replay script, which is what the videos are for, requires this key and uses none of its values.
     if joints is not None or videos:
-        annotation["joints"] = np.column_stack([angles, states[:, 6]]).tolist()
+        annotation["joints"] = np.column_stack([angles, states[:, -1]]).tolist()
     return annotation
 
 
-def config_lines(root: Path, meta_dir: Path, cfg: str, down_sample: int) -> list[str]:
+def config_lines(root: Path, meta_dir: Path, cfg: str, down_sample: int, action_dim: int) -> list[str]:
     """The assignments that point Ctrl-World's config.py at the dataset."""
     values = {
         "dataset_root_path": str(root.parent),
@@ -125,6 +128,7 @@ def config_lines(root: Path, meta_dir: Path, cfg: str, down_sample: int) -> list
         "dataset_cfgs": cfg,
         "dataset_meta_info_path": str(meta_dir),
         "down_sample": down_sample,
+        "action_dim": action_dim,
     }
     return [f"{key} = {value!r}" for key, value in values.items()]
 

@@ -1,16 +1,19 @@
 """Everything that `preprocess` does for outputs of earlier releases."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from robostage.core import open_dataset
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError
 from robostage.core.files import write_json
 from robostage.core.progress import say, track
 from robostage.preprocess.layout import (
     POSE,
+    POSE_WIDTH,
     SOURCE_KEY,
     Entry,
     Manifest,
@@ -19,6 +22,7 @@ from robostage.preprocess.layout import (
     repeat_rows,
     split_id,
 )
+from robostage.preprocess.reading.mapping import SourceMapping, state_names
 from robostage.preprocess.reading.panda import moves_like_a_panda, with_flange_poses
 
 
@@ -33,6 +37,22 @@ def began_without_masks(
     if began:
         say(f"Note: {root} was begun without the masks of {source.path}, so it is split by --val-ratio.")
     return began
+
+
+def began_as_a_pose(record: Mapping[str, Any] | None) -> bool:
+    """Earlier releases took any eight numbers, and any pose among a state's names, for one hand. That must stay."""
+    return record is not None and record["recipe"]["rotation"] is not None
+
+
+def recorded_state_names(record: Mapping[str, Any], width: int) -> list[str]:
+    """Earlier releases recorded no names, so the suite's source is asked for them.
+
+    If it has gone, all that is known is that it had at most seven numbers. It is then given the `width` that is wanted.
+    """
+    try:
+        return state_names(SourceMapping(**record["recipe"]), open_dataset(record["path"]))
+    except (DatasetError, LookupError):
+        return [""] * min(width, POSE_WIDTH)
 
 
 def has_source_frame_poses(manifest: Manifest | None) -> bool:

@@ -20,6 +20,7 @@ from robostage.preprocess.encoding.vae import STAND_IN_NOTICE, Vae, load_vae
 from robostage.preprocess.latents import read_latents
 from robostage.preprocess.layout import (
     MIN_VAL_SAMPLES,
+    POSE_WIDTH,
     VIEWS,
     Entry,
     Manifest,
@@ -29,7 +30,7 @@ from robostage.preprocess.layout import (
     split_id,
     started_entries,
 )
-from robostage.preprocess.manifest import manifest_path, read_manifest, write_manifest
+from robostage.preprocess.manifest import action_dim, manifest_path, read_manifest, write_manifest
 from robostage.preprocess.migrations import has_source_frame_poses, move_poses_to_the_flange
 from robostage.preprocess.reading.plan import Plan, make_plan
 from robostage.preprocess.reading.suites import Job, share_jobs
@@ -211,6 +212,11 @@ def _finish(
         notes.append("there is no train episode, so there is no stat.json, and Ctrl-World cannot load the dataset yet.")
     if samples["val"] < MIN_VAL_SAMPLES:
         notes.append(f"Ctrl-World's validation needs {MIN_VAL_SAMPLES} val samples, and there are {samples['val']}.")
+    if (width := action_dim(manifest)) != POSE_WIDTH:
+        notes.append(
+            f"the state has {width} numbers, and Ctrl-World's released checkpoint and rollout scripts take seven. "
+            'See "Training Ctrl-World" in docs/preprocess.md for what to change.'
+        )
     recipes = {name: record["recipe"] for name, record in manifest["suites"].items()}
     if unmoved := [name for name, recipe in recipes.items() if recipe.get("flange") is False]:
         notes.append(
@@ -229,7 +235,7 @@ def _finish(
         frames=sum(outcomes.frames for outcomes in ranks),
         episodes={split: len(counts) for split, counts in listing.samples.items()},
         samples=samples,
-        config=tuple(config_lines(root, meta.parent, root.name, settings.rows_per_frame)),
+        config=tuple(config_lines(root, meta.parent, root.name, settings.rows_per_frame, width)),
         notes=tuple(notes),
         failures=tuple(failures),
         rollout_config=tuple(rollout_lines(root, meta / STATISTICS, val_ids if samples["train"] else [])),

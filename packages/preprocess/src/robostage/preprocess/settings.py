@@ -1,11 +1,15 @@
 """The settings of `robostage preprocess run`."""
 
 import os
+import re
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from robostage.core.cli import EpisodeList
+import click
+
+from robostage.core.cli import EpisodeList, ValueList
 from robostage.core.devices import require_device_name
 from robostage.core.settings import Settings, setting
 
@@ -18,6 +22,15 @@ HUB_SVD = "stabilityai/stable-video-diffusion-img2vid"
 DROID_FPS = 5
 DROID_DOWN_SAMPLE = 3
 LIBERO_SUITES = ("libero_spatial_no_noops", "libero_goal_no_noops", "libero_object_no_noops", "libero_10_no_noops")
+
+
+class _Dims(ValueList):
+    """Numbers, ranges and names. A quoted list such as "0 1 2" is split at its spaces, but a name is not."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[int | str, ...]:
+        parts = super().convert(value, param, ctx)
+        words = [word for part in parts for word in (part.split() if re.fullmatch(r"[\d\s-]+", part) else [part])]
+        return tuple(int(word) if word.isdecimal() else word for word in words)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +53,10 @@ class PreprocessSettings(Settings):
 
     cameras: tuple[str, ...] | None = setting(None, "Up to three, for views 0, 2 and 1. Default: agent, wrist.")
     state_column: tuple[str, ...] | None = setting(None, "The state's column, or several to join.")
-    state_dims: tuple[int, ...] | None = setting(None, "Take only these numbers of the state, counting from 0.")
+    state_dims: tuple[Any, ...] | None = setting(
+        None, "Take only these of the state: numbers from 0, ranges like 0-6, names or patterns.", flag_type=_Dims()
+    )
+    whole_state: bool = setting(False, "Write the state as it is, even if it seems to be or to hold one hand's pose.")
     rotation: Rotation | None = setting(None, "The source's orientation: axis-angle (default), Euler xyz, or xyzw.")
     joints_column: str | None = setting(None, "The column of the seven joint angles.")
     instruction: str = setting("", "The text for episodes that have none.")
@@ -68,6 +84,12 @@ class PreprocessSettings(Settings):
             if (path := getattr(self, field)) is not None:
                 # Not resolve(): Ctrl-World knows a dataset by the name of its folder, which may be a link.
                 object.__setattr__(self, field, Path(os.path.abspath(os.path.expanduser(path))))
+        if (dims := self.state_dims) is not None:
+            valid = all(isinstance(dim, str) or (isinstance(dim, Real) and dim % 1 == 0) for dim in dims)
+            self.require("state_dims", valid and bool(dims), "one or more whole numbers, ranges, names or patterns")
+            object.__setattr__(self, "state_dims", tuple(dim if isinstance(dim, str) else int(dim) for dim in dims))
+        if self.rotation or self.preset:
+            self.require("whole_state", not self.whole_state, "left out with --rotation or --preset, which need a pose")
         if (ends := self.gripper_range) is not None:
             self.require("gripper_range", len(ends) == len(set(ends)) == 2, "two different values: open, then closed")
             self.require("gripper_range", self.preset is not None, "left out, unless --preset droid is given")

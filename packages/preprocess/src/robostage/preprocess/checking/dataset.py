@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +13,24 @@ from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.files import read_json
 from robostage.core.prefetch import prefetch
 from robostage.core.progress import track
-from robostage.preprocess.checking.episode import Finding, check_episode, finite_rows, implied_down_sample
+from robostage.preprocess.checking.episode import (
+    Finding,
+    check_episode,
+    finite_rows,
+    implied_down_sample,
+    implied_width,
+)
 from robostage.preprocess.encoding.vae import STAND_IN_NOTICE
-from robostage.preprocess.layout import MIN_VAL_SAMPLES, SPLITS, Entry, Manifest, annotated_entries, config_lines
-from robostage.preprocess.manifest import manifest_path, read_manifest
+from robostage.preprocess.layout import (
+    MIN_VAL_SAMPLES,
+    POSE_WIDTH,
+    SPLITS,
+    Entry,
+    Manifest,
+    annotated_entries,
+    config_lines,
+)
+from robostage.preprocess.manifest import action_dim, manifest_path, read_manifest
 from robostage.preprocess.migrations import has_source_frame_poses
 from robostage.preprocess.writing.meta import STATISTICS, sample_list_path, state_percentiles
 
@@ -70,12 +84,17 @@ def find_meta_dir(root: Path, manifest: Manifest | None) -> Path:
     return next((place for place in places if (place / root.name).is_dir()), places[0])
 
 
-def read_statistics(path: Path) -> np.ndarray:
-    """`state_01` and `state_99`, as (2, 7)."""
+def find_width(entries: list[Entry], manifest: Manifest | None) -> int:
+    """The dataset's `action_dim`: the one that our run recorded, else that of most episodes."""
+    return action_dim(manifest) if manifest else _usual(implied_width, entries) or POSE_WIDTH
+
+
+def read_statistics(path: Path, width: int) -> np.ndarray:
+    """`state_01` and `state_99`, as (2, width)."""
     saved = read_json(path)
     bounds = [finite_rows(saved if isinstance(saved, dict) else {}, key, (), path) for key in ("state_01", "state_99")]
-    if any(len(bound) != 7 for bound in bounds) or np.any(bounds[0] > bounds[1]):
-        raise DatasetError(f"{path} does not hold seven values of state_01, each at most its state_99.")
+    if any(len(bound) != width for bound in bounds) or np.any(bounds[0] > bounds[1]):
+        raise DatasetError(f"{path} does not hold {width} values of state_01, each at most its state_99.")
     return np.stack(bounds)
 
 
@@ -92,7 +111,9 @@ def verify(
     root, entries, manifest = open_output(root)
     meta = Path(os.path.abspath(meta_dir)) if meta_dir else find_meta_dir(root, manifest)
     cfg = dataset_cfg or root.name
-    rows = down_sample or (manifest["settings"]["down_sample"] if manifest else _usual_down_sample(entries))
+    width = find_width(entries, manifest)
+    rows = down_sample or (manifest["settings"]["down_sample"] if manifest else None)
+    rows = rows or _usual(lambda entry: implied_down_sample(entry, width), entries) or 1
 
     findings: list[Finding] = []
     starts: dict[Entry, list[int]] = {}
@@ -108,7 +129,10 @@ def verify(
     checked = list(starts) if starts else entries
     frames, training, threads = 0, [], min(_MAX_THREADS, usable_cores())
     results = prefetch(
-        lambda entry: check_episode(entry, starts.get(entry, []), rows), checked, workers=threads, ahead=2 * threads
+        lambda entry: check_episode(entry, starts.get(entry, []), rows, width),
+        checked,
+        workers=threads,
+        ahead=2 * threads,
     )
     for entry, result in track(zip(checked, results, strict=True), "Checking", len(checked), "episodes"):
         findings += result.findings
@@ -116,18 +140,19 @@ def verify(
         if entry.split == "train" and result.states is not None and entry in starts:
             training.append(result.states[np.clip(starts[entry], 0, len(result.states) - 1)])
     exact = manifest is not None and cfg == root.name and not any(finding.fatal for finding in findings)
-    findings += _check_statistics(meta / root.name / STATISTICS, training, exact=exact)
+    findings += _check_statistics(meta / root.name / STATISTICS, width, training, exact=exact)
     findings += _check_manifest(root, manifest) if manifest else []
     if has_source_frame_poses(manifest):
         detail = "The poses are in the source's frame, not DROID's. A rerun of preprocess mends them, with no encoding."
         findings.append(Finding("preset", detail, fatal=False))
-    return Verdict(root, len(checked), frames, samples, tuple(findings), tuple(config_lines(root, meta, cfg, rows)))
+    config = config_lines(root, meta, cfg, rows, width)
+    return Verdict(root, len(checked), frames, samples, tuple(findings), tuple(config))
 
 
-def _usual_down_sample(entries: list[Entry]) -> int:
+def _usual(implied: Callable[[Entry], int | None], entries: list[Entry]) -> int | None:
     polled = entries[:: max(1, len(entries) // _EPISODES_TO_POLL)]
-    votes = Counter(filter(None, map(implied_down_sample, polled)))
-    return votes.most_common(1)[0][0] if votes else 1
+    votes = Counter(filter(None, map(implied, polled)))
+    return votes.most_common(1)[0][0] if votes else None
 
 
 def _read_samples(root: Path, split: str, path: Path) -> dict[Entry, list[int]]:
@@ -156,9 +181,9 @@ def _check_lists(entries: list[Entry], starts: dict[Entry, list[int]], samples: 
         yield Finding("samples", f"{len(unused)} episodes, such as {unused[0].id}, are in no sample.", fatal=False)
 
 
-def _check_statistics(path: Path, training: list[np.ndarray], *, exact: bool) -> Iterator[Finding]:
+def _check_statistics(path: Path, width: int, training: list[np.ndarray], *, exact: bool) -> Iterator[Finding]:
     try:
-        low, high = bounds = read_statistics(path)
+        low, high = bounds = read_statistics(path, width)
     except DatasetError as error:
         yield Finding("statistics", error.problem)
         return

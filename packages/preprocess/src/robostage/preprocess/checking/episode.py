@@ -30,7 +30,7 @@ class Finding:
 class EpisodeCheck:
     findings: list[Finding] = field(default_factory=list)
     frames: int | None = None
-    states: np.ndarray | None = None  # (frames, 7), as the loader pairs them with the frames
+    states: np.ndarray | None = None  # (frames, action_dim), as the loader pairs them with the frames
 
     def fail(self, rule: str, detail: str) -> None:
         self.findings.append(Finding(rule, detail))
@@ -60,19 +60,27 @@ def finite_rows(holder: dict[str, Any], key: str, shape: tuple[int, ...], where:
     return values.astype(np.float64)
 
 
-def pose_rows(annotation: dict[str, Any], where: Path) -> np.ndarray:
-    """The (R, 7) rows from which the loader takes its conditioning."""
-    pose, gripper = finite_rows(annotation, POSE, (6,), where), finite_rows(annotation, GRIPPER, (), where)
+def pose_rows(annotation: dict[str, Any], width: int, where: Path) -> np.ndarray:
+    """The (R, width) rows from which the loader takes its conditioning."""
+    pose, gripper = finite_rows(annotation, POSE, (width - 1,), where), finite_rows(annotation, GRIPPER, (), where)
     if len(pose) != len(gripper):
         raise DatasetError(f"{where} has {len(pose)} rows of pose and {len(gripper)} of gripper.")
     return np.column_stack([pose, gripper])
 
 
-def implied_down_sample(entry: Entry) -> int | None:
+def implied_width(entry: Entry) -> int | None:
+    """How many numbers the loader would take from the episode's first row."""
+    try:
+        return len(entry.read_annotation()[POSE][0]) + 1
+    except (DatasetError, LookupError, TypeError):
+        return None
+
+
+def implied_down_sample(entry: Entry, width: int) -> int | None:
     """The episode's pose rows a frame, where it is long enough to tell."""
     try:
         annotation = entry.read_annotation()
-        rows, frames = len(pose_rows(annotation, entry.annotation)), int(annotation["video_length"])
+        rows, frames = len(pose_rows(annotation, width, entry.annotation)), int(annotation["video_length"])
     except (DatasetError, KeyError, TypeError, ValueError):
         return None
     return max(1, (rows - 1) // (frames - 1)) if frames > FUTURE_FRAMES else None
@@ -89,7 +97,7 @@ def view_paths(entry: Entry, annotation: dict[str, Any], key: str) -> list[Path]
     return [other if not path.exists() and other.exists() else path for path, other in zip(paths, others, strict=True)]
 
 
-def check_episode(entry: Entry, starts: list[int], down_sample: int) -> EpisodeCheck:
+def check_episode(entry: Entry, starts: list[int], down_sample: int, width: int) -> EpisodeCheck:
     """Check an episode whose samples start at the frames `starts`."""
     result = EpisodeCheck()
     with result.under("files"):
@@ -102,7 +110,7 @@ def check_episode(entry: Entry, starts: list[int], down_sample: int) -> EpisodeC
         if result.frames is not None:
             _check_reach(entry, annotation, result.frames, starts, result)
             with result.under("annotations"):
-                _check_alignment(entry, annotation, result.frames, down_sample, result)
+                _check_alignment(entry, annotation, result.frames, down_sample, width, result)
             with result.under("rollout inputs"):
                 _check_rollout_inputs(entry, annotation, result.frames, result)
     return result
@@ -153,10 +161,10 @@ def _check_reach(
 
 
 def _check_alignment(
-    entry: Entry, annotation: dict[str, Any], frames: int, down_sample: int, result: EpisodeCheck
+    entry: Entry, annotation: dict[str, Any], frames: int, down_sample: int, width: int, result: EpisodeCheck
 ) -> None:
-    rows = pose_rows(annotation, entry.annotation)
-    states = finite_rows(annotation, "states", (7,), entry.annotation) if "states" in annotation else None
+    rows = pose_rows(annotation, width, entry.annotation)
+    states = finite_rows(annotation, "states", (width,), entry.annotation) if "states" in annotation else None
     paired = rows[::down_sample]
     if len(paired) != frames:
         detail = (

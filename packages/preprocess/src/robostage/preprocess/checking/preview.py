@@ -1,5 +1,6 @@
 """A page of source frames beside what their latents decode to, with the state curves."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,17 +15,17 @@ from robostage.core.errors import DatasetError, SettingsError, choices_hint
 from robostage.core.html import figure_uri, image_uri, render_page
 from robostage.core.progress import track
 from robostage.core.video import iter_video, video_index
-from robostage.preprocess.checking.dataset import find_meta_dir, open_output, read_statistics
+from robostage.preprocess.checking.dataset import find_meta_dir, find_width, open_output, read_statistics
 from robostage.preprocess.checking.episode import finite_rows, view_paths
 from robostage.preprocess.encoding.vae import STAND_IN_NOTICE, Vae, load_vae
 from robostage.preprocess.latents import read_latents
-from robostage.preprocess.layout import Entry, Manifest, split_id
+from robostage.preprocess.layout import POSE_NAMES, POSE_WIDTH, Entry, Manifest, split_id
 from robostage.preprocess.reading.geometry import fit_frame
 from robostage.preprocess.reading.mapping import SourceMapping
 from robostage.preprocess.reading.suites import find_suites
 from robostage.preprocess.writing.meta import STATISTICS
 
-_PANELS = {"x": 1, "y": 2, "z": 3, "rotation x": 5, "rotation y": 6, "rotation z": 7, "gripper": 4}
+_POSE_PANELS = (0, 1, 2, 4, 5, 6, 3)  # puts the position in one row and the rotation in the next
 _MAX_FRAMES = 400  # episodes times frames: the page holds every picture
 
 
@@ -53,12 +54,13 @@ def preview(
             f"{root} was not encoded with the VAE of {vae.name}.", f"Give --svd-path a copy of {manifest['svd_path']}."
         )
     vae.model.to(choose_device(device))
+    width = find_width(entries, manifest)
     try:
-        bounds = read_statistics(find_meta_dir(root, manifest) / root.name / STATISTICS)
+        bounds = read_statistics(find_meta_dir(root, manifest) / root.name / STATISTICS, width)
     except DatasetError:
         bounds = None
     episodes = [
-        _draw_episode(entry, frames, vae, manifest, rlds_dir, bounds)
+        _draw_episode(entry, frames, vae, manifest, rlds_dir, width, bounds)
         for entry in track(chosen, "Decoding", len(chosen), "episodes")
     ]
     page = Path(out) if out else root / "preview.html"
@@ -95,10 +97,11 @@ def _draw_episode(
     vae: Vae,
     manifest: Manifest | None,
     rlds_dir: str | Path | None,
+    width: int,
     bounds: np.ndarray | None,
 ) -> dict[str, Any]:
     annotation = entry.read_annotation()
-    states = finite_rows(annotation, "states", (7,), entry.annotation)
+    states = finite_rows(annotation, "states", (width,), entry.annotation)
     shown = evenly_spread(len(states), count)
     views, notes = [], set()
     for view, path in enumerate(view_paths(entry, annotation, "latent_videos")):
@@ -122,7 +125,7 @@ def _draw_episode(
         "length": len(states),
         "views": views,
         "notes": sorted(notes),
-        "curves": _draw_states(states, shown, bounds),
+        "curves": _draw_states(states, _state_names(entry, manifest, width), shown, bounds),
     }
 
 
@@ -172,16 +175,27 @@ def _decode(vae: Vae, latent: torch.Tensor) -> np.ndarray:
     return ((picture.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 0).cpu().numpy()
 
 
-def _draw_states(states: np.ndarray, shown: list[int], bounds: np.ndarray | None) -> str:
+def _state_names(entry: Entry, manifest: Manifest | None, width: int) -> Sequence[str]:
+    """The names that our run recorded. Without them, seven numbers are taken for Ctrl-World's usual pose."""
+    record = manifest["suites"].get(split_id(entry.id)[0], {}) if manifest else {}
+    return record.get("state_names") or (POSE_NAMES if width == POSE_WIDTH else [""] * width)
+
+
+def _draw_states(states: np.ndarray, names: Sequence[str], shown: list[int], bounds: np.ndarray | None) -> str:
+    """One panel for each number, since they differ in unit and range. More numbers make the figure taller."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
-    for column, (name, panel) in enumerate(_PANELS.items()):
-        axes = figure.add_subplot(2, 4, panel)
+    across, font_size, letters = (4, 10, 30) if len(names) <= 16 else (6, 8, 26)
+    down = -(-len(names) // across)
+    figure = Figure(figsize=(11, 0.4 + down * 6.4 / across), layout="constrained")
+    for column, name in enumerate(names):
+        panel = _POSE_PANELS[column] if tuple(names) == POSE_NAMES else column
+        axes = figure.add_subplot(down, across, panel + 1)
         if bounds is not None:
             axes.axhspan(*bounds[:, column], color="#e8eef6")
         axes.plot(states[:, column], color="#1f5fa8", marker="o", markersize=4, markevery=shown)
-        axes.set_title(name, fontsize=10)
+        axes.set_title(textwrap.fill(name or f"number {column}", letters), fontsize=font_size, parse_math=False)
+        axes.locator_params(nbins=4)
         axes.tick_params(labelsize=8)
     figure.supxlabel("frame", fontsize=9)
     return figure_uri(figure, dpi=100)

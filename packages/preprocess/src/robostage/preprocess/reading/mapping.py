@@ -9,17 +9,12 @@ import numpy as np
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.roles import choose_cameras, choose_column, find_column
-from robostage.preprocess.layout import CAMERA_VIEWS
+from robostage.preprocess.layout import CAMERA_VIEWS, POSE_NAMES, POSE_WIDTH
+from robostage.preprocess.reading.columns import own_names, read_numbers, read_state, require_finite
 from robostage.preprocess.reading.geometry import HEIGHT, WIDTH, fit_frame
 from robostage.preprocess.reading.panda import moves_like_a_panda, with_flange_poses
-from robostage.preprocess.reading.state_names import are_informative, read_names
-from robostage.preprocess.reading.states import (
-    PANDA_GRIPPER_RANGE,
-    STATE_WIDTH,
-    ctrl_world_states,
-    droid_states,
-    pose_width,
-)
+from robostage.preprocess.reading.state_choice import choose_state
+from robostage.preprocess.reading.states import PANDA_GRIPPER_RANGE, ctrl_world_states, droid_states, pose_width
 from robostage.preprocess.settings import DROID_FPS, Fit, PreprocessSettings, Rotation
 
 _JOINTS = 7
@@ -33,7 +28,7 @@ class SourceMapping:
     cameras: tuple[str, ...]
     state_column: tuple[str, ...]
     state_dims: tuple[int, ...] | None
-    rotation: Rotation
+    rotation: Rotation | None  # None for a state of more than seven numbers that is written whole
     gripper_range: tuple[float, ...] | None  # set only by --preset droid
     joints_column: str | None
     instruction: str
@@ -46,14 +41,11 @@ class SourceMapping:
         return dict(zip(CAMERA_VIEWS, self.cameras, strict=False))
 
     def raw_state(self, episode: Episode) -> np.ndarray:
-        if not episode.length:
-            raise DatasetError(f"There are no steps in {episode}.", "Export that episode again.")
-        raw = np.concatenate([_numbers(episode, name) for name in self.state_column], axis=1)
-        return raw if self.state_dims is None else raw[:, list(self.state_dims)]
+        return read_state(episode, self.state_column, self.state_dims)
 
     def states(self, episode: Episode) -> np.ndarray:
-        """(N, 7), for the frames that are kept."""
-        raw = _finite(self.raw_state(episode), episode, " + ".join(self.state_column))
+        """(N, action_dim), for the frames that are kept."""
+        raw = require_finite(self.raw_state(episode), episode, " + ".join(self.state_column))
         states = ctrl_world_states(raw, self.rotation)[:: self.frame_stride]
         if self.gripper_range is None:
             return states
@@ -70,7 +62,8 @@ class SourceMapping:
     def joints(self, episode: Episode) -> np.ndarray | None:
         if self.joints_column is None:
             return None
-        return _finite(_numbers(episode, self.joints_column), episode, self.joints_column)[:: self.frame_stride]
+        joints = read_numbers(episode, self.joints_column)
+        return require_finite(joints, episode, self.joints_column)[:: self.frame_stride]
 
     def frames(self, episode: Episode, view: int, chunk: int) -> Iterator[np.ndarray]:
         """The view's kept frames as uint8 (n, 192, 320, 3), at most `chunk` at a time."""
@@ -85,32 +78,43 @@ class SourceMapping:
         next(frames, None)
 
 
-def choose_mapping(source: EpisodeSource, settings: PreprocessSettings, fps: float | None) -> SourceMapping:
+def choose_mapping(
+    source: EpisodeSource, settings: PreprocessSettings, fps: float | None, *, was_pose: bool = False
+) -> SourceMapping:
     cameras = choose_cameras(source, settings.cameras, "--cameras")
     columns = settings.state_column or (choose_column(source, "state", None, "--state-column"),)
     source.require_columns(columns)
-    settings = _following_names(source, columns, settings)
-    rotation = settings.rotation or "axis-angle"
-    width = state_width(source, columns, settings.state_dims)
-    fingers = width - pose_width(rotation)
+    chosen = choose_state(source, columns, settings, was_pose=was_pose)
+    dims, rotation = chosen.dims, chosen.rotation or "axis-angle"
+    width = state_width(source, columns, dims)
+    needed = pose_width(rotation)
+    fingers = width - needed
     state = f"The state of {source.path} ({' + '.join(columns)}) has {width} numbers"
-    if fingers > 2 or (fingers < 1 and (rotation == "quaternion" or settings.preset)):
+    choose = (
+        "choose a pose with --state-column, --state-dims and --rotation. "
+        f"Its columns are: {', '.join(f'{name} ({source.width(name)})' for name in source.columns)}."
+    )
+    if settings.preset and (chosen.is_whole or fingers not in (1, 2)):
         raise SettingsError(
-            f"{state}; with {rotation} rotations, {pose_width(rotation) + 1} or {pose_width(rotation) + 2} are needed: "
-            "position, orientation, then the gripper or its two fingers.",
-            "Choose them with --state-column, --state-dims and --rotation. "
-            f"Its columns are: {', '.join(f'{name} ({_width(source, name)})' for name in source.columns)}.",
+            f"{state}, and --preset droid needs one hand's pose: its position, orientation and gripper.",
+            f"Drop --preset to write the state whole, or {choose}",
         )
-    if settings.preset and fingers == 1 and not (settings.rotation and settings.gripper_range):
+    if not chosen.is_whole and (fingers > 2 or (fingers < 1 and rotation == "quaternion")):
         raise SettingsError(
-            f"{state}, and --preset droid cannot tell what they mean.",
-            "Give --rotation and --gripper-range OPEN CLOSED.",
+            f"{state}; with {rotation} rotations, {needed + 1} or {needed + 2} are needed: "
+            "position, orientation, then the gripper or its two fingers.",
+            f"Drop --rotation to write the state whole, or {choose}",
+        )
+    if settings.preset and fingers == 1 and not (chosen.rotation and settings.gripper_range):
+        raise SettingsError(
+            f"{state}, and --preset droid cannot tell what they mean. It needs one hand's pose.",
+            "If they are one, give --rotation and --gripper-range OPEN CLOSED. Otherwise drop --preset.",
         )
     mapping = SourceMapping(
         cameras=cameras,
         state_column=tuple(columns),
-        state_dims=settings.state_dims,
-        rotation=rotation,
+        state_dims=dims,
+        rotation=None if chosen.is_whole else rotation,
         gripper_range=(settings.gripper_range or PANDA_GRIPPER_RANGE) if settings.preset else None,
         joints_column=_choose_joints(source, settings.joints_column),
         instruction=settings.instruction,
@@ -132,42 +136,19 @@ def _is_panda(mapping: SourceMapping, source: EpisodeSource) -> bool:
     return mapping.joints_column is not None
 
 
-def _following_names(
-    source: EpisodeSource, columns: tuple[str, ...], settings: PreprocessSettings
-) -> PreprocessSettings:
-    """`settings` with the state's numbers and rotation that its names give, where the flags leave them open."""
-    names = [name for column in columns for name in source.names.get(column, ())]
-    if settings.state_dims or len(names) != state_width(source, columns, None) or not are_informative(names):
-        return settings
-    named = read_names(names)
-    if named is None or (named.rotation == "quaternion" and len(named.dims) == pose_width("quaternion")):
-        if len(names) > STATE_WIDTH and settings.rotation is None:
-            raise SettingsError(
-                f"The state of {source.path} has {len(names)} numbers, and their names do not give one position, "
-                f"orientation and gripper: {', '.join(f'{place} {name}' for place, name in enumerate(names))}.",
-                "Choose up to 7 with --state-dims, or other columns with --state-column.",
-            )
-        return settings
-    if settings.rotation and pose_width(settings.rotation) != pose_width(named.rotation):
-        return settings  # the user says that the names are wrong
-    if named.dims != tuple(range(len(names))):
-        source.note("state", f"By their names, the state is made of {', '.join(names[dim] for dim in named.dims)}.")
-        settings = replace(settings, state_dims=named.dims)
-    if settings.rotation is None and settings.preset and named.rotation == "euler" and len(named.dims) == 8:
-        raise SettingsError(
-            f"The state of {source.path} is named as Euler angles and two fingers. Copies of LIBERO give those names "
-            "to an axis-angle.",
-            "Say which it is with --rotation.",
-        )
-    # Without a preset, three angles are copied as they are, so it does not matter which kind they are.
-    matters = settings.preset or named.rotation == "quaternion"
-    return replace(settings, rotation=named.rotation) if matters and settings.rotation is None else settings
+def state_names(mapping: SourceMapping, source: EpisodeSource) -> list[str]:
+    """A name, or "", for each number that is written. The zeros that fill a narrow state to seven are not listed."""
+    names = own_names(source, mapping.state_column, mapping.state_dims)
+    is_copied = mapping.rotation is None or (len(names) <= POSE_WIDTH and mapping.gripper_range is None)
+    return names if is_copied else list(POSE_NAMES)
 
 
 def describe_mapping(mapping: SourceMapping, source: EpisodeSource) -> str:
     """What will be read, and as what, for the user to check."""
     width = state_width(source, mapping.state_column, mapping.state_dims)
-    if width < STATE_WIDTH:
+    if mapping.rotation is None:
+        meaning = f"{width} numbers, written whole"
+    elif width < POSE_WIDTH:
         meaning = f"{width} numbers, filled to 7 with zeros"
     elif width == pose_width(mapping.rotation) + 2:
         meaning = f"position, {mapping.rotation}, two fingers"
@@ -183,27 +164,17 @@ def describe_mapping(mapping: SourceMapping, source: EpisodeSource) -> str:
 
 
 def state_width(source: EpisodeSource, columns: tuple[str, ...], dims: tuple[int, ...] | None) -> int:
-    width = sum(_width(source, name) for name in columns)
-    if dims is not None and not (dims and all(0 <= dim < width for dim in dims)):
-        raise SettingsError(
-            f"--state-dims is {list(dims)}, but the state of {source.path} has {width} numbers.",
-            f"Choose from 0 to {width - 1}.",
-        )
-    return width if dims is None else len(dims)
-
-
-def _width(source: EpisodeSource, column: str) -> int:
-    return math.prod(source.columns[column].shape)
+    return sum(map(source.width, columns)) if dims is None else len(dims)
 
 
 def _choose_joints(source: EpisodeSource, chosen: str | None) -> str | None:
     if chosen is None:
         usual = find_column(source, "joints")
-        return usual if usual and _width(source, usual) == _JOINTS else None
+        return usual if usual and source.width(usual) == _JOINTS else None
     source.require_columns([chosen])
-    if _width(source, chosen) != _JOINTS:
+    if source.width(chosen) != _JOINTS:
         raise SettingsError(
-            f"Column {chosen!r} of {source.path} has {_width(source, chosen)} numbers; Ctrl-World's arm has 7 joints.",
+            f"Column {chosen!r} of {source.path} has {source.width(chosen)} numbers; Ctrl-World's arm has 7 joints.",
             "Drop --joints-column: training does not read the joints' values.",
         )
     return chosen
@@ -222,24 +193,3 @@ def _droid_stride(source: EpisodeSource, fps: float | None) -> int:
             f"Add --frame-stride {stride} to accept {fps / stride:.3g} Hz.",
         )
     return stride
-
-
-def _numbers(episode: Episode, column: str) -> np.ndarray:
-    values = episode.column(column)
-    if values.dtype.kind not in "biuf" or values.size != episode.length * _width(episode.source, column):
-        raise DatasetError(
-            f"In {episode}, column {column!r} is {values.dtype} {values.shape}, "
-            f"not {_width(episode.source, column)} numbers a step.",
-            "Name another column, or export that episode again.",
-        )
-    return values.reshape(episode.length, -1).astype(np.float64)
-
-
-def _finite(values: np.ndarray, episode: Episode, column: str) -> np.ndarray:
-    steps = np.flatnonzero(~np.isfinite(values).all(axis=1))
-    if len(steps):
-        raise DatasetError(
-            f"In {episode}, column {column!r} is NaN or infinite at step {steps[0]} ({len(steps)} in all).",
-            "Repair that episode in the source.",
-        )
-    return values

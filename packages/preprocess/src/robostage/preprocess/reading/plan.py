@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.progress import say
 from robostage.preprocess.reading.mapping import EPISODES_TO_TRY, describe_mapping
+from robostage.preprocess.reading.matching import match_states
 from robostage.preprocess.reading.states import holds_quaternions, mirror_each_other, pose_width
 from robostage.preprocess.reading.suites import Job, find_suites, open_suites, plan_jobs
 from robostage.preprocess.settings import LIBERO_SUITES, PreprocessSettings
@@ -16,6 +17,7 @@ def make_plan(settings: PreprocessSettings, *, is_rank_0: bool = True) -> Plan:
     """Every rank makes the same plan. Rank 0 also describes it, and checks each suite's first episode."""
     paths = find_suites(settings.rlds_dir, settings.suites)
     suites, failures = open_suites(paths, settings)
+    suites = list(match_states(suites, settings.output_dir))
     jobs = [plan_jobs(suite, settings) for suite in suites]
     if is_rank_0:
         for suite, own in zip(suites, jobs, strict=True):
@@ -43,15 +45,18 @@ def check_first_episode(jobs: Sequence[Job], settings: PreprocessSettings) -> No
                 "not of unit length. Some copies of LIBERO give such names to an axis-angle and two fingers.",
                 "Say what it holds with --rotation, and --state-dims if need be.",
             )
-        if settings.rotation is None and mapping.rotation != "quaternion" and holds_quaternions(raw):
+        is_open = settings.rotation is None and not settings.whole_state and mapping.rotation != "quaternion"
+        if is_open and raw.shape[1] <= pose_width("quaternion") + 2 and holds_quaternions(raw):
             raise SettingsError(
-                f"The state of {job.suite.source.path} seems to hold a quaternion, not an axis-angle and two fingers.",
-                "Give --rotation quaternion (in the order x, y, z, w; reorder with --state-dims), or --rotation "
-                "axis-angle if it does not.",
+                f"The state of {job.suite.source.path} seems to hold a quaternion after its position.",
+                "Give --rotation quaternion if it is one hand's pose (in the order x, y, z, w; reorder with "
+                "--state-dims), --rotation axis-angle if it is a pose with no quaternion, or --whole-state.",
             )
-        if raw.shape[1] == pose_width(mapping.rotation) + 2 and not mirror_each_other(raw[:, -2], raw[:, -1]):
+        # This is left only where --rotation, the names or an earlier run said that the state is a pose.
+        if mapping.rotation and raw.shape[1] == pose_width(mapping.rotation) + 2 and not mirror_each_other(raw[:, -2:]):
             say(
                 f"Warning: the last two numbers of the state of {job.suite.source.path} are taken for two fingers, but "
-                "they do not mirror each other as LIBERO's do. If they are something else, choose with --state-dims."
+                "they do not mirror each other as LIBERO's do. If they are something else, convert it into a new "
+                "--output-dir with --whole-state."
             )
         return

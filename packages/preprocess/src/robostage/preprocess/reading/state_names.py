@@ -9,6 +9,7 @@ from robostage.preprocess.settings import Rotation
 # Words that are ignored, since they do not say which number of the pose a name stands for.
 _FILLER = re.compile(r"observation|state|robot\d*|eef?|end|effector|tcp|cartesian|pose?|position|rot|rotation|ori|arm")
 _PLACEHOLDER = re.compile(r"(motor|state|dim|obs|s)?\d+")
+_OTHER_ARM = re.compile(r"left|right|^[xyz]\d+$")
 _POSITION = ("x", "y", "z")
 # A quaternion comes first, since rx, ry and rz may be three of its four.
 _ORIENTATIONS: tuple[tuple[Rotation, tuple[str, ...]], ...] = (
@@ -24,6 +25,7 @@ _ORIENTATIONS: tuple[tuple[Rotation, tuple[str, ...]], ...] = (
 class NamedState:
     dims: tuple[int, ...]  # the position, the orientation, then a gripper or its two fingers, if there are any
     rotation: Rotation
+    is_one_hand: bool  # False if taking only the pose might leave out a second arm, or a hand under another name
 
 
 def are_informative(names: Sequence[str]) -> bool:
@@ -32,7 +34,7 @@ def are_informative(names: Sequence[str]) -> bool:
 
 
 def read_names(names: Sequence[str]) -> NamedState | None:
-    """None unless the names give one position, one orientation, and at most two fingers."""
+    """None unless the names give one position, one orientation, and at most two fingers. A quaternion needs one."""
     keys = [_key(name) for name in names]
     found = next(((kind, own) for kind, own in _ORIENTATIONS if all(key in keys for key in own)), None)
     fingers = [place for place, key in enumerate(keys) if "grip" in key or "finger" in key]
@@ -41,7 +43,11 @@ def read_names(names: Sequence[str]) -> NamedState | None:
     # Two gripper numbers, such as gripper_width and gripper_force, need not be two fingers.
     if len({re.sub(r"\d|left|right|(?<=r)[lr]$", "", keys[place]) for place in fingers}) > 1:
         return None
-    return NamedState((*map(keys.index, (*_POSITION, *found[1])), *fingers), found[0])
+    if found[0] == "quaternion" and not fingers:
+        return None
+    dims = (*map(keys.index, (*_POSITION, *found[1])), *fingers)
+    others = [key for place, key in enumerate(keys) if place not in dims]
+    return NamedState(dims, found[0], not others or (bool(fingers) and not any(map(_OTHER_ARM.search, others))))
 
 
 def _words(name: str) -> list[str]:

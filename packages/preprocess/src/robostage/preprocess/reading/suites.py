@@ -12,8 +12,9 @@ from robostage.core.errors import DatasetError, SettingsError, abridge, choices_
 from robostage.core.readers.rlds import RldsSource, find_rlds
 from robostage.core.roles import LIBERO_FPS
 from robostage.preprocess.layout import Entry, episode_id
-from robostage.preprocess.migrations import began_without_masks
-from robostage.preprocess.reading.mapping import SourceMapping, choose_mapping
+from robostage.preprocess.manifest import begun_suites
+from robostage.preprocess.migrations import began_as_a_pose, began_without_masks
+from robostage.preprocess.reading.mapping import SourceMapping, choose_mapping, state_names
 from robostage.preprocess.settings import LIBERO_SUITES, PreprocessSettings
 
 _HELD_OUT = ("val", "valid", "validation", "eval", "test")
@@ -27,6 +28,10 @@ class Suite:
     source: EpisodeSource
     mapping: SourceMapping
     fps: float | None
+
+    @property
+    def state_names(self) -> list[str]:
+        return state_names(self.mapping, self.source)
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ def open_suites(paths: dict[str, Path], settings: PreprocessSettings) -> tuple[l
     if settings.name is not None and len(paths) > 1:
         raise SettingsError(f"--name names one dataset, and there are {len(paths)}.", "Choose one with --suites.")
     suites: dict[str, Suite] = {}
-    failures = []
+    failures, begun = [], begun_suites(settings.output_dir)
     for folder_name, path in paths.items():
         try:
             source = open_dataset(path)
@@ -90,7 +95,8 @@ def open_suites(paths: dict[str, Path], settings: PreprocessSettings) -> tuple[l
                 "Convert them one at a time with --suites, and give one another --name.",
             )
         fps = settings.fps or source.fps or (LIBERO_FPS if folder_name.startswith("libero_") else None)
-        suites[name] = Suite(name, source, choose_mapping(source, settings, fps), fps)
+        mapping = choose_mapping(source, settings, fps, was_pose=began_as_a_pose(begun.get(name)))
+        suites[name] = Suite(name, source, mapping, fps)
     if not suites:
         raise DatasetError(f"No suite of {settings.rlds_dir} can be read:{abridge(failures)}")
     return list(suites.values()), failures

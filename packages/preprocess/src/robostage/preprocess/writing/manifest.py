@@ -7,8 +7,8 @@ from robostage.core.errors import DatasetError
 from robostage.core.fingerprints import to_jsonable
 from robostage.core.outputs import require_same_settings
 from robostage.preprocess.encoding.vae import Vae
-from robostage.preprocess.layout import Manifest
-from robostage.preprocess.manifest import FORMAT, VERSION, manifest_path, read_manifest
+from robostage.preprocess.layout import POSE_WIDTH, Manifest
+from robostage.preprocess.manifest import FORMAT, manifest_path, read_manifest
 from robostage.preprocess.reading.suites import Suite
 from robostage.preprocess.settings import PreprocessSettings
 
@@ -33,6 +33,8 @@ def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Va
         "frame_stride": None if settings.preset else settings.frame_stride or 1,
         "down_sample": settings.rows_per_frame,
     }
+    if (width := max((len(suite.state_names) for suite in suites), default=0)) > POSE_WIDTH:
+        shared["action_dim"] = width
     records = dict(saved["suites"]) if saved else {}
     if saved and (used := {name: record["recipe"] for name, record in records.items() if name in in_use}):
         before, now = dict(saved["settings"]), dict(shared)
@@ -46,11 +48,16 @@ def next_manifest(settings: PreprocessSettings, suites: Sequence[Suite], vae: Va
         require_same_settings(root, before, now, "Use the same settings again, or another --output-dir.")
     for suite in suites:
         legacy = records[suite.name]["adopted"] if suite.name in records else suite.name in in_use
-        records[suite.name] = {"path": str(suite.source.path), "recipe": to_jsonable(suite.mapping), "adopted": legacy}
+        records[suite.name] = {
+            "path": str(suite.source.path),
+            "recipe": to_jsonable(suite.mapping),
+            "adopted": legacy,
+            "state_names": suite.state_names,
+        }
     meta_dir = str(settings.meta_dir) if settings.meta_dir else saved and saved.get("meta_dir")
     return {
         "format": FORMAT,
-        "version": VERSION if settings.preset else 1,
+        "version": 3 if width > POSE_WIDTH else 2 if settings.preset else 1,
         "svd_path": vae.name,
         "stand_in": vae.stand_in,
         "settings": shared,

@@ -31,7 +31,7 @@ def sample_list_path(folder: Path, split: str) -> Path:
 
 
 def state_percentiles(states: np.ndarray) -> np.ndarray:
-    """The 1st and the 99th percentile of each column, as (2, 7)."""
+    """The 1st and the 99th percentile of each column, as two rows."""
     return np.percentile(states, [1, 99], axis=0)
 
 
