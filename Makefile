@@ -66,7 +66,7 @@ preprocess: ## Demonstrations to a Ctrl-World dataset (RLDS_DIR, SVD_PATH, NUM_G
 
 data = $(if $(value DATA_ROOT),$(call arg,DATA_ROOT),$(SAMPLE)/demos)
 train_root = $(if $(value DATA_ROOT)$(own_file),$(out),$(sample_out))
-config = $(if $(CONFIG),$(call arg,CONFIG),$(if $(value DATA_ROOT)$(value PI05_BASE),pi05_libero_various_speed_all,pi05_tiny))
+config = $(if $(CONFIG),$(call arg,CONFIG),$(if $(value DATA_ROOT)$(value PI05_BASE),auto,pi05_tiny))
 config_flag = $(or $(call flag,--study,STUDY),--train-config $(config))
 # A config or study file may name its own dataset, and a study lists its own experiments.
 own_file = $(value STUDY)$(filter %.toml,$(value CONFIG))

@@ -1,6 +1,7 @@
 """Trains `pi05_tiny_pusht` on Diffusion Policy's Push-T demonstrations, and scores it with unmodified `lerobot-eval`.
 
-The policy sees the image and the pusher's position, never the block's pose. What OUT already holds is kept.
+The policy sees the image and the pusher's position, never the block's pose. It runs without and then with the limits
+that a real arm gets. What OUT already holds is kept.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import gym_pusht  # noqa: F401 (registers the environment)
 import gymnasium
 import numpy as np
 import zarr
+from lerobot.configs import PreTrainedConfig
 from lerobot.envs.utils import preprocess_observation
 from PIL import Image
 from scipy.spatial.transform import Rotation
@@ -71,11 +73,12 @@ def _write_demonstrations(source: Path, out: Path) -> None:
         group.create_array("meta/episode_ends", data=np.cumsum([len(each) for each in points]))
 
 
-def _best_rewards(exported: Path, seeds: range, action_steps: int) -> np.ndarray:
-    out = exported.parent / f"eval-{seeds.start}-{len(seeds)}-{action_steps}"
+def _best_rewards(exported: Path, seeds: range, action_steps: int, *, limits: bool) -> np.ndarray:
+    out = exported.parent / f"eval-{seeds.start}-{len(seeds)}-{action_steps}-{'limits' if limits else 'free'}"
     flags = {
         "policy.path": exported,
         "policy.n_action_steps": action_steps,
+        "policy.limits": str(limits).lower(),
         "env.type": "pusht",
         "env.visualization_width": 96,
         "env.visualization_height": 96,
@@ -119,17 +122,19 @@ def run(dataset: Path, out: Path, first_seed: int, episodes: int, action_steps: 
             sys.exit(result.describe())
         export_checkpoint(result.checkpoint.path, exported, format="lerobot-plugin")
     seeds = range(first_seed, first_seed + episodes)
-    rewards = _best_rewards(exported, seeds, action_steps)
+    rows = []
+    for limits in (False, True):
+        rewards = _best_rewards(exported, seeds, action_steps, limits=limits)
+        settings = replace(PreTrainedConfig.from_pretrained(exported), n_action_steps=action_steps, limits=limits)
+        policy = RobostagePolicy.from_pretrained(exported, config=settings)
+        slow, usual, fast = (_pusher_speed(policy, speed, seeds) for speed in (0.5, 1.0, 1.5))
+        scores = [rewards.mean(), rewards.std(ddof=1) / len(rewards) ** 0.5, int((rewards > 0.8).sum())]
+        rows.append(["on" if limits else "off", *scores, slow, usual, fast, slow / usual, fast / usual])
     print_table(
         f"lerobot-eval at 1x, seeds {seeds[0]} to {seeds[-1]}, {action_steps} steps of each chunk; {hardware()}",
-        ["Mean best reward", "Its standard error", "Episodes that pass 0.8"],
-        [[rewards.mean(), rewards.std(ddof=1) / len(rewards) ** 0.5, int((rewards > 0.8).sum())]],
+        ["Limits", "Best reward", "Its SE", "Pass 0.8", "Step at 0.5x", "1x", "1.5x", "0.5x / 1x", "1.5x / 1x"],
+        rows,
     )
-    policy = RobostagePolicy.from_pretrained(exported)
-    policy.config.n_action_steps = action_steps
-    speeds = {speed: _pusher_speed(policy, speed, seeds) for speed in (0.5, 1.0, 1.5)}
-    rows = [[speed, distance, distance / speeds[1]] for speed, distance in speeds.items()]
-    print_table("The pusher's speed", ["Told", "Distance in a step", "Against 1x"], rows)
 
 
 if __name__ == "__main__":

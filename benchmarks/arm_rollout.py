@@ -1,4 +1,4 @@
-"""Does the queue of actions run dry when `lerobot-rollout` drives a mock arm through the plugin and a slow server?
+"""Does the queue run dry, or a step pass its limit, when `lerobot-rollout` drives a mock arm through a slow server?
 
 The arm has the joints and the rate of DATASET, and the policy is the tiny model after a few steps on it. The baseline
 is lerobot's default, which waits for each chunk. Run it on a quiet machine.
@@ -20,11 +20,12 @@ import numpy as np
 from benchmarks.common import hardware, print_table
 from robostage.core import open_dataset
 from robostage.core.progress import say
+from robostage.core.robot.description import Robot
 from robostage.train import Policy, RunOptions, get_config, train
 from robostage.train.export import export_checkpoint
 from robostage.train.serving import PolicyServer
 
-_ADDED_SECONDS = 0.15
+_ADDED_SECONDS = 0.4
 
 
 class _SlowPolicy(Policy):
@@ -41,7 +42,7 @@ def _exported_policy(dataset: Path, folder: Path) -> Path:
     return export_checkpoint(result.checkpoint.path, folder / "exported", format="lerobot-plugin")
 
 
-def _drive(exported: Path, url: str, arm: dict[str, Any], rate: float, inference: str, seconds: float) -> list[object]:
+def _drive(exported: Path, url: str, arm: dict[str, Any], robot: Robot, inference: str, seconds: float) -> list[object]:
     log = exported.parent / "ticks.json"
     flags = {
         "robot.discover_packages_path": "benchmarks.mock_arm",
@@ -52,12 +53,13 @@ def _drive(exported: Path, url: str, arm: dict[str, Any], rate: float, inference
         "policy.path": exported,
         "policy.server": url,
         "inference.type": inference,
-        "fps": rate,
+        "fps": robot.fps,
         "duration": seconds,
         "return_to_initial_position": "false",
     }
     command = [Path(sys.executable).with_name("lerobot-rollout"), *(f"--{name}={flag}" for name, flag in flags.items())]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}  # for lerobot to find the mock arm
+    paths = [str(Path(__file__).parents[1]), *sys.path]  # for lerobot to find the mock arm
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     if (finished := subprocess.run(command, env=environment, capture_output=True, text=True)).returncode:
         sys.exit(finished.stderr)
     ticks = json.loads(log.read_text())
@@ -65,7 +67,10 @@ def _drive(exported: Path, url: str, arm: dict[str, Any], rate: float, inference
     gaps = np.diff([ticks[index]["time"] for index in moved])
     dry = len(ticks) - moved[0] - len(moved)
     say(f"{inference}: {len(moved)} actions, and {dry} ticks with none")
-    return [inference, seconds, len(moved), dry, 1 / gaps.mean(), 1000 * gaps.max()]
+    joints = robot.columns_of("target")
+    steps = np.abs(np.diff([arm["start"], *(ticks[index]["targets"] for index in moved)], axis=0))[:, joints]
+    largest = (steps / robot.largest_steps(1)[joints]).max()
+    return [inference, seconds, len(moved), dry, 1 / gaps.mean(), 1000 * gaps.max(), largest]
 
 
 def run(dataset: Path, seconds: float) -> None:
@@ -78,10 +83,18 @@ def run(dataset: Path, seconds: float) -> None:
             "views": [camera.removeprefix("observation.images.") for camera in metadata["cameras"]],
         }
         with PolicyServer(policy, port=0) as server:
-            rows = [_drive(exported, server.url, arm, metadata["rate"], kind, seconds) for kind in ("rtc", "sync")]
+            rows = [_drive(exported, server.url, arm, policy.robot, kind, seconds) for kind in ("rtc", "sync")]
     print_table(
         f"{len(arm['joints'])} joints at {metadata['rate']:g} Hz, {_ADDED_SECONDS} s added a request; {hardware()}",
-        ["--inference.type", "Seconds", "Actions", "Ticks with no action", "Hz", "Longest gap, ms"],
+        [
+            "--inference.type",
+            "Seconds",
+            "Actions",
+            "Ticks with no action",
+            "Hz",
+            "Longest gap, ms",
+            "Largest step / demos'",
+        ],
         rows,
     )
 

@@ -15,6 +15,9 @@ from tests.compat.comparing import regressions, released
 from tests.compat.storage import RELEASES, restore
 
 REPOSITORY = Path(__file__).parents[2]
+# These now follow from the dataset, and a run records what it found.
+SETTLED = ("held_out_share", "relative_actions", "tracking_lag")
+FROM_THE_DATA = {f"robostage.train.data:DataConfig {name}" for name in SETTLED}
 # Defaults changed on purpose since each release, as "train eval: --starts" or "robostage.sim:RecordSettings episodes".
 # Before adding one, make sure that a job which was stopped under the old default still resumes with it.
 CHANGED_DEFAULTS = {
@@ -24,13 +27,16 @@ CHANGED_DEFAULTS = {
         "robostage.train:RunOptions compile_mode",
         # A finished folder keeps the encoder that it recorded. An unfinished one holds no labels.
         "pbrl build: --feature-extractor",
+        *FROM_THE_DATA,
     },
-    "e7f62e0": set(),
+    "e7f62e0": FROM_THE_DATA,
 }
 # Fields that no manual showed, and whose only use was to keep a wrong result of release 0.1.
 REMOVED_FIELDS = {"robostage.train.data:DataConfig": "version", "robostage.train.retime:RetimeSettings": "raw_switches"}
 # Presets' settings that have changed. A run that has begun keeps the value that it recorded.
-CHANGED_IN_PRESETS = ("data/version",)
+CHANGED_IN_PRESETS = ("data/version", "data/chunk_steps", *(f"data/{name}" for name in SETTLED))
+# Methods that no manual showed.
+REMOVED_NAMES = ("robostage.train.data:Demonstrations.evidence",)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
@@ -106,7 +112,7 @@ def signature_faults(path, old, new, changed_defaults=()):
 def test_names(release):
     faults = []
     for path, old in released(release, "names").items():
-        if path in map(".".join, REMOVED_FIELDS.items()):
+        if path in (*map(".".join, REMOVED_FIELDS.items()), *REMOVED_NAMES):
             continue
         old = old and [parameter for parameter in old if parameter[0] != REMOVED_FIELDS.get(path)]
         try:

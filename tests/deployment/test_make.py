@@ -68,7 +68,7 @@ def test_only_the_sample_gets_stand_ins_unasked(make, tmp_path):
     assert after(make("train")[1], "--train-config") == ["pi05_tiny"]
     assert after(make("preprocess", "RLDS_DIR=mine")[1], "--svd-path") == []
     words = make("train", "DATA_ROOT=~/mine", "EXP=range_base,range_wide")[1]
-    assert after(words, "--train-config") == ["pi05_libero_various_speed_all"]
+    assert after(words, "--train-config") == ["auto"]
     assert (after(words, "--data-root"), after(words, "--only")) == ([f"{tmp_path}/mine"], ["range_base,range_wide"])
 
 

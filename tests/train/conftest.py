@@ -10,9 +10,10 @@ from tests.train.synthetic import libero_episodes
 def make_dataset(tmp_path_factory):
     """Write episodes, by default `libero_episodes(**settings)`, as LeRobot with lossless frames; give the path."""
 
-    def make(episodes=None, *, format="lerobot", video=False, **settings):
+    def make(episodes=None, *, format="lerobot", video=False, fps=20, **settings):
         path = tmp_path_factory.mktemp("dataset") / ("demos.hdf5" if format == "hdf5" else "demos")
-        write_dataset(path, libero_episodes(**settings) if episodes is None else episodes, format=format, video=video)
+        episodes = libero_episodes(**settings) if episodes is None else episodes
+        write_dataset(path, episodes, format=format, video=video, fps=fps)
         return path
 
     return make

@@ -79,6 +79,34 @@ def arm_episodes(count=6, length=60, seed=0):
     return episodes
 
 
+def episodes_of(actions, states=None, cameras=None):
+    """An episode for each array of actions, whose state by default follows a step later. `cameras` have one colour."""
+    states = [np.concatenate([each[:1], each[:-1]]) for each in actions] if states is None else states
+    return [
+        EpisodeData(
+            TASKS[0],
+            {"observation.state": state.astype(np.float32), "action": action.astype(np.float32)},
+            {
+                f"observation.images.{name}": np.full((len(action), 16, 16, 3), colour, np.uint8)
+                for name, colour in (cameras or {"top": 90}).items()
+            },
+        )
+        for action, state in zip(actions, states, strict=True)
+    ]
+
+
+def joint_paths(joints=5, count=3, length=60, seed=0):
+    """(episodes, steps, joints) of slow swings of up to 40 degrees."""
+    rng = np.random.default_rng(seed)
+    pace, phase = rng.uniform(0.03, 0.08, (count, 1, joints)), rng.uniform(0, 6, (count, 1, joints))
+    return 40 * np.sin(np.arange(length)[:, None] * pace + phase)
+
+
+def gripper_paths(opened=0, closed=100, ramp=6, count=3, length=60, at=25):
+    """(episodes, steps, 1) of a gripper that closes in `ramp` steps."""
+    return np.tile(np.interp(np.arange(length), [at, at + ramp], [opened, closed])[:, None], (count, 1, 1))
+
+
 def name_columns(path, action, state=None):
     """Give the numbers of a LeRobot dataset's action and state these names, and return its path."""
     info = json.loads((path / "meta/info.json").read_text())

@@ -67,10 +67,8 @@ def test_real_targets_need_no_flag(real_data, name):
 
 def test_an_unfamiliar_gripper_must_be_named(make_dataset):
     path = make_dataset(with_actions(lambda actions, _: np.hstack([(actions[:, 6:] + 1) / 2, actions[:, :3]])))
-    with pytest.raises(SettingsError, match="two values occur at: 0.*--data.gripper-columns"):
+    with pytest.raises(SettingsError, match="The numbers suggest 0.*--data.gripper-columns"):
         demos_of(path, online_sliding_speeds=(2,), action_space="delta")
-    # A target that only ever has two values is never between them, whatever it drives.
-    assert demos_of(path, online_sliding_speeds=(2,), action_space="absolute").config.gripper_columns == (0,)
     settings = {"online_sliding_speeds": (2,), "action_space": "delta"}
     assert demos_of(path, gripper_columns=(-4,), **settings).config.gripper_columns == (0,)
     with pytest.raises(SettingsError, match="from 0 to 3"):
@@ -151,7 +149,7 @@ def test_impossible_settings_name_their_flag(settings, message):
 
 
 def test_flags_change_only_what_was_given():
-    preset = DataConfig(action_limit=1.0, online_sliding_speeds=(1.0, 2.0))
+    preset = DataConfig(action_limit=1.0, online_sliding_speeds=(1.0, 2.0), chunk_steps=10)
 
     def changed_by(*words):
         config = dataclasses.replace(get_config("pi05_libero"), data=preset)
@@ -169,6 +167,7 @@ def test_flags_change_only_what_was_given():
         online_sliding_speeds=(0.5, 1.25),
         norm_source="retimed",
         augment=False,
+        chunk_steps=10,
     )
     words = ["--data.no-online-sliding-chunks", "--data.action-limit=none", "--data.gripper-columns", "-1"]
-    assert changed_by(*words) == DataConfig(gripper_columns=(-1,))
+    assert changed_by(*words) == DataConfig(gripper_columns=(-1,), chunk_steps=10)

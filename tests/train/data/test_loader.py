@@ -8,7 +8,15 @@ import torch
 from robostage.core import open_dataset
 from robostage.core.errors import SettingsError
 from robostage.train.tokenizer import TokenizerError
-from tests.train.synthetic import AGENT_VIEW, BLUE_PER_STEP, GREEN_PER_EPISODE, WRIST_VIEW, libero_episodes
+from tests.train.synthetic import (
+    AGENT_VIEW,
+    BLUE_PER_STEP,
+    GREEN_PER_EPISODE,
+    WRIST_VIEW,
+    episodes_of,
+    joint_paths,
+    libero_episodes,
+)
 
 WIDE = (0.5, 0.75, 1, 1.25, 1.5, 1.75, 2)
 
@@ -224,10 +232,10 @@ def test_an_outlier_that_would_swamp_the_loss_gets_a_warning(make_loader, make_d
 
 
 def test_an_absolute_angle_that_wraps_is_not_blended_through_zero(make_loader, make_dataset):
-    episodes = libero_episodes(count=2)
-    for episode in episodes:
-        episode.columns["action"][:, 3] = np.angle(np.exp(1j * np.linspace(2, 4, len(episode.columns["action"]))))
-    loader = make_loader(make_dataset(episodes), action_space="absolute", online_sliding_speeds=WIDE, batch_size=30)
+    actions = joint_paths() / 40
+    actions[..., 3] = np.angle(np.exp(1j * np.linspace(2, 4, actions.shape[1])))
+    path = make_dataset(episodes_of(actions))
+    loader = make_loader(path, gripper_columns=(), online_sliding_speeds=WIDE, batch_size=30)
     assert min(np.abs(sample.chunks[0].actions[:, 3]).min() for sample in loader.batch(0).samples) > 1.99
 
 
@@ -235,7 +243,7 @@ def test_push_t_interpolates_its_absolute_targets(make_loader, real_data):
     path, settings = real_data / "pusht.zarr", {"episodes": (0, 1), "held_out_share": 0, "shuffle": False}
     source = open_dataset(path)[0].column("action")
     for speed, wanted in ((2, source[4:24:2]), (0.5, source[3:8])):
-        loader = make_loader(path, online_sliding_speeds=(speed,), action_space="absolute", **settings)
+        loader = make_loader(path, online_sliding_speeds=(speed,), tracking_lag=1, relative_actions=False, **settings)
         batch = loader.batch(0)
         chunk = loader.transforms.raw_actions(batch.targets.actions)[3]
         np.testing.assert_allclose(chunk if speed == 2 else chunk[1::2], wanted, atol=0.05)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.errors import SettingsError
 from robostage.core.main import main
 from robostage.train.data import DataConfig, Demonstrations
 from tests.train.synthetic import ARM_NAMES, GREEN_PER_EPISODE, TASKS, arm_episodes, name_columns
@@ -46,9 +46,10 @@ def test_weights_are_each_datasets_share_of_the_samples(libero_dataset, make_dat
 
 
 def test_datasets_of_other_robots_are_refused(libero_dataset, make_dataset):
-    arm, swapped = (name_columns(make_dataset(arm_episodes(2)), names) for names in (ARM_NAMES, ARM_NAMES[::-1]))
-    for first, message in ((libero_dataset, "width of the state is 8"), (swapped, "order of the state's names")):
-        with pytest.raises(DatasetError, match=message):
+    arm = name_columns(make_dataset(arm_episodes(2)), ARM_NAMES)
+    hand = name_columns(make_dataset(arm_episodes(2)), ["x", "y", "z", "rx", "ry", "rz"])
+    for first, message in ((libero_dataset, "are absolute, and those of.*are delta"), (hand, "matched by name")):
+        with pytest.raises(SettingsError, match=message):
             Demonstrations.open(DataConfig(repo_id=first, extra_repo_ids=(arm,)))
 
 

@@ -9,11 +9,10 @@ from scipy.spatial.transform import Rotation
 
 from benchmarks.train_robot_speeds import chunk_speeds
 from robostage.core.errors import SettingsError
-from robostage.core.robot.evidence import read_name
+from robostage.core.robot.names import read_name
 from robostage.train import TrainConfig, get_config
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.data import DataConfig, Demonstrations
-from robostage.train.data.conventions import contradictions
 from robostage.train.retime import Retimer
 from tests.train.synthetic import ARM_NAMES, arm_episodes, libero_episodes, name_columns
 from tests.train.training.support import run, small_config
@@ -44,10 +43,6 @@ def with_columns(episodes, action=None, state=None):
     return episodes
 
 
-def warnings_of(demos):
-    return " ".join(contradictions(demos.config, *demos.evidence(), demos.source))
-
-
 @pytest.mark.parametrize(
     ("name", "meaning"),
     [
@@ -66,11 +61,10 @@ def test_names_are_read_as_robots_spell_them(name, meaning):
     assert read_name(name) == meaning
 
 
-def test_an_arm_needs_no_flags_with_names_or_without(arm, make_dataset):
-    for path in (arm, make_dataset(arm_episodes(count=3))):
-        demos = opened(path)
-        assert kinds(demos) == [("target", (0, 1, 2, 3, 4)), ("gripper", (5,))] and not warnings_of(demos)
-        assert "arm 0-4 (targets), gripper 5 (continuous gripper)" in demos.describe()
+def test_an_arm_with_names_needs_no_flags(arm):
+    demos = opened(arm)
+    assert kinds(demos) == [("target", (0, 1, 2, 3, 4)), ("gripper", (5,))]
+    assert "arm 0-4 (targets), gripper 5 (continuous gripper)" in demos.describe()
     config = dataclasses.replace(get_config("pi05_tiny"), data=demos.config)
     assert config.controller is None and TrainConfig.from_dict(json.loads(json.dumps(config.to_dict()))) == config
 
@@ -78,7 +72,7 @@ def test_an_arm_needs_no_flags_with_names_or_without(arm, make_dataset):
 def test_a_bases_velocity_is_summed_if_named_and_asked_about_if_not(make_dataset, tmp_path):
     rng = np.random.default_rng(0)
     path = make_dataset(with_columns(arm_episodes(count=3), action=lambda steps: rng.normal(0, 20, steps)))
-    with pytest.raises(SettingsError, match="those at 6, which may be velocities.*--data.robot-file"):
+    with pytest.raises(SettingsError, match="follows 6, which may be velocities.*--data.robot-file"):
         opened(path)
     (tmp_path / "robot.toml").write_text(
         '[parts.base]\nkind = "delta"\ncolumns = 6\n[parts.jaw]\nkind = "gripper"\ncolumns = "5"'
@@ -106,10 +100,10 @@ def test_a_faulty_description_names_its_place(arm, tmp_path, text, message):
         opened(arm, robot_file=tmp_path / "robot.toml")
 
 
-def test_a_flag_wins_with_a_warning(arm):
-    demos = opened(arm, action_space="delta", gripper_columns=())
-    assert kinds(demos) == [("delta", (0, 1, 2, 3, 4, 5))]
-    assert "use --data.action-space absolute" in warnings_of(demos) and "named like a gripper" in warnings_of(demos)
+def test_a_flag_that_the_data_contradicts_is_refused(arm, make_loader):
+    with pytest.raises(SettingsError, match="said to be deltas, but they stay close to the state"):
+        opened(arm, action_space="delta")
+    assert "named like a gripper" in " ".join(make_loader(arm, gripper_columns=(), **SPEEDS).warnings)
 
 
 def test_liberos_limit_is_dropped_for_targets_and_a_chosen_one_is_kept_with_a_warning(arm, make_loader):
@@ -120,14 +114,14 @@ def test_liberos_limit_is_dropped_for_targets_and_a_chosen_one_is_kept_with_a_wa
     assert not make_loader(arm, **SPEEDS).warnings
 
 
-def test_a_state_that_lags_its_targets_is_measured_and_warned_of(make_dataset, make_loader):
+@pytest.mark.parametrize("lag", [0, 1, 4])
+def test_the_lag_of_the_state_behind_its_targets_is_measured_and_used(make_dataset, make_loader, lag):
     episodes = arm_episodes()
     for episode in episodes:
         targets = episode.columns["action"]
-        episode.columns["observation.state"] = targets[np.maximum(np.arange(len(targets)) - 4, 0)]
-    lagging = name_columns(make_dataset(episodes), ARM_NAMES)
-    assert "--data.tracking-lag 4." in make_loader(lagging, **SPEEDS).warnings[0]
-    assert not make_loader(lagging, tracking_lag=4, **SPEEDS).warnings and not make_loader(lagging).warnings
+        episode.columns["observation.state"] = targets[np.maximum(np.arange(len(targets)) - lag, 0)]
+    loader = make_loader(name_columns(make_dataset(episodes), ARM_NAMES), **SPEEDS)
+    assert loader.demos.config.tracking_lag == pytest.approx(lag, abs=0.11) and not loader.warnings
 
 
 def test_a_rotation_that_flips_its_sign_stays_near_half_a_turn(make_dataset):
@@ -205,6 +199,6 @@ def test_a_run_of_the_first_release_keeps_its_split_and_resumes_with_the_right_r
     ],
 )
 def test_real_robots_move_at_the_commanded_speed(real_data, name, settings, grippers):
-    demos = opened(real_data / name, **settings)
-    assert demos.config.gripper_columns == tuple(grippers) and not warnings_of(demos)
-    assert chunk_speeds(demos) == pytest.approx([0.5, 2], rel=0.15)
+    demos = opened(real_data / name, gripper_dwell=0, **settings)  # the dwell is meant to slow a fast chunk
+    assert demos.config.gripper_columns == tuple(grippers)
+    assert chunk_speeds(demos) == pytest.approx([0.5, 2], rel=0.1)

@@ -98,7 +98,7 @@ def test_another_tools_file_is_used_if_it_fits(libero_dataset, tmp_path, capsys)
     path, demos = tmp_path / "norm_stats.json", demos_of(libero_dataset)
 
     def write(state_width):
-        groups = {"state": [1.0] * state_width + [0.0] * (32 - state_width), "actions": [2.0] * 7 + [0.0] * 25}
+        groups = {"state": [0.1] * state_width + [0.0] * (32 - state_width), "actions": [2.0] * 7 + [0.0] * 25}
         lists = {key: {"mean": v, "std": v, "q01": [-x for x in v], "q99": v} for key, v in groups.items()}
         path.write_text(json.dumps({"norm_stats": lists}))
 

@@ -1,6 +1,7 @@
 """The two objectives that learn from pairs."""
 
 import functools
+import json
 import math
 import shutil
 from dataclasses import replace
@@ -22,7 +23,15 @@ from robostage.train.model.weights import fill_weights
 from robostage.train.training.preflight import check_inputs
 from robostage.train.training.run_data import RunData
 from robostage.train.training.tuning import trainable_model
-from tests.train.synthetic import BLUE_PER_STEP, GREEN_PER_EPISODE
+from tests.train.improve.conftest import with_outcomes
+from tests.train.synthetic import (
+    ARM_NAMES,
+    BLUE_PER_STEP,
+    GREEN_PER_EPISODE,
+    arm_episodes,
+    libero_episodes,
+    name_columns,
+)
 from tests.train.training.support import (
     assert_identical,
     assert_same_but_for_rounding,
@@ -130,6 +139,34 @@ def test_a_rollout_is_retimed_from_its_own_speed_and_ends_with_its_segment(paire
     np.testing.assert_array_equal(same.chunks[0].actions[same.chunks[0].valid], recorded[:4])
     halves = slower.chunks[0].actions[slower.chunks[0].valid, :6]
     np.testing.assert_allclose(halves, recorded[:4, :6].repeat(2, axis=0) / 2, atol=1e-6)
+
+
+def first_winner(demos, rollouts, root):
+    """The episode of a winner among `rollouts`, as a run on `demos` reads it."""
+    build_pairs(root / "pairs", ReplayBuffer.open(rollouts), settings=PairSettings(sequence_length=8, num_queries=20))
+    config = small_config(demos).updated({"pairs": {"folders": [root / "pairs"]}})
+    winner = objective_of(config, root).pairs.training[0][0]
+    return winner.dataset.episodes[winner.episode]
+
+
+def test_the_joints_of_rollouts_are_put_in_the_order_of_the_demonstrations(make_dataset, tmp_path):
+    episodes = list(with_outcomes(arm_episodes(seed=1)))
+    backwards = [
+        replace(one, columns={k: v.T[::-1].T if v.ndim > 1 else v for k, v in one.columns.items()}) for one in episodes
+    ]
+    demos = name_columns(make_dataset(arm_episodes()), ARM_NAMES)
+    winner = first_winner(demos, name_columns(make_dataset(backwards), ARM_NAMES[::-1]), tmp_path)
+    np.testing.assert_array_equal(winner.actions, episodes[winner.number].columns["action"])
+
+
+def test_rollouts_at_20_hz_go_unchanged_with_liberos_copy_that_says_10_fps(make_dataset, tmp_path):
+    episodes = list(with_outcomes(libero_episodes()))
+    for episode in episodes:
+        episode.columns["observation.state"][:, 6:] = (0.025 - 0.015 * episode.columns["action"][:, 6:]) * [1, -1]
+    info = make_dataset(episodes, fps=10) / "meta/info.json"
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"robot_type": "panda"}))
+    winner = first_winner(info.parents[1], make_dataset(episodes), tmp_path)
+    np.testing.assert_array_equal(winner.actions, episodes[winner.number].columns["action"])
 
 
 def test_cloning_draws_from_the_winners_alone(paired, tmp_path):

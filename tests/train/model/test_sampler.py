@@ -12,7 +12,6 @@ from torch.nn import functional
 from benchmarks._pi05_reference import random_batch
 from robostage.train import get_config
 from robostage.train.configs import Lora
-from robostage.train.model import Pi05Config
 from robostage.train.model.fast_paths import relative_error
 from robostage.train.model.inputs import Guidance
 from robostage.train.model.pi05 import attention
@@ -26,7 +25,8 @@ MODELS = {
     "soft prompt": narrow(speed_integration="soft_prompt", soft_prompt_speeds=(0.5, 1, 2)),
     "modulation": narrow(speed_integration="modulation"),
     "tracks and two key heads": narrow(speed_integration="modulation", track_head_dim=6, kv_heads=2),
-    "tiny": Pi05Config.tiny(speed_integration="text"),
+    # At its usual widths the scrambled tiny model is chaotic, so rounding would hide any real difference.
+    "tiny": narrow(speed_integration="text", state_input=True, number_slots=129, prediction="sample", vocab_size=2048),
 }
 
 

@@ -72,7 +72,7 @@ def test_open_loop_needs_a_dataset_of_the_same_robot(paligemma, libero_dataset, 
     result = invoke(open_loop, folder, *flags)
     assert result.exit_code == 0, result.output
     assert list(tmp_path.glob("open_loop/lerobot/policy/0-demos/*.png"))
-    assert "another robot" in invoke(open_loop, folders.droid_folder(tmp_path / "droid"), *flags).output
+    assert "one robot" in invoke(open_loop, folders.droid_folder(tmp_path / "droid"), *flags).output
 
 
 def test_droid_is_served_as_velocities_and_not_simulated(pieces, tmp_path):

@@ -111,16 +111,18 @@ def test_a_sweep_adopts_too(libero_dataset, pieces, tmp_path):
     assert (saved.config.model.action_horizon, saved.config.model.state_input) == (10, True)
 
 
-@pytest.mark.parametrize("difference", ["6 and 6", "gripper.pos"])
+@pytest.mark.parametrize("difference", ["6 numbers, and not", "gripper.pos"])
 def test_another_robot_gets_only_the_weights(difference, launch, make_dataset, tmp_path):
     dataset = name_columns(make_dataset(arm_episodes(2)), ARM_NAMES)
-    if difference == "6 and 6":
+    if difference != "gripper.pos":
         base = folders.lerobot_folder(tmp_path / "base")
     else:
-        base = folders.lerobot_folder(tmp_path / "base", rows_of(dataset), action_feature_names=list("abcdef"))
+        base = folders.lerobot_folder(
+            tmp_path / "base", rows_of(dataset), action_feature_names=["x", "y", "z", "rx", "ry", "rz"]
+        )
     result = launch(base, dataset)
     saved = trained(result, tmp_path)
-    assert "for another robot" in result.output and difference in result.output
+    assert "not of the same robot" in result.output and difference in result.output
     assert saved.config.model.action_horizon == 50 and saved.statistics().actions.method == "quantiles"
     assert trained(launch(None, dataset, "--num-train-steps", 2), tmp_path).step == 2
 
@@ -129,7 +131,7 @@ def test_doubtful_data_stops_the_run_until_the_user_decides(launch, libero_datas
     states, actions = rows_of(libero_dataset)
     slots = ["observation.images.left", "observation.images.right"]
     base = folders.lerobot_folder(tmp_path / "base", (states / 100, actions), slots=slots)
-    assert "far outside" in launch(base, libero_dataset).output
+    assert "statistics may not fit the data" in launch(base, libero_dataset).output
     assert "--data.cameras" in launch(base, libero_dataset, "--data.statistics-from", "base").output
     result = launch(base, libero_dataset, "--data.statistics-from", "base", "--data.cameras", *CAMERAS)
     assert trained(result, tmp_path).statistics().state.method == "mean and deviation"

@@ -68,7 +68,7 @@ def test_a_moved_lora_export_gives_our_actions_in_every_mode(integration, libero
     moved = (tmp_path / "exported").rename(tmp_path / "moved")
     shutil.rmtree(tmp_path / "checkpoints")
 
-    policy, batch = load(moved, f"--speed={speed}")
+    policy, batch = load(moved, f"--speed={speed}", "--limits=false")
     np.testing.assert_array_equal([policy.select_action(batch)[0] for _ in range(5)], expected[:5])
     assert not list(policy.parameters())
     if integration == "none":
@@ -110,7 +110,7 @@ def test_mistakes_are_named(exported):
 
 
 def test_relative_actions_are_restated_from_the_new_state_and_capped_from_it(exported_arm):
-    policy, batch = load(exported_arm)
+    policy, batch = load(exported_arm, "--limits=false")
     metadata = policy.metadata
     assert metadata["action_names"] == metadata["state_names"] == policy.config.action_feature_names == list(ARM_NAMES)
     assert (metadata["cameras"], metadata["action_horizon"]) == ([AGENT_VIEW, WRIST_VIEW], 10)
@@ -136,6 +136,8 @@ def test_lerobot_rollout_drives_a_mock_arm_and_records_it(exported_arm, tmp_path
         "robot.views": json.dumps([view.rpartition(".")[2] for view in (AGENT_VIEW, WRIST_VIEW)]),
         "policy.path": exported_arm,
         "task": "lift the cube",
+        "fps": 20,
+        "dataset.fps": 20,
         "strategy.type": "episodic",
         "strategy.reset_to_initial_position": "false",
         "dataset.repo_id": "local/rollout_test",

@@ -70,5 +70,5 @@ def test_a_wrong_request_is_told_the_keys(checkpoint):
     ],
 )
 def test_cameras_match_by_name_then_by_role_and_never_share_an_image(cameras, aloha):
-    forms = RequestForms([f"observation.images.{name}" for name in cameras.split()], "abc", "state", False)
+    forms = RequestForms([f"observation.images.{name}" for name in cameras.split()], "abc", "state", False, None)
     assert forms.keys["ALOHA"] == [*(f"images/{name}" for name in aloha.split()), "prompt"]

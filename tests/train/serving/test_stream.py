@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from robostage.train.serving import ActionStream, PolicyClient, PolicyServer, ServerError, stream
+from robostage.core.client import stream
+from robostage.train.serving import ActionStream, PolicyClient, PolicyServer, ServerError
 
 HORIZON, RATE = 12, 10
 
@@ -17,6 +18,7 @@ class Scripted:
 
     def __init__(self):
         self.metadata = {"action_horizon": HORIZON, "rate": RATE, "speed_integration": "text", "speeds": [0.5, 2]}
+        self.metadata["controller"] = "stock"
         self.model = SimpleNamespace(config=SimpleNamespace(check_speed=float))
         self.permits, self.requests = queue.Queue(), []
 
@@ -48,7 +50,7 @@ class Loop:
 @pytest.fixture
 def loop(monkeypatch):
     policy = Scripted()
-    with PolicyServer(policy, port=0) as server, ActionStream(server.url, timeout=60) as client:
+    with PolicyServer(policy, port=0) as server, ActionStream(server.url, timeout=60, limits=False) as client:
         loop = Loop(policy, server, client)
         monkeypatch.setattr(stream, "monotonic", lambda: loop.tick / RATE)
         assert loop.run(1) == [None]

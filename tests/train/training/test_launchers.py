@@ -144,15 +144,8 @@ def test_a_mistake_is_one_message_before_anything_is_launched(ablate, monkeypatc
 
 
 def test_data_flags_reach_the_statistics_the_printed_command_and_the_trainer(ablate, tmp_path):
-    flags = [
-        "--only",
-        "range_base_shared_norm,range_base",
-        "--norm-source",
-        "retimed",
-        "--data.action-space",
-        "absolute",
-    ]
-    flags += ["--data.gripper-columns", "none", "--extra-train-arg=--data.episodes=0-3"]
+    flags = ["--only", "range_base_shared_norm,range_base", "--norm-source", "retimed"]
+    flags += ["--data.gripper-dwell", "1", "--extra-train-arg=--data.episodes=0-3"]
     printed = shlex.split(ablate(*flags, "--dry-run").stdout.splitlines()[0])
     assert CliRunner().invoke(main, printed[printed.index("train") :]).exit_code == 0
     pasted = contents(tmp_path / "assets")
@@ -160,7 +153,7 @@ def test_data_flags_reach_the_statistics_the_printed_command_and_the_trainer(abl
     assert result.exit_code == 0 and result.stderr.count("Wrote the statistics") == 1
     assert pasted.items() < contents(tmp_path / "assets").items()
     shared, own = (Checkpoint.open(run_dir(tmp_path, name)) for name in ("range_base_shared_norm", "range_base"))
-    assert (own.config.data.action_space, own.config.data.episodes) == ("absolute", (0, 1, 2, 3))
+    assert (own.config.data.gripper_dwell, own.config.data.episodes) == (1, (0, 1, 2, 3))
     assert shared.statistics().fingerprint() != own.statistics().fingerprint()
 
 

@@ -18,7 +18,7 @@ from robostage.train.model import FlowNoise, build_model
 from robostage.train.model.pi05.layers import ExpertLayer
 from robostage.train.objectives.base import step_generator
 from tests.train.model.support import NARROW, scrambled_model, train_sentencepiece
-from tests.train.synthetic import AGENT_VIEW, TASKS
+from tests.train.synthetic import AGENT_VIEW, ARM_NAMES, TASKS, arm_episodes, name_columns
 from tests.train.training.support import (
     assert_identical,
     assert_same_but_for_rounding,
@@ -198,7 +198,7 @@ def test_a_newer_or_absent_checkpoint_is_refused(plain, tmp_path):
 
 
 def test_absolute_actions_of_a_real_dataset_train(real_data, tmp_path):
-    data = {"action_space": "absolute", "episodes": tuple(range(6)), "online_sliding_speeds": (0.5, 1, 2)}
+    data = {"relative_actions": False, "episodes": tuple(range(6)), "online_sliding_speeds": (0.5, 1, 2)}
     config = small_config(real_data / "pusht.zarr", data=data, num_train_steps=30, save_interval=99, eval_interval=99)
     held_out = run(config, tmp_path).held_out_losses
     assert held_out[30] < held_out[0] / 2
@@ -269,9 +269,9 @@ def test_a_presets_warm_up_shrinks_to_fit_a_new_run_and_stays_when_it_is_resumed
 
 
 @pytest.mark.parametrize("state_input", [False, True])
-def test_absolute_targets_with_no_state_input_get_a_warning(libero_dataset, tmp_path, capsys, state_input):
-    settings = {"model": {"state_input": state_input}, "data": {"action_space": "absolute"}, "num_train_steps": 1}
-    config = small_config(libero_dataset, **settings)
+def test_absolute_targets_with_no_state_input_get_a_warning(make_dataset, tmp_path, capsys, state_input):
+    settings = {"model": {"state_input": state_input}, "data": {"relative_actions": False}, "num_train_steps": 1}
+    config = small_config(name_columns(make_dataset(arm_episodes(2)), ARM_NAMES), **settings)
     for look in (lambda: run(config, tmp_path), lambda: inspect_loader(config, InspectSettings(skip_norm_stats=True))):
         look()
         assert ("Add --model.state-input" in capsys.readouterr().err) != state_input

@@ -39,10 +39,14 @@ class RobostageConfig(PreTrainedConfig):
     cameras: dict[str, str] = field(default_factory=dict)
     # The task of an observation that has none.
     default_task: str | None = None
-    # The joints of the training data. lerobot warns if the robot's are others.
+    # The joints of the training data. A robot's own are matched to them by name.
     action_feature_names: list[str] | None = None
     # lerobot-rollout sets this from its --inference.rtc flags.
     rtc_config: RTCConfig | None = None
+    # Whether to check the state, the speed and the rate, and to limit each step. It is on except under lerobot-eval.
+    limits: bool | None = None
+    # Whether to resample the actions when lerobot-rollout's --fps is not the dataset's.
+    resample: bool = False
 
     @property
     def observation_delta_indices(self) -> None:

@@ -3,7 +3,9 @@
 Observations and actions stay in the robot's own units on lerobot's side, the left-over of a chunk included.
 """
 
+import functools
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -16,13 +18,22 @@ from lerobot.utils.constants import OBS_STATE
 from torch import Tensor
 
 from lerobot_policy_robostage.configuration_robostage import RobostageConfig, refuse_training
+from lerobot_policy_robostage.rollout import guard_rollouts, is_loaded_by_lerobot_eval
+from robostage.core.client import PolicyClient
+from robostage.core.client.guard import ESTIMATE_NOTICE, ArmGuard, served_robot
+from robostage.core.client.request_values import DELAY, GUARDED, LEFT_OVER, SIMULATED, joint_order
 from robostage.core.errors import SettingsError
+from robostage.core.files import read_json
 from robostage.core.progress import say
+from robostage.core.robot.speeds import SpeedCheck
+from robostage.train.checkpoint.files import DESCRIPTION_FILE
 from robostage.train.data.images import resize_to_fit
 from robostage.train.model.config import STAND_IN
-from robostage.train.policy import Policy, SpeedCheck
-from robostage.train.policy.realtime import DELAY, LEFT_OVER
-from robostage.train.serving import PolicyClient
+from robostage.train.policy import Policy
+from robostage.train.policy.info import METADATA_KEY
+
+type Command = Callable[[np.ndarray | None, Callable[[], np.ndarray | None]], np.ndarray | None]
+"""From the measured state and the queue of actions to this tick's command."""
 
 
 class RobostagePolicy(PreTrainedPolicy):
@@ -37,12 +48,18 @@ class RobostagePolicy(PreTrainedPolicy):
         self.metadata = self.policy.metadata
         self._check_speed = SpeedCheck(self.metadata)
         # lerobot connects the robot after this, so a mistake stops it before anything can move.
-        self._check_speed(config.speed)
+        self._has_limits = not is_loaded_by_lerobot_eval() if config.limits is None else config.limits
+        self._check_speed(config.speed, drives_an_arm=self._has_limits)
         self._check_fit()
+        if self._has_limits and served_robot(self.metadata).is_estimate and config.max_step is None:
+            say(ESTIMATE_NOTICE)
+        self._guards: list[ArmGuard] = []  # one for each row of a batch
+        self._names: dict[str, Any] | None = None  # the robot's, once lerobot-rollout has connected it
+        guard_rollouts()
         if self.metadata["stand_in"]:
             say(f"This policy is {STAND_IN}.")
         if rate := self.metadata["rate"]:
-            say(f"This policy's speeds hold at {rate:g} Hz. Run it with that --fps.")
+            say(f"This policy's speeds hold at {rate:g} Hz.")
         self.reset()
 
     @classmethod
@@ -54,17 +71,49 @@ class RobostagePolicy(PreTrainedPolicy):
         return cls(config).eval()
 
     def reset(self) -> None:
-        self._queue: deque[Tensor] = deque()
-        self._last_actions: Tensor | None = None
+        self._queue: deque[np.ndarray] = deque()
+        self._starts: dict[int, np.ndarray | None] = {}  # where each row's next step starts
+        for guard in self._guards:
+            guard.reset()
+
+    def attach(self, rate: float, state_names: list[str] | None, action_names: list[str]) -> Command:
+        """Take a robot's own order of joints, and return what must stand between the queue and that robot."""
+        self._names = {"state_names": state_names, "action_names": action_names}
+        joint_order(served_robot(self.metadata), self._names)
+        if not self._has_limits:
+            return lambda _, next_action: next_action()
+        self._guards = [ArmGuard(self.metadata, rate, resample=self.config.resample)]
+        return functools.partial(self._command, 0)
 
     def supports_rtc(self) -> bool:
         return True
 
     def select_action(self, batch: dict[str, Any], **_: Any) -> Tensor:
-        if not self._queue:
-            self._queue.extend(self.predict_action_chunk(batch)[:, : self.config.n_action_steps].unbind(dim=1))
-        self._last_actions = self._queue.popleft()
-        return self._last_actions.clone()
+        @functools.cache
+        def from_queue() -> np.ndarray:
+            if not self._queue:
+                self._queue.extend(self._chunks(self._requests(batch))[:, : self.config.n_action_steps].swapaxes(0, 1))
+            return self._queue.popleft()
+
+        if not self._has_limits or self._names is not None:  # under lerobot-rollout, the guard comes after the engine
+            actions = from_queue()
+            if not self._has_limits:
+                self._starts = dict(enumerate(actions))
+            return torch.from_numpy(actions.copy())
+        states = _states(batch, self._rows(batch))
+        self._guards += [ArmGuard(self.metadata) for _ in states[len(self._guards) :]]
+        # The first row's command may ask for the chunks of all, so every row's start is needed before it.
+        for row, state in enumerate(states[1:], 1):
+            self._command(row, state, lambda: None)
+        commands = [self._command(row, state, lambda row=row: from_queue()[row]) for row, state in enumerate(states)]
+        return torch.from_numpy(np.stack(commands))
+
+    def _command(self, row: int, state: np.ndarray | None, next_action: Callable[..., np.ndarray | None]) -> Any:
+        def take(start: np.ndarray | None) -> np.ndarray | None:
+            self._starts[row] = start
+            return next_action()
+
+        return self._guards[row].command(self._request_without_images(state), take)
 
     @torch.compiler.disable  # The policy compiles its own layers, and a request cannot be traced.
     def predict_action_chunk(
@@ -76,7 +125,6 @@ class RobostagePolicy(PreTrainedPolicy):
         **_: Any,
     ) -> Tensor:
         """(batch, horizon, width). `prev_chunk_left_over` is ([batch,] steps, width), from an earlier result."""
-        self._check_speed(self.config.speed)
         requests = self._requests(batch)
         rtc = self.config.rtc_config
         if prev_chunk_left_over is not None and (rtc is None or rtc.enabled):
@@ -87,11 +135,21 @@ class RobostagePolicy(PreTrainedPolicy):
                 if rtc is not None:
                     request["prefix_attention_schedule"] = rtc.prefix_attention_schedule.value
                     request["max_guidance_weight"] = rtc.max_guidance_weight
+        chunks = self._chunks(requests)
+        if self._has_limits and self._names is None:  # the caller has a queue of its own, which no guard follows
+            guard = ArmGuard(self.metadata)
+            for row, request in enumerate(requests):
+                running = next(iter(request.get(LEFT_OVER, ())), None)
+                chunks[row] = guard.limited_chunk(request, chunks[row], running)
+        return torch.from_numpy(chunks)
+
+    def _chunks(self, requests: list[dict[str, Any]]) -> np.ndarray:
+        self._check_speed(self.config.speed, drives_an_arm=self._has_limits)
         if isinstance(self.policy, Policy):
             replies = self.policy.infer_batch(requests)
         else:
             replies = [self.policy.infer(request) for request in requests]
-        return torch.from_numpy(np.stack([reply["actions"] for reply in replies]))
+        return np.stack([reply["actions"] for reply in replies])
 
     def forward(self, batch: dict[str, Tensor]) -> NoReturn:
         refuse_training()
@@ -107,6 +165,11 @@ class RobostagePolicy(PreTrainedPolicy):
                 f"The policy's cameras and action width are {served}, and {config.pretrained_path} has {exported}.",
                 "Export the checkpoint that the server runs, and give that folder as --policy.path.",
             )
+        if config.server and (theirs := _served_step(metadata)) != (own := _exported_step(config)):
+            raise SettingsError(
+                f"{config.server} runs {theirs}, and {config.pretrained_path} was exported from {own}.",
+                "Serve that export, or export the checkpoint that the server runs and give it as --policy.path.",
+            )
         if config.flow_steps not in (None, metadata.get("flow_steps")):
             raise SettingsError("--policy.flow_steps cannot change a server.", "Give --flow-steps to the server.")
         if not 1 <= config.n_action_steps <= metadata["action_horizon"]:
@@ -116,26 +179,30 @@ class RobostagePolicy(PreTrainedPolicy):
 
     def _requests(self, batch: dict[str, Any]) -> list[dict[str, Any]]:
         config = self.config
-        if missing := [key for key in config.input_features if key not in batch]:
-            offered = ", ".join(key for key in batch if key.startswith("observation."))
-            raise SettingsError(
-                f"The policy needs {', '.join(missing)}, and the observation has {offered}.",
-                "Name the robot's cameras as the dataset did, or give lerobot a --rename_map.",
-            )
         requests = []
-        for row in range(len(batch[next(iter(config.input_features))])):
-            request: dict[str, Any] = {"task": self._task(batch, row), "speed": config.speed}
+        for row, state in enumerate(_states(batch, self._rows(batch))):
+            request: dict[str, Any] = self._request_without_images(state) | {"task": self._task(batch, row)}
             for camera, key in config.cameras.items():
                 request[camera] = _frame(batch[key][row])
                 # A small frame is quicker to send, but another library's resize must start from the whole one.
                 if self.metadata.get("image_resize", "robostage") == "robostage":
                     request[camera] = resize_to_fit(request[camera], self.metadata["image_size"])
-            if OBS_STATE in batch:
-                request[self.metadata["state_column"]] = batch[OBS_STATE][row].float().cpu().numpy()
-            if self._last_actions is not None:
-                request["last_action"] = self._last_actions[row].numpy()
-            requests.append(request | {"max_step": config.max_step})
+            requests.append(request | {"last_action": self._starts.get(row)})
         return requests
+
+    def _request_without_images(self, state: np.ndarray | None) -> dict[str, Any]:
+        settings = {"speed": self.config.speed, "max_step": self.config.max_step}
+        settings[GUARDED if self._has_limits else SIMULATED] = True
+        return settings | (self._names or {}) | {self.metadata["state_column"]: state}
+
+    def _rows(self, batch: dict[str, Any]) -> int:
+        if missing := [key for key in self.config.input_features if key not in batch]:
+            offered = ", ".join(key for key in batch if key.startswith("observation."))
+            raise SettingsError(
+                f"The policy needs {', '.join(missing)}, and the observation has {offered}.",
+                "Name the robot's cameras as the dataset did, or give lerobot a --rename_map.",
+            )
+        return len(batch[next(iter(self.config.input_features))])
 
     def _task(self, batch: dict[str, Any], row: int) -> str:
         tasks = batch.get("task") or ""
@@ -152,6 +219,24 @@ def _load(config: RobostageConfig) -> Policy:
     policy = Policy.load(folder, device=config.device, seed=config.seed, flow_steps=config.flow_steps)
     policy.warm_up(fast_paths=config.fast_paths)
     return policy
+
+
+def _served_step(metadata: dict[str, Any]) -> str:
+    return f"step {metadata['step']} of the run {metadata.get(METADATA_KEY, {}).get('run_id')}"
+
+
+def _exported_step(config: RobostageConfig) -> str:
+    folder = Path(config.pretrained_path)
+    if not folder.is_dir():
+        folder = Path(
+            snapshot_download(folder.as_posix(), revision=config.pretrained_revision, allow_patterns="*.json")
+        )
+    description = read_json(folder / DESCRIPTION_FILE)
+    return f"step {description['step']} of the run {description['run_id']}"
+
+
+def _states(batch: dict[str, Any], rows: int) -> list[np.ndarray | None]:
+    return list(batch[OBS_STATE].float().cpu().numpy()) if OBS_STATE in batch else [None] * rows
 
 
 def _frame(image_CHW: Tensor) -> np.ndarray:

@@ -65,6 +65,15 @@ def choose_column(source: EpisodeSource, role: ColumnRole, chosen: str | None, f
     return name
 
 
+def unused_commands(source: EpisodeSource, action_column: str) -> list[str]:
+    """The other columns that are named like commands, such as Mobile ALOHA's `base_action`."""
+    used = {action_column, *source.joined.get(action_column, ())}
+    others = (name for name in source.columns if name not in used and name not in source.joined)
+    return [
+        name for name in others if {"action", "actions", "command", "cmd"} & _words(name) and "annotation" not in name
+    ]
+
+
 def is_wrist_camera(name: str) -> bool:
     return name in _WRIST_VIEWS or "wrist" in name or "eye_in_hand" in name
 

@@ -26,8 +26,9 @@ from robostage.core.episodes import EpisodeSource, Note
 from robostage.core.errors import DatasetError
 from robostage.core.fingerprints import fingerprint
 from robostage.core.progress import Progress
+from robostage.core.robot.recording import find_gaps, time_columns
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _SCANS_KEPT = 4  # each holds all of a dataset's states and actions
 _LARGE = 1000  # episodes; fewer are read in about a second
 _BATCH = 500
@@ -42,22 +43,23 @@ class Scan:
     lengths: list[int] = field(default_factory=list)
     tasks: list[str] = field(default_factory=list)
     pictures: list[int] = field(default_factory=list)  # a checksum of each episode's cameras
+    gaps: list[Sequence[int]] = field(default_factory=list)  # each episode's rows that come after lost ones
     columns: list[np.ndarray] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     faults: dict[int, str] = field(default_factory=dict)  # the other episodes, and what is wrong with each
 
     def as_arrays(self) -> dict[str, np.ndarray]:
-        record = json.dumps([self.numbers, self.lengths, self.tasks, self.pictures, self.notes]).encode()
+        record = json.dumps([self.numbers, self.lengths, self.tasks, self.pictures, self.gaps, self.notes]).encode()
         return {"record": np.frombuffer(record, np.uint8), **{str(n): values for n, values in enumerate(self.columns)}}
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Self:
-        numbers, lengths, tasks, pictures, notes = json.loads(arrays.pop("record").tobytes())
-        return cls(numbers, lengths, tasks, pictures, list(arrays.values()), [Note(*note) for note in notes])
+        numbers, lengths, tasks, pictures, gaps, notes = json.loads(arrays.pop("record").tobytes())
+        return cls(numbers, lengths, tasks, pictures, gaps, list(arrays.values()), [Note(*note) for note in notes])
 
 
 def scan_dataset(source: EpisodeSource, columns: Sequence[str], cameras: Sequence[str]) -> Scan:
-    source.expect_columns(columns)
+    source.expect_columns([*columns, *time_columns(source)])
     stamp = source.stamp() if len(source) >= _LARGE else None
     if stamp is None:
         scan = _scan(source, columns, cameras)
@@ -93,7 +95,7 @@ def _scan(source: EpisodeSource, columns: Sequence[str], cameras: Sequence[str])
     with Progress("Checking", len(source), "episodes", enabled=len(source) >= _LARGE) as progress:
         batches = [range(start, min(start + _BATCH, len(source))) for start in range(0, len(source), _BATCH)]
         for batch, part in zip(batches, _scanned(_Job(source, columns, cameras), batches), strict=True):
-            for name in ("numbers", "lengths", "tasks", "pictures", "notes"):
+            for name in ("numbers", "lengths", "tasks", "pictures", "gaps", "notes"):
                 getattr(whole, name).extend(getattr(part, name))
             whole.faults |= part.faults
             pieces.append(part.columns)
@@ -120,12 +122,14 @@ class _Job:
                     continue
                 own = [episode.column(name).reshape(length, -1) for name in self.columns]
                 task, checksums = episode.task, [episode.probe_camera(camera) for camera in self.cameras]
+                gaps = find_gaps(episode)
             except DatasetError as error:
                 part.faults[episode.index] = error.problem
                 continue
             part.numbers.append(episode.index)
             part.lengths.append(length)
             part.tasks.append(task)
+            part.gaps.append(list(gaps))
             part.pictures.append(zlib.crc32(str(checksums).encode()))
             for pieces, piece in zip(values, own, strict=True):
                 pieces.append(piece)

@@ -10,6 +10,7 @@ from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, abridge, name_episodes
 from robostage.core.fingerprints import to_jsonable
 from robostage.core.progress import track
+from robostage.core.robot.recording import find_gaps
 
 _FORMAT_VERSION = 1
 _QUIET_EPISODES = 2000
@@ -77,6 +78,9 @@ class Summary:
 def _read_everything(episode: Episode, cameras: Sequence[str]) -> None:
     for name in episode.source.columns:
         episode.column(name)
+    if gaps := find_gaps(episode):
+        message = f"The timestamps of {episode} have a gap before step {gaps[0]} ({len(gaps)} in all): rows were lost."
+        episode.source.note("gaps", f"{message} No chunk that is trained on will span one.")
     for camera in cameras:
         episode.probe_camera(camera)
         declared = episode.source.cameras[camera]

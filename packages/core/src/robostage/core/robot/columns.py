@@ -27,8 +27,9 @@ class Columns:
     def of(cls, source: EpisodeSource, column: str | None, role: str) -> Self:
         assert column is not None
         width, names = source.width(column), source.names.get(column, ())
-        usable = len(set(names)) == len(names) == width
-        return cls(tuple(range(width)), tuple(names) if usable else (), _groups(source, column, role, width))
+        # Two arms often have the same names, so a name's second use is numbered.
+        own = [f"{name}_{count + 1}" if (count := names[:n].count(name)) else name for n, name in enumerate(names)]
+        return cls(tuple(range(width)), tuple(own) if len(own) == width else (), _groups(source, column, role, width))
 
     def places(self, words: Iterable[str], flag: str) -> tuple[int, ...]:
         """The places that `words` name, in their order: numbers, ranges such as 0-6, names, patterns and groups."""

@@ -10,6 +10,7 @@ _LEAST_SWITCH = 0.25
 _HYSTERESIS = 0.15  # a real opening or closing passes this far beyond the middle
 # A column that only trembles spans a few of its own usual steps. One that really moves spans many.
 _LEAST_STEPS_IN_RANGE = 12
+_LEAST_SHARE_HELD = 0.02  # a rarer second value is a sparse motion
 _MOST_LEVELS = 3  # such as open, hold and close
 
 
@@ -18,6 +19,14 @@ def is_two_valued(values: np.ndarray) -> bool:
     low, high = values.min(), values.max()
     at_an_end = np.minimum(values - low, high - values) <= _NEAR_AN_END * (high - low)
     return bool(high > low) and (bool(at_an_end.all()) or len(np.unique(values)) <= _MOST_LEVELS)
+
+
+def is_a_switch(values: np.ndarray, among_deltas: bool) -> bool:
+    """Whether a column holds each of two values for a while or, among deltas, is never zero and has two at most."""
+    levels = np.unique(values)
+    if among_deltas and len(levels) <= 2 and levels.all():
+        return True
+    return len(levels) == 2 and _LEAST_SHARE_HELD < np.mean(values == levels[0]) < 1 - _LEAST_SHARE_HELD
 
 
 def rests_at_its_ends(values: np.ndarray) -> bool:

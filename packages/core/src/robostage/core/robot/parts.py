@@ -12,6 +12,8 @@ type PartKind = Literal[
     "delta", "target", "angle", "axis_angle", "euler", "quaternion", "rotation_6d", "gripper", "binary_gripper", "flag"
 ]
 
+type Unit = Literal["radians", "degrees", "metres", "millimetres", "per_second"]
+
 ROTATION_WIDTHS = {"axis_angle": 3, "euler": 3, "quaternion": 4, "rotation_6d": 6}
 
 
@@ -27,6 +29,10 @@ class ActionPart(Settings):
     # A gripper's range in each column, over the whole dataset. Without it, each episode's own is used.
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
+    unit: Unit | None = None
+    turn: float | None = setting(None, above=0)  # of an angle that is neither in degrees nor in radians
+    open: float | None = None  # a gripper's command for each of its ends
+    closed: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -36,6 +42,13 @@ class ActionPart(Settings):
         self.require("axes", is_sequence, "three axes, such as xyz or ZYX")
         self.require("degrees", not self.degrees or self.kind in ("angle", "axis_angle", "euler"), "only for angles")
         self.require("high", len(self.low) == len(self.high) in (0, width), "like low, one number for each column")
+        self.require("turn", self.turn is None or (self.kind == "angle" and not self.degrees), "only for a plain angle")
+        has_ends = self.is_gripper and None not in (self.open, self.closed) and self.open != self.closed
+        self.require("closed", has_ends or self.open is self.closed is None, "given with another `open`, for a gripper")
+
+    @property
+    def is_pose(self) -> bool:
+        return self.kind == "target" or self.is_rotation
 
     @property
     def is_rotation(self) -> bool:

@@ -15,6 +15,7 @@ _TURN = 2 * np.pi
 _UNIT_TOLERANCE = 1e-3
 # A jump is a wrap only if what remains of it, as a rotation, is a step that a robot could take.
 _LARGEST_STEP = 0.1 * _TURN
+_WRAP = 1 - _LARGEST_STEP / _TURN
 _ROWS, _INTERLEAVED = (0, 1, 2, 3, 4, 5), (0, 2, 4, 1, 3, 5)
 
 
@@ -53,16 +54,36 @@ def find_rotations(values: np.ndarray, columns: Collection[int]) -> list[ActionP
     return found
 
 
-def find_wrapping_angles(values: np.ndarray, columns: Collection[int]) -> list[ActionPart]:
-    """Each column that stays within one turn and jumps from one end of it to the other."""
+def find_wrapping_angles(
+    values: np.ndarray, columns: Collection[int], rows: np.ndarray | None = None
+) -> list[ActionPart]:
+    """Each column that stays within one turn and jumps from one end of it to the other, after any of `rows`."""
     found = []
     for column in columns:
-        angles = values[:, column]
-        largest_jump = np.abs(np.diff(angles)).max(initial=0)
+        angles = values[:, column].astype(np.float64)
+        jumps = np.abs(np.diff(angles))[slice(None) if rows is None else rows]
         for degrees, turn in ((False, _TURN), (True, 360.0)):
-            if largest_jump > (1 - _LARGEST_STEP / _TURN) * turn and max(np.ptp(angles), angles.max()) < 1.01 * turn:
+            if jumps.max(initial=0) > _WRAP * turn and max(np.ptp(angles), angles.max()) < 1.01 * turn:
                 found.append(ActionPart("angle", "angle", (column,), degrees))
+                break
+        else:
+            if rows is not None and (own := _own_turn(angles, jumps)):
+                found.append(ActionPart("angle", "angle", (column,), turn=own))
     return found
+
+
+def _own_turn(angles: np.ndarray, jumps: np.ndarray) -> float | None:
+    """The whole turn of an angle in some other unit, such as a servo's counts, if it clearly wraps."""
+    span, wraps = np.ptp(angles), np.flatnonzero(jumps > _WRAP * np.ptp(angles))
+    others = np.delete(jumps, wraps)
+    is_smooth = len(wraps) < len(others) and 0 < np.median(others) <= others.max() < (1 - _WRAP) * span
+    # A sensor that drops out for one reading jumps straight back.
+    is_wrap = len(wraps) and np.diff(wraps).min(initial=2) > 1
+    if not (is_smooth and is_wrap and min(abs(angles.min()), abs(angles.min() + angles.max())) < (1 - _WRAP) * span):
+        return None
+    # The steps on either side of a wrap tell how much of a turn the jump itself left out.
+    beside = jumps[(wraps[:, None] + [-1, 1]).clip(0, len(jumps) - 1)].min(axis=1)
+    return float(f"{max(np.median(jumps[wraps] + beside), span * 1.001):.4g}")
 
 
 def _windows(columns: Collection[int], width: int) -> Iterator[list[int]]:
@@ -113,7 +134,7 @@ def _rotation() -> "type[Rotation]":
 
 
 def _to_radians(part: ActionPart) -> float:
-    return np.pi / 180 if part.degrees else 1.0
+    return _TURN / part.turn if part.turn else np.pi / 180 if part.degrees else 1.0
 
 
 def _wrapped(angles: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ from robostage.train.configs.files import ConfigFile, is_config_file
 from robostage.train.configs.flags import parse_run_flags
 from robostage.train.configs.options import RunOptions
 from robostage.train.configs.resolve import handed_over, merged, resolve_experiment, resolve_options
+from robostage.train.configs.suited import AUTO, suited_preset
 from robostage.train.experiments import Experiment, seeded_name, select_experiments, split_seed
 
 _WANDB_KEYS = ("WANDB_API_KEY", "WANDB_API_KEY_FILE")
@@ -58,6 +59,11 @@ class Machine:
 
 def make_jobs(settings: AblationSettings) -> list[Job]:
     """A job for each selected experiment and seed. All experiments have their first seed before any has its second."""
+    if settings.train_config == AUTO:
+        data = merged({"data": settings.data}, settings.config, _extra_flags(settings)["changes"])["data"]
+        settings = replace(
+            settings, train_config=suited_preset(data | {"repo_id": settings.data_root}, settings.project_root)
+        )
     file = ConfigFile.read(settings.train_config) if is_config_file(settings.train_config) else None
     with errors_in(file.path) if file and file.experiments else nullcontext():
         experiments = select_experiments(

@@ -22,7 +22,7 @@ class AblationSettings(Settings):
     project_root: Path = setting(Path(), "Holds assets/, checkpoints/ and logs/.")
     train_config: str = setting(
         "pi05_libero_various_speed_all",
-        "A preset, of which pi05_tiny is a stand-in for CPUs; or a config or study file.",
+        "A preset, such as pi05_tiny for a CPU; a config or study file; or auto, for the preset that suits the data.",
         flags=["--train-config", "--study"],
     )
     only: tuple[str, ...] | None = setting(

@@ -24,7 +24,7 @@ def _checksums(demos: Demonstrations) -> dict[str, int]:
         str(one.number): zlib.crc32(
             one.states.tobytes() + one.actions.tobytes() + one.prompt.encode(errors="replace"), one.pictures
         )
-        for one in demos.episodes
+        for one in demos.stored_episodes
     }
 
 

@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from robostage.core.files import read_json_lines, write_text
+from robostage.core.errors import DatasetError, RobostageError
+from robostage.core.files import read_json, read_json_lines, write_json, write_text
 from robostage.core.fingerprints import fingerprint
 from robostage.core.progress import say
+from robostage.core.robot.description import Robot
+from robostage.train.checkpoint.files import FORMAT_VERSION
 from robostage.train.data.config import DataConfig
 from robostage.train.retime.settings import STOCK_ACTION_LIMIT, RetimeSettings
 
@@ -28,7 +31,7 @@ _DARKENED_SUITE = "libero_object"
 def checkpoint_description(stored: Stored) -> Stored:
     """A checkpoint.json in today's form. `from_first_release` marks a run that has yet to be corrected."""
     config = stored["config"]
-    data = dict(config["data"])
+    data = {"relative_actions": False, "tracking_lag": 1} | config["data"]
     is_first = data.pop("version", 1 if stored["format_version"] == 1 else 2) == 1
     if is_first and data.get("split_seed") is None:
         data["split_seed"] = config["seed"]  # the training seed chose the held-out episodes
@@ -58,6 +61,67 @@ def corrected_run(data: DataConfig, digests: Stored, demos: "Demonstrations") ->
     if data.retimes and _retimes_differently(data.retime_settings(), demos):
         notes.append("retimed its grippers, rotations or targets wrongly, and now retimes them correctly")
     return replace(data, **filled), digests, [f"Corrected: this run began in release 0.1, which {n}." for n in notes]
+
+
+def has_guessed_parts(data: DataConfig) -> bool:
+    """Whether an earlier release chose the parts by which a run is retimed, and they can still change.
+
+    Relative targets keep the parts that the weights have learnt to count from.
+    """
+    return bool(
+        data.robot and data.robot.parts and not data.robot.motions and data.retimes and not data.relative_actions
+    )
+
+
+def with_corrected_parts(data: DataConfig, given: DataConfig, demos: "Demonstrations") -> tuple[DataConfig, list[str]]:
+    """The data settings of a run that an earlier release began, if that took a gripper or a switch for a joint.
+
+    `given` are the launch's own settings.
+    """
+    from robostage.train.data.conventions import read_robot
+
+    old = data.robot
+    if old is None or not has_guessed_parts(data):
+        return data, []
+    told = replace(demos.config, action_space=given.action_space, gripper_columns=given.gripper_columns)
+    reading = read_robot(told, demos.recording(), demos.source)
+    new = reading.robot
+    if new.meaning()["parts"] == old.meaning()["parts"]:
+        return data, []
+    if reading.doubts:
+        note = (
+            f"This run goes on with the parts that an earlier release guessed: {old.describe()}. The numbers suggest: "
+        )
+        return data, [f"{note}{new.describe()}. If that is right, give them with --data.robot-file."]
+    note = f"Corrected: an earlier release took the parts to be {old.describe()}. They are {new.describe()}."
+    return replace(data, robot=new, action_space=new.action_space, gripper_columns=new.gripper_columns), [note]
+
+
+def measured_again(data: DataConfig, digest: str | None, dataset: str | Path | None) -> Robot | None:
+    """The robot of a checkpoint from before its steps were measured, if the demonstrations can still be read.
+
+    They are at `dataset`, or else where the checkpoint says.
+    """
+    from robostage.train.data import Demonstrations
+
+    try:
+        unretimed = {"online_sliding_speeds": (), "speed_range": None, "norm_speeds": None}
+        demos = Demonstrations.open(data.updated(unretimed | {"repo_id": dataset or data.repo_id}))
+        if demos.columns_fingerprint() != digest:
+            raise DatasetError(f"{demos.source.path} is not the data that was trained on.", "Name that with --repo-id.")
+    except RobostageError:
+        if dataset:
+            raise
+        return None
+    return demos.config.robot
+
+
+def record_robot(file: Path, robot: Robot) -> None:
+    """Rewrite an export's checkpoint.json in today's form, with the robot's measured steps."""
+    stored = checkpoint_description(read_json(file))
+    del stored["from_first_release"]
+    stored["config"]["data"]["robot"] = robot.to_dict()
+    write_json(file, stored | {"format_version": FORMAT_VERSION})
 
 
 def _retimes_differently(first: RetimeSettings, demos: "Demonstrations") -> bool:

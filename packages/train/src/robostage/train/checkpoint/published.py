@@ -87,7 +87,10 @@ def tokenizer_beside(folder: Path) -> Path | None:
 def published_config(library: str, notes: Notes, model: Changes, data: Changes) -> TrainConfig:
     """The config for what an importer found. The notes have the last word."""
     folder = notes.path.parent
-    found = {"model": model_sizes(folder / WEIGHTS_FILE) | {"speed_integration": "none"} | model, "data": data}
+    found = {
+        "model": model_sizes(folder / WEIGHTS_FILE) | {"speed_integration": "none"} | model,
+        "data": {"relative_actions": False} | data,
+    }
     with errors_in(folder):
         config = replace(get_config("pi05"), name=library, extends="pi05").updated(found)
     with errors_in(notes.path):

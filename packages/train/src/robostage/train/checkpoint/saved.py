@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from robostage.core.files import read_json, write_json
 from robostage.core.fingerprints import file_fingerprint, fingerprint
 from robostage.core.outputs import check_version
+from robostage.core.robot.description import Robot
 from robostage.train.checkpoint import migrations
 from robostage.train.checkpoint.files import (
     CALIBRATION_FILE,
@@ -191,6 +192,26 @@ class Checkpoint:
         from robostage.train.data import Statistics
 
         return self.published.statistics if self.published else Statistics.load(self.norm_stats_path)
+
+    def robot(self, *, measure: bool = False, dataset: str | Path | None = None) -> Robot:
+        """The robot with its ranges and steps, which a published policy and earlier releases did not record.
+
+        They are then estimated or, with `measure`, taken from the demonstrations if those can be read.
+        """
+        from robostage.train.checkpoint.estimate import estimated_robot
+
+        robot, trained_on = self.config.data.robot, self.identity.get("dataset")
+        if robot is not None and robot.motions and not robot.is_estimate:
+            return robot
+        if (
+            measure
+            and trained_on
+            and (robot := migrations.measured_again(self.config.data, trained_on["states_and_actions"], dataset))
+        ):
+            return robot
+        return estimated_robot(
+            self.config, self.statistics(), trained_on and trained_on["frames"] / trained_on["episodes"]
+        )
 
     def tokenizer(self) -> Tokenizer:
         own = tokenizer_beside(self.path) if self.published else self.tokenizer_path

@@ -22,6 +22,9 @@ from robostage.core import cli
     default="auto",
     help="For lerobot: where it will run the policy.",
 )
+@click.option(
+    "--repo-id", "dataset", metavar="PATH", help="For the plugin: where the demonstrations of an older run now are."
+)
 @click.option("--push-to-hub", metavar="USER/NAME", help="Also push OUT to this repository, with a model card.")
 @click.option("--private/--public", default=True, help="What a new repository is.")
 def command(checkpoint: Path, out: Path, push_to_hub: str | None, private: bool, **export: Any) -> None:

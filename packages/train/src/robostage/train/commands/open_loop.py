@@ -26,4 +26,4 @@ def command(checkpoints: Sequence[str], project_root: Path | None, given: dict[s
     for source in chosen_policies(checkpoints, project_root, **choice):
         result = evaluate_open_loop(source, settings, project_root=project_root)
         click.echo(f"{source}{f' ({STAND_IN})' if result.stand_in else ''}: {result.conditions()}")
-        click.echo(f"{result.table()}\nResults and plots: {result.path}\n")
+        click.echo(f"{result.table()}\n{result.speeds_in_words()}\nResults and plots: {result.path}\n")

@@ -138,19 +138,24 @@ def as_started(config: TrainConfig, options: RunOptions, recorded: TrainConfig |
         config = replace(config, lr_schedule=replace(schedule, warmup_steps=steps))
     if recorded is None or recorded.model_kind != config.model_kind:
         return config
-    left_open = ["split_seed"]
+    left_open = ["split_seed", "held_out_share", "relative_actions", "tracking_lag"]
     if recorded.data.statistics_from is not None:  # the run began from a published policy
         config = with_settings_of(recorded, with_sizes_of(recorded, config), options)
-        left_open += ["statistics_from", "cameras"]
+        left_open.append("statistics_from")
+    if options.pytorch_weight_path or recorded.data.statistics_from:  # a base decides their order
+        left_open += ["cameras", "state_dims", "action_dims"]
     config = _with_unchosen(recorded, _KEPT, config, options)
     return replace(config, data=_resumed_data(config.data, recorded.data, left_open))
 
 
 def _resumed_data(data: DataConfig, recorded: DataConfig, left_open: list[str]) -> DataConfig:
     # A robot's file is read again, and other dims are other actions. Either is then compared with the record.
-    if data.robot_file is None and (data.state_dims, data.action_dims) == (recorded.state_dims, recorded.action_dims):
-        left_open = [*left_open, "action_space", "gripper_columns", "robot"]
     kept = {name: getattr(recorded, name) for name in left_open if getattr(data, name) is None}
+    same_dims = all(
+        kept.get(name, getattr(data, name)) == getattr(recorded, name) for name in ("state_dims", "action_dims")
+    )
+    for name in ("action_space", "gripper_columns", "robot") if data.robot_file is None and same_dims else ():
+        kept[name] = getattr(recorded, name) if getattr(data, name) is None else getattr(data, name)
     if recorded.action_space == "absolute" and data.has_inherited_limit:
         kept["action_limit"] = None
     return replace(data, **kept)

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
+from robostage.core.robot.speeds import check_speed
 from robostage.core.settings import Settings, setting
 from robostage.train.configs.pairs import PairsConfig
 from robostage.train.data.config import DataConfig
 from robostage.train.model.config import ModelConfig, Trainable, config_class
 from robostage.train.model.pi05.config import Pi05Config
-from robostage.train.retime.settings import STOCK_ACTION_LIMIT, check_speed
+from robostage.train.retime.settings import STOCK_ACTION_LIMIT
 
 _PANDA_ACTIONS = 7
 
@@ -104,7 +105,7 @@ class TrainConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        chunk_steps = self.model.action_horizon if self.data.relative_actions else None
+        chunk_steps = self.model.action_horizon if self.data.relative_actions is not False else None
         if self.data.chunk_steps != chunk_steps:
             object.__setattr__(self, "data", replace(self.data, chunk_steps=chunk_steps))
         object.__setattr__(self, "eval_speed_set", tuple(dict.fromkeys(self.eval_speed_set)))

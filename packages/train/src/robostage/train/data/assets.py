@@ -15,17 +15,20 @@ from robostage.core.files import read_json, write_json
 from robostage.core.fingerprints import differences, fingerprint
 from robostage.core.outputs import check_version
 from robostage.core.progress import say
+from robostage.core.robot.matching import range_difference
+from robostage.core.robot.names import read_name
 from robostage.train.data import points
 from robostage.train.data.config import DataConfig
 from robostage.train.data.demonstrations import Demonstration, Demonstrations, read_each
+from robostage.train.data.reading import EpisodeRetimer
 from robostage.train.data.statistics import ColumnStatistics, Statistics
-from robostage.train.retime import Retimer
 
 _PROVENANCE_FILE = "provenance.json"
 _PROVENANCE_VERSION = 1
 _DEFAULT_ASSET = "default"
 _RELATIVE_CHUNKS = 10_000  # behind the statistics of relative actions, over all speeds
 _DEFAULT_CHUNK_STEPS = 50
+_STILL_SHARE, _TREMOR_STEPS = 0.02, 12
 
 
 def statistics_path(project_root: str | Path, config_name: str, config: DataConfig) -> Path:
@@ -38,7 +41,7 @@ def compute_statistics(demos: Demonstrations) -> Statistics:
     if key not in demos.memo:
         states = np.concatenate([episode.states for episode in demos.episodes])
         tracks = _track_statistics(demos) if demos.config.include_track_targets else None
-        demos.memo[key] = Statistics(ColumnStatistics.of(states), _action_statistics(demos), tracks)
+        demos.memo[key] = Statistics(_state_statistics(demos, states), _action_statistics(demos), tracks)
     return demos.memo[key]
 
 
@@ -79,6 +82,31 @@ def require_statistics(demos: Demonstrations, path: str | Path) -> Statistics:
     return _fitted(demos, saved, path)
 
 
+def _state_statistics(demos: Demonstrations, states: np.ndarray) -> ColumnStatistics:
+    """A joint that never moved gets the others' usual range, or one count of its encoder would cross every bin."""
+    statistics, still = ColumnStatistics.of(states), _still_states(demos)
+    least_spans = np.zeros(statistics.width)
+    if still:
+        least_spans[still] = np.median(np.delete(statistics.q99 - statistics.q01, still))
+    return statistics.widened(least_spans)
+
+
+def _still_states(demos: Demonstrations) -> list[int]:
+    """The state's numbers that cover only a few of their own steps, and far less than the others do."""
+    robot, states = demos.config.robot, demos.recording().states
+    spans = np.ptp(states, axis=0)
+    if robot is None or demos.config.query_points or not spans.any():
+        return []
+    switches = {robot.motions[column].follows for column in (*robot.gripper_columns, *robot.columns_of("flag"))}
+    switches |= {place for place, name in enumerate(robot.state_names) if read_name(name)[1] in ("gripper", "flag")}
+    still = []
+    for place in np.flatnonzero(spans < _STILL_SHARE * np.median(spans[spans > 0])).tolist():
+        steps = np.abs(np.diff(states[:, place]))
+        if not spans[place] or (place not in switches and spans[place] <= _TREMOR_STEPS * np.median(steps[steps > 0])):
+            still.append(place)
+    return still
+
+
 def _action_statistics(demos: Demonstrations) -> ColumnStatistics:
     config = demos.config
     if config.relative_actions:
@@ -101,7 +129,7 @@ def _relative_actions(demos: Demonstrations) -> np.ndarray:
         passed += len(episode.actions)
         if not frames:
             continue
-        retimer = Retimer(episode.actions, settings)
+        retimer = EpisodeRetimer(episode, settings)
         for frame, speed in itertools.product(frames, speeds):
             chunk = retimer.chunk(frame, speed, config.chunk_steps or _DEFAULT_CHUNK_STEPS, episode.number)
             pieces.append(chunk.actions[chunk.valid] - config.robot.origins(episode.states[chunk.start]))
@@ -112,11 +140,10 @@ def _retimed_actions(demos: Demonstrations) -> np.ndarray:
     speeds = demos.config.statistics_speeds
     settings, pieces = demos.config.retime_settings(), []
     for episode in demos.episodes:
-        retimer = Retimer(episode.actions, settings)
-        for speed in sorted(speeds):
+        for retimer, speed in itertools.product(EpisodeRetimer(episode, settings).stretches, sorted(speeds)):
             retimed = retimer.episode(speed, episode.number)
             # A sample draws its frame and its speed evenly, so each frame counts once at each speed.
-            steps = np.searchsorted(retimed.times, np.arange(len(episode.actions)) + 0.5, side="right") - 1
+            steps = np.searchsorted(retimed.times, np.arange(retimer.length) + 0.5, side="right") - 1
             pieces.append(retimed.actions[steps])
     return np.concatenate(pieces)
 
@@ -143,6 +170,13 @@ def _origin(demos: Demonstrations) -> dict[str, Any]:
         origin["relative"] = {"chunk_steps": config.chunk_steps, "columns": list(matching_state.items())}
     if sparse := _sparse_columns(demos):
         origin["sparse_columns"] = sparse
+    extras = {
+        "still_states": _still_states(demos),
+        "conversions": list(demos.conversions),
+        "gaps": sum(len(episode.gaps) for episode in demos.episodes) if speeds or config.relative_actions else 0,
+        "shifted": config.tracking_lag == 0 and config.relative_actions,
+    }
+    origin |= {name: value for name, value in extras.items() if value}
     if config.include_track_targets:
         origin["tracks"] = demos.source.fingerprint()
     return origin
@@ -153,6 +187,9 @@ def _retiming(config: DataConfig) -> dict[str, Any]:
     settings = dataclasses.asdict(config.retime_settings())
     if all(part["kind"] in ("delta", "binary_gripper") for part in settings["parts"] or ()):
         del settings["parts"]  # the action space and the gripper's columns say as much
+    for part in settings.get("parts", ()):
+        for name in ("unit", "open", "closed", *(["turn"] if part["turn"] is None else [])):
+            del part[name]
     if settings["tracking_lag"] == 1:
         del settings["tracking_lag"]
     return settings
@@ -161,7 +198,7 @@ def _retiming(config: DataConfig) -> dict[str, Any]:
 def _sparse_columns(demos: Demonstrations) -> list[int]:
     """The action's columns that are nearly always still."""
     if "sparse" not in demos.memo:
-        actions = demos.evidence()[1]
+        actions = demos.recording().actions
         plain = ColumnStatistics.of(actions)
         covering = plain.covering(actions)
         demos.memo["sparse"] = np.flatnonzero((covering.q01 != plain.q01) | (covering.q99 != plain.q99)).tolist()
@@ -190,9 +227,20 @@ def is_foreign(path: Path) -> bool:
 def _changes(demos: Demonstrations, saved: Statistics, path: Path) -> list[str]:
     origin = _read_provenance(path).get(saved.fingerprint())
     if origin is None:
+        _require_same_units(demos, _fitted(demos, saved, path), path)
         say(f"Using {path} as it is: another tool wrote or changed it, so the data behind it is unknown.")
         return []
     return differences(origin, _origin(demos))
+
+
+def _require_same_units(demos: Demonstrations, saved: Statistics, path: Path) -> None:
+    own = compute_statistics(demos)
+    for name, ours, theirs in (("state", own.state, saved.state), ("action", own.actions, saved.actions)):
+        if difference := range_difference((ours.q01, ours.q99), (theirs.q01, theirs.q99)):
+            raise DatasetError(
+                f"{path} is not for the robot or the units of {demos.source.path}: its {name} {difference}.",
+                "Choose another --data.assets.asset-id, or replace it with `robostage train norm-stats --force`.",
+            )
 
 
 def _fitted(demos: Demonstrations, saved: Statistics, path: Path) -> Statistics:

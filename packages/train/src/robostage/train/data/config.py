@@ -1,23 +1,15 @@
 """What to train on, and how its samples are made."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from robostage.core.cli import EpisodeList, LastOnly, ValueList
 from robostage.core.errors import SettingsError
+from robostage.core.fingerprints import to_jsonable
 from robostage.core.robot.description import Robot
+from robostage.core.robot.speeds import FASTEST, LONGEST_LAG, SLOWEST, far_speed_warning, spell_speeds
 from robostage.core.settings import Settings, setting
-from robostage.train.retime.settings import (
-    FASTEST,
-    LONGEST_LAG,
-    RECOMMENDED_CATCH_UP,
-    RECOMMENDED_DWELL,
-    SLOWEST,
-    STOCK_ACTION_LIMIT,
-    RetimeSettings,
-)
+from robostage.train.retime.settings import RECOMMENDED_CATCH_UP, RECOMMENDED_DWELL, STOCK_ACTION_LIMIT, RetimeSettings
 
 type ImageResize = Literal["robostage", "openpi", "lerobot", "lerobot_0.4"]
 
@@ -31,25 +23,8 @@ ONE_DATASET = LastOnly("To train on several datasets, give the others with --dat
 _SPLIT_SEED = 42
 _MOST_DATASETS = 10
 _SPEED_DECIMALS = 2  # of a speed drawn from a range, so that the prompt spells it exactly and briefly
-# Between trained speeds, 0.6 came out within 5% beside 0.5 and 0.75, and 1.4 was 20% off between 1 and 2.
-_FAR_RATIO = 1.21
 # These say where things are kept and how fast they load, or only help to settle other settings. They change no sample.
 _INCIDENTAL = ("repo_id", "extra_repo_ids", "asset_id", "cache_mb", "robot_file", "limits_only_deltas")
-
-
-def far_speed_warning(speed: float, trained: Sequence[float], is_range: bool) -> str | None:
-    """Why a policy may miss `speed`, if that is far from every one of the `trained` speeds, or outside their range."""
-    is_within = min(trained) <= speed <= max(trained)
-    if is_within and (is_range or min(abs(math.log(speed / each)) for each in trained) <= math.log(_FAR_RATIO)):
-        return None
-    return (
-        f"{speed:g}x is {'far from all' if is_within else 'outside'} the speeds that the policy was trained at "
-        f"({_spelled(trained, is_range)}), so it may move at another. --data.speed-range trains all between two."
-    )
-
-
-def _spelled(speeds: Sequence[float], is_range: bool) -> str:
-    return f"{min(speeds):g} to {max(speeds):g}" if is_range else " ".join(f"{speed:g}" for speed in speeds)
 
 
 class _ColumnsOrNone(ValueList):
@@ -98,8 +73,12 @@ class DataConfig(Settings):
     norm_speeds: tuple[float, ...] | None = setting(
         None, "The speeds of retimed statistics, if not the run's own.", at_least=SLOWEST, at_most=FASTEST
     )
-    held_out_share: float = setting(
-        0.02, "The share of episodes kept out of training; 0 keeps none out.", at_least=0, below=1, shown_default="0.02"
+    held_out_share: float | None = setting(
+        None,
+        "The share of episodes kept out of training; 0 keeps none out.",
+        at_least=0,
+        below=1,
+        shown_default="0.02, or four episodes up to 0.15",
     )
     augment: bool = setting(True, "Crop, rotate and recolour training images.", shown_default="on")
     query_points: bool = False
@@ -113,18 +92,24 @@ class DataConfig(Settings):
     speed_range: tuple[float, ...] | None = setting(
         None, "Draw speeds from anywhere between these two, in place of a set.", at_least=SLOWEST, at_most=FASTEST
     )
-    relative_actions: bool = setting(False, "Learn each target less the state at its chunk's start.")
+    relative_actions: bool | None = setting(
+        None,
+        "Learn each target less the state at its chunk's start.",
+        shown_default="on where the state follows targets",
+    )
     state_dims: tuple[str, ...] | None = setting(None, "Keep these of the state: names, patterns or ranges like 0-6.")
     action_dims: tuple[str, ...] | None = setting(None, "Keep these of the action, likewise.")
-    robot_file: str | None = setting(None, "A TOML file that describes the action's parts.")
+    robot_file: str | None = setting(
+        None, "A TOML file that describes the robot.", shown_default="the dataset's robot.toml"
+    )
     tasks: tuple[str, ...] | None = setting(None, "Use only episodes whose task has one of these texts in it.")
     extra_repo_ids: tuple[str, ...] = setting((), "More datasets of the same robot.")
     weights: tuple[float, ...] = setting(
         (), "Each dataset's share of the samples, such as 2 1.", above=0, shown_default="by their frames"
     )
     split_seed: int | None = setting(None, "Decides the held-out episodes.", at_least=0, shown_default=str(_SPLIT_SEED))
-    tracking_lag: float = setting(
-        1.0, "Steps that the robot takes to reach a target.", at_least=1, at_most=LONGEST_LAG, shown_default="1"
+    tracking_lag: float | None = setting(
+        None, "Steps that the robot takes to reach a target.", at_least=0, at_most=LONGEST_LAG, shown_default="measured"
     )
     robot: Robot | None = None
     """What `Demonstrations.open` concluded."""
@@ -202,7 +187,7 @@ class DataConfig(Settings):
         return min(max(round(slowest * (fastest / slowest) ** share, _SPEED_DECIMALS), slowest), fastest)
 
     def describe_speeds(self) -> str:
-        return _spelled(self.speeds, self.speed_range is not None)
+        return spell_speeds(self.speeds, self.speed_range is not None)
 
     def speed_warning(self, speed: float) -> str | None:
         """Why a policy trained on this data may miss `speed`, if that is far from every speed it has seen."""
@@ -227,10 +212,11 @@ class DataConfig(Settings):
         meaning = RetimeSettings(action_space=self.action_space, gripper_columns=self.gripper_columns)
         if self.robot is not None and self.robot.parts:
             meaning = replace(meaning, parts=self.robot.parts)
+        lag = 1 if self.tracking_lag is None else self.tracking_lag
         if not (self.retimes or self.statistics_speeds):
-            return meaning
-        limits = {name: getattr(self, name) for name in ("action_limit", "gripper_dwell", "catch_up", "tracking_lag")}
-        return replace(meaning, scheme=self.retime_scheme, **limits)
+            return replace(meaning, tracking_lag=min(lag, 1))
+        limits = {name: getattr(self, name) for name in ("action_limit", "gripper_dwell", "catch_up")}
+        return replace(meaning, scheme=self.retime_scheme, tracking_lag=lag, **limits)
 
     @property
     def has_inherited_limit(self) -> bool:
@@ -239,4 +225,5 @@ class DataConfig(Settings):
 
     def sample_settings(self) -> dict[str, Any]:
         """The settings that decide what the samples are, for comparing two runs."""
-        return {name: value for name, value in self.to_dict().items() if name not in _INCIDENTAL}
+        settings = {name: value for name, value in self.to_dict().items() if name not in _INCIDENTAL}
+        return settings | {"robot": to_jsonable(self.robot.meaning()) if self.robot and self.robot.parts else None}

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -20,11 +20,14 @@ from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress, say
 from robostage.core.readers.rlds import RldsSource
 from robostage.core.robot.columns import spell_places
-from robostage.core.roles import choose_cameras, choose_column
+from robostage.core.robot.names import short_name
+from robostage.core.robot.recording import Recording
+from robostage.core.roles import choose_cameras, choose_column, unused_commands
 from robostage.core.sample import is_sample, sample_path
 from robostage.train.data import mixture, points
 from robostage.train.data.config import DATASET_STRIDE, DataConfig
-from robostage.train.data.conventions import settle_conventions
+from robostage.train.data.conforming import conformed, match_dataset, named_like
+from robostage.train.data.conventions import robot_file_of, settle_conventions
 from robostage.train.data.reading import Demonstration, note_own_splits, read_episodes
 
 # Changing any of these changes what has to be read.
@@ -43,9 +46,11 @@ READ_WITH = (
     "tasks",
     "extra_repo_ids",
 )
+type Renaming = Callable[[DataConfig, EpisodeSource], DataConfig]
+
 _MOST_READERS = 8
 _QUIET_EPISODES = 200
-_EVIDENCE_FRAMES = 300_000  # all of LIBERO
+_MEASURED_FRAMES = 300_000  # all of LIBERO
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +63,10 @@ class Demonstrations:
     _robot_states: np.ndarray = field(repr=False)
     # Results that other configs of the same episodes can reuse, by the fingerprint of what they depend on.
     memo: dict[str, Any] = field(default_factory=dict, repr=False)
+    project_root: Path | None = None
+    conversions: tuple[str, ...] = ()
+    """What was done to make a second dataset like the first."""
+    _as_stored: tuple[Demonstration, ...] | None = field(default=None, repr=False)
 
     @classmethod
     def open(cls, config: DataConfig, project_root: Path | None = None) -> Self:
@@ -65,19 +74,44 @@ class Demonstrations:
 
         RLDS is read through a copy, which is made once under `project_root`, or else in the user's cache.
         """
-        read: list[Self] = []
-        for own in mixture.each_dataset(config):
-            read.append(cls._read(own, read[0].config if read else None, project_root)._with_dims())
-        demos = cls._joined(config, read) if config.extra_repo_ids else read[0]
+        first, *others = mixture.each_dataset(config)
+        demos = cls._read(first, project_root)
+        demos = demos.with_config(demos.config)
+        if others:
+            demos = demos._joined(
+                config, [cls.open_like(demos.config, demos.source.path, own, project_root) for own in others]
+            )
         mixture.require_tasks(config.tasks, (episode.prompt for episode in demos.episodes))
-        return demos.with_config(demos.config)
+        return demos
+
+    @classmethod
+    def open_like(
+        cls, first: DataConfig, first_name: object, config: DataConfig, project_root: Path | None = None
+    ) -> Self:
+        """A second dataset, in the order of joints, the units and the rate of the robot of `first`, or an error."""
+        assert first.robot is not None
+        demos = cls._read(config, project_root, lambda own, source: named_like(own, first, first_name, source))
+        match = match_dataset(first, first_name, demos.config, demos.recording(), demos.source)
+        cameras = zip(demos.config.cameras or (), first.cameras or (), strict=False)
+        changes = [
+            match.describe(),
+            *(f"{own} taken for {name}" for own, name in cameras if short_name(own) != short_name(name)),
+        ]
+        if any(changes):
+            say(f"{demos.source.path}: {', '.join(filter(None, changes))}.")
+        settled = ("robot", "action_space", "gripper_columns", "relative_actions", "tracking_lag", "action_limit")
+        config = demos.config.updated({name: getattr(first, name) for name in settled})
+        made = cls.from_episodes(config, demos.source, [conformed(one, match, first.robot) for one in demos.episodes])
+        return dataclasses.replace(
+            made, conversions=(match.describe(),) * bool(match.describe()), _as_stored=demos.episodes
+        )
 
     @classmethod
     def from_episodes(cls, config: DataConfig, source: EpisodeSource, episodes: Sequence[Demonstration]) -> Self:
         return cls(config, source, tuple(episodes), np.concatenate([episode.states for episode in episodes]))
 
     @classmethod
-    def _read(cls, config: DataConfig, first: DataConfig | None, project_root: Path | None) -> Self:
+    def _read(cls, config: DataConfig, project_root: Path | None, rename: Renaming | None = None) -> Self:
         source = open_dataset(_dataset_path(config.repo_id), episodes=config.episodes)
         if config.exclude_episodes:
             if unknown := sorted(set(config.exclude_episodes).difference(config.episodes or source.indices)):
@@ -86,11 +120,13 @@ class Demonstrations:
             source.indices = [number for number in source.indices if number not in excluded]
         if config.tasks is not None:
             source.indices = mixture.episodes_of_tasks(source, config.tasks)
-        config = mixture.named_like(config, first, source)
+        config = rename(dataclasses.replace(config, repo_id=str(source.path)), source) if rename else config
         if not len(source):
             raise SettingsError(f"No episode of {source.path} is left to train on.", "Exclude fewer.")
         note_own_splits(source)
         if isinstance(source, RldsSource):
+            own_file = robot_file_of(dataclasses.replace(config, repo_id=config.repo_id or str(source.path)))
+            config = config.updated({"robot_file": own_file})  # the copy has none
             from robostage.train.data.converted import random_access_copy  # which loads pyarrow and OpenCV
 
             choose_column(source, "action", config.action_column, "--data.action-column")
@@ -107,7 +143,7 @@ class Demonstrations:
         if config.query_points:
             points.require_columns(source, config)
         episodes, robot_states = _read_episodes(source, config)
-        return cls(config, source, episodes, robot_states)
+        return cls(config, source, episodes, robot_states, project_root=project_root)._with_dims()
 
     def _with_dims(self) -> Self:
         if self.config.state_dims is None and self.config.action_dims is None:
@@ -116,41 +152,55 @@ class Demonstrations:
         chosen = [
             dataclasses.replace(e, states=e.states[:, state], actions=e.actions[:, action]) for e in self.episodes
         ]
-        return self.from_episodes(self.config, self.source, chosen)
+        return dataclasses.replace(self.from_episodes(self.config, self.source, chosen), project_root=self.project_root)
 
-    @classmethod
-    def _joined(cls, config: DataConfig, read: Sequence[Self]) -> Self:
-        mixture.require_alike([(each.config, each.source, *each.evidence()) for each in read])
+    def _joined(self, config: DataConfig, others: Sequence[Self]) -> Self:
+        read = [self, *others]
+
+        def numbered(each: Iterable[Sequence[Demonstration]]) -> tuple[Demonstration, ...]:
+            return tuple(
+                dataclasses.replace(episode, number=place * DATASET_STRIDE + episode.number)
+                for place, episodes in enumerate(each)
+                for episode in episodes
+            )
+
         source = mixture.JoinedSource([each.source for each in read], [each.config.cameras or () for each in read])
-        episodes = [
-            dataclasses.replace(episode, number=place * DATASET_STRIDE + episode.number)
-            for place, each in enumerate(read)
-            for episode in each.episodes
-        ]
         names = {
-            name: getattr(read[0].config, name) for name in ("repo_id", "state_column", "action_column", "cameras")
+            name: getattr(self.config, name)
+            for name in ("repo_id", "state_column", "action_column", "cameras", "robot_file")
         }
-        paths = tuple(str(each.config.repo_id) for each in read[1:])
-        return cls.from_episodes(dataclasses.replace(config, extra_repo_ids=paths, **names), source, episodes)
+        config = dataclasses.replace(config, extra_repo_ids=tuple(str(each.config.repo_id) for each in others), **names)
+        joined = dataclasses.replace(
+            self.from_episodes(config, source, numbered(each.episodes for each in read)),
+            project_root=self.project_root,
+            conversions=tuple(line for each in others for line in each.conversions),
+            _as_stored=numbered(each._as_stored or each.episodes for each in read),
+        )
+        return joined.with_config(config)
 
     def with_config(self, config: DataConfig) -> Self:
         """The same episodes under other speeds, retiming or statistics settings, with nothing read again."""
         if changed := [name for name in READ_WITH if getattr(config, name) != getattr(self.config, name)]:
             raise SettingsError(f"{', '.join(changed)} cannot change without a new read.", "Use Demonstrations.open.")
-        return dataclasses.replace(self, config=settle_conventions(config, *self.evidence(), self.source))
+        settled = settle_conventions(config, self.recording(), self.source, self.project_root, len(self.episodes))
+        return dataclasses.replace(self, config=settled)
 
-    def evidence(self) -> tuple[np.ndarray, np.ndarray]:
+    def recording(self) -> Recording:
         """The robot's states and the actions of whole episodes, evenly spread over a large dataset."""
-        if "evidence" not in self.memo:
-            self.memo["evidence"] = self._spread()
-        return self.memo["evidence"]
+        if "recording" not in self.memo:
+            stride = -(-len(self._robot_states) // _MEASURED_FRAMES)
+            starts = itertools.accumulate((len(episode.actions) for episode in self.episodes), initial=0)
+            self.memo["recording"] = Recording.of(
+                (self._robot_states[start + first : start + end], episode.actions[first:end])
+                for start, episode in itertools.islice(zip(starts, self.episodes, strict=False), 0, None, stride)
+                for first, end in episode.stretches()
+            )
+        return self.memo["recording"]
 
-    def _spread(self) -> tuple[np.ndarray, np.ndarray]:
-        stride = -(-len(self._robot_states) // _EVIDENCE_FRAMES)
-        starts = itertools.accumulate((len(episode.actions) for episode in self.episodes), initial=0)
-        chosen = list(itertools.islice(zip(starts, self.episodes, strict=False), 0, None, stride))
-        states = [self._robot_states[start : start + len(episode.actions)] for start, episode in chosen]
-        return np.concatenate(states), np.concatenate([episode.actions for _, episode in chosen])
+    @property
+    def stored_episodes(self) -> tuple[Demonstration, ...]:
+        """The episodes before any conversion. Digests are of these, so that they tell only of the files."""
+        return self._as_stored or self.episodes
 
     @property
     def action_dim(self) -> int:
@@ -171,8 +221,8 @@ class Demonstrations:
     def columns_fingerprint(self) -> str:
         """A digest of every state and action, and of where the episodes end."""
         if "columns" not in self.memo:
-            shapes = np.array([(*episode.states.shape, *episode.actions.shape) for episode in self.episodes])
-            arrays = (array for episode in self.episodes for array in (episode.states, episode.actions))
+            shapes = np.array([(*episode.states.shape, *episode.actions.shape) for episode in self.stored_episodes])
+            arrays = (array for episode in self.stored_episodes for array in (episode.states, episode.actions))
             self.memo["columns"] = stream_fingerprint(map(np.ascontiguousarray, itertools.chain([shapes], arrays)))
         return self.memo["columns"]
 
@@ -180,7 +230,7 @@ class Demonstrations:
         """What a resumed run must find unchanged. It holds no path, so the dataset may move."""
         return {
             "episodes": len(self.episodes),
-            "frames": self.frame_count,
+            "frames": sum(len(episode.actions) for episode in self.stored_episodes),
             "states_and_actions": self.columns_fingerprint(),
             "prompts": fingerprint([episode.prompt for episode in self.episodes]),
             "pictures": fingerprint([episode.pictures for episode in self.episodes]),
@@ -203,6 +253,16 @@ class Demonstrations:
         if config.robot is not None and config.robot.parts:
             relative = ", relative to the state" if config.relative_actions else ""
             parts.append(f"parts {config.robot.describe()}{relative}")
+        elif config.action_space != "delta" or config.gripper_columns is None:
+            parts.append("parts unknown, so the actions are copied as they are (--data.robot-file describes them)")
+        if config.robot is not None and config.robot.fps:
+            parts.append(f"{config.robot.fps:g} steps a second")
+        if config.tracking_lag == 0:
+            parts.append("each action repeats the state of its own row, so the actions are shifted by one step")
+        if left_out := unused_commands(self.source, config.action_column or ""):
+            parts.append(
+                f"left out: {', '.join(left_out)} (--data.action-column {config.action_column}+{left_out[0]} adds one)"
+            )
         if config.retimes:
             parts.append(f"speeds {config.describe_speeds()}, {config.retime_settings().describe()}")
         else:

@@ -23,7 +23,7 @@ class FrameStore:
         self._demos, self._size = demos, size
         self._cameras = demos.config.cameras or ()
         pixels = sum(int(np.prod(fitted_shape(*demos.source.cameras[camera], size))) for camera in self._cameras)
-        needed = np.cumsum([len(episode.actions) * pixels * 3 for episode in demos.episodes])
+        needed = np.cumsum([(episode.row(len(episode.actions) - 1) + 1) * pixels * 3 for episode in demos.episodes])
         budget = demos.config.cache_mb * 2**20
         cached = int(np.sum(needed <= budget)) if budget >= _LEAST_USEFUL_SHARE * needed[-1] else 0
         self._locks = {episode.number: threading.Lock() for episode in demos.episodes[:cached]}

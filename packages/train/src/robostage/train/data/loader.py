@@ -83,7 +83,7 @@ class Loader:
         for speed in eval_speeds:
             self.maker.retime_settings(speed)
         prompts = {episode.number: episode.prompt for episode in demos.episodes}
-        self.split = split_episodes(prompts, demos.config.held_out_share, demos.config.held_out_seed)
+        self.split = split_episodes(prompts, demos.config.held_out_share or 0, demos.config.held_out_seed)
         if held_out_episodes is not None:
             held_out = prompts.keys() & held_out_episodes
             self.split = Split(tuple(sorted(prompts.keys() - held_out)), tuple(sorted(held_out)))
@@ -101,7 +101,7 @@ class Loader:
         """What will not stop a run but may spoil it. Print these once."""
         found = preflight.scale_warnings(self.demos, self.transforms)
         found += preflight.meaning_warnings(self.demos, self.transforms) + self.data_speeds.warnings()
-        if self.demos.config.held_out_share > 0 and not self.split.held_out:
+        if self.demos.config.held_out_share and not self.split.held_out:
             found.append("There is only one episode, so nothing is held out.")
         return found
 

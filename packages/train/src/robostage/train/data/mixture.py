@@ -3,17 +3,14 @@
 import fnmatch
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.fingerprints import fingerprint
-from robostage.core.progress import say
 from robostage.core.robot.columns import Columns
 from robostage.train.data.config import DATASET_STRIDE, DataConfig
-from robostage.train.data.conventions import Reading
 
 _EPISODE_LISTS = ("episodes", "exclude_episodes")
 
@@ -21,21 +18,14 @@ _EPISODE_LISTS = ("episodes", "exclude_episodes")
 def each_dataset(config: DataConfig) -> Iterator[DataConfig]:
     """A config for reading each dataset alone, with its own episode numbers."""
     for place, repo_id in enumerate((config.repo_id, *config.extra_repo_ids)):
-        own = replace(config, repo_id=repo_id, extra_repo_ids=(), weights=())
+        own = replace(
+            config, repo_id=repo_id, extra_repo_ids=(), weights=(), robot_file=None if place else config.robot_file
+        )
         for name in _EPISODE_LISTS if config.extra_repo_ids else ():
             if listed := getattr(config, name):
                 numbers = tuple(number % DATASET_STRIDE for number in listed if number // DATASET_STRIDE == place)
                 own = own.updated({name: numbers or (None if name == "episodes" else ())})
         yield own
-
-
-def named_like(config: DataConfig, first: DataConfig | None, source: EpisodeSource) -> DataConfig:
-    """An extra dataset takes the `first` one's columns and cameras where it has them, and its usual ones otherwise."""
-    if first is None:
-        return config
-    names: dict[str, Any] = {name: getattr(first, name) for name in ("state_column", "action_column")}
-    names = {key: name if set(name.split("+")) <= set(source.columns) else None for key, name in names.items()}
-    return replace(config, cameras=first.cameras if set(first.cameras or ()) <= set(source.cameras) else None, **names)
 
 
 def episodes_of_tasks(source: EpisodeSource, patterns: Sequence[str]) -> list[int]:
@@ -72,53 +62,15 @@ def chosen_places(config: DataConfig, source: EpisodeSource) -> tuple[list[int],
     return list(state.dims), list(action.dims)
 
 
-def require_alike(datasets: Sequence[tuple[DataConfig, EpisodeSource, np.ndarray, np.ndarray]]) -> None:
-    """Refuse datasets, each given with some of its chosen states and actions, that are not of one robot."""
-    facts = []
-    for config, source, states, actions in datasets:
-        if max(source.indices) >= DATASET_STRIDE:
-            raise DatasetError(f"{source.path} numbers its episodes past {DATASET_STRIDE:,}.", "Train on it alone.")
-        reading = Reading(replace(config, robot_file=None), states, actions, source)
-        robot = reading.robot([])
-        say(f"{source.path}: {config.state_column}, {config.action_column}, cameras {', '.join(config.cameras or ())}")
-        facts.append(
-            {
-                "width of the state": states.shape[1],
-                "width of the action": actions.shape[1],
-                "number of cameras": len(config.cameras or ()),
-                "order of the state's names": robot.state_names,
-                "order of the action's names": robot.action_names,
-                "evident action space": reading.evident_space(range(actions.shape[1])),
-            }
-        )
-    first = datasets[0][1]
-    for (_, source, *_), own in zip(datasets[1:], facts[1:], strict=True):
-        for what, value in own.items():
-            if None not in (value, facts[0][what]) and _differ(value, facts[0][what]):
-                raise DatasetError(
-                    f"The {what} is {facts[0][what]} in {first.path}, and {value} in {source.path}.",
-                    "Train only on datasets of one robot, or choose the same parts of each with --data.state-dims, "
-                    "--data.action-dims and --data.cameras.",
-                )
-        if first.fps and source.fps and first.fps != source.fps:
-            say(
-                f"Warning: {first.path} has {first.fps:g} steps a second, and {source.path} has {source.fps:g}. "
-                "A speed counts steps, so 1x will mean another pace in each."
-            )
-
-
-def _differ(one: Any, other: Any) -> bool:
-    # Other names may be other spellings. The same names in another order are certainly other joints.
-    return one != other and (not isinstance(one, tuple) or set(one) == set(other))
-
-
 class JoinedSource(EpisodeSource):
     """Several datasets as one, under the first one's camera names. Episode n of extra one k is k million + n."""
 
     def __init__(self, sources: Sequence[EpisodeSource], cameras: Sequence[Sequence[str]]) -> None:
         first = sources[0]
+        for source in (source for source in sources if max(source.indices) >= DATASET_STRIDE):
+            raise DatasetError(f"{source.path} numbers its episodes past {DATASET_STRIDE:,}.", "Train on it alone.")
         self.format, self.path, self.columns, self.fps = first.format, first.path, first.columns, first.fps
-        self.names = first.names
+        self.names, self.info = first.names, getattr(first, "info", {})
         self.cameras = {name: first.cameras[name] for name in cameras[0]}
         self.indices = [place * DATASET_STRIDE + n for place, source in enumerate(sources) for n in source.indices]
         self._sources = sources

@@ -6,7 +6,7 @@ import numpy as np
 
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.train.data.config import DataConfig
-from robostage.train.data.conventions import contradictions
+from robostage.train.data.conventions import ungripped_warnings
 from robostage.train.data.demonstrations import Demonstrations
 from robostage.train.data.points import POINT_DIM
 from robostage.train.data.transforms import Transforms
@@ -59,7 +59,7 @@ def check_prompts(demos: Demonstrations, transforms: Transforms, speeds: Iterabl
 
 def meaning_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:
     """Where the data, or the model, does not fit what the actions are taken to mean."""
-    return contradictions(demos.config, *demos.evidence(), demos.source) + _state_warnings(demos, transforms)
+    return ungripped_warnings(demos.config.robot) + _state_warnings(demos, transforms)
 
 
 def _state_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:
@@ -74,7 +74,7 @@ def _state_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:
 def scale_warnings(demos: Demonstrations, transforms: Transforms) -> list[str]:
     """A line for each action column whose targets would dwarf the rest of the loss."""
     config, statistics = demos.config, transforms.statistics.actions
-    states, actions = demos.evidence()
+    states, actions = demos.recording().states, demos.recording().actions
     actions = actions - transforms.origins(states, actions)
     extremes = np.stack([actions.min(axis=0), actions.max(axis=0)])
     if config.action_space == "delta":

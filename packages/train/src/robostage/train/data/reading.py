@@ -1,6 +1,8 @@
 """Reading every state and action, and refusing before step 0 what would stop or spoil a run later."""
 
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -9,6 +11,8 @@ from robostage.core.errors import DatasetError, abridge, name_episodes
 from robostage.core.limits import require_within
 from robostage.core.scan import Scan, scan_dataset
 from robostage.train.data.config import DataConfig
+from robostage.train.retime.retimer import Retimed, Retimer, Seed
+from robostage.train.retime.settings import RetimeSettings
 
 # Every rank holds all the states and actions. DROID's are 0.4 billion numbers.
 MOST_NUMBERS = 1 << 34
@@ -24,6 +28,31 @@ class Demonstration:
     states: np.ndarray  # (T, state_dim) float32
     actions: np.ndarray  # (T, action_dim) float32
     pictures: int = 0  # a checksum that tells its videos from others
+    gaps: tuple[int, ...] = ()  # the steps that come after lost rows
+    rows: np.ndarray | None = None  # the dataset's row for each step, if it was resampled
+
+    def stretches(self) -> list[tuple[int, int]]:
+        """The first step and the end of each unbroken stretch."""
+        return list(pairwise([0, *self.gaps, len(self.actions)]))
+
+    def row(self, step: int) -> int:
+        return step if self.rows is None else int(self.rows[step])
+
+    def step_at(self, row: int) -> int:
+        return row if self.rows is None else int(self.rows.searchsorted(row))
+
+
+class EpisodeRetimer:
+    """`Retimer` for an episode that may have gaps. A chunk ends at one, as it does at the episode's end."""
+
+    def __init__(self, episode: Demonstration, settings: RetimeSettings) -> None:
+        self._firsts = [0, *episode.gaps]
+        self.stretches = [Retimer(episode.actions[first:end], settings) for first, end in episode.stretches()]
+
+    def chunk(self, start: int, speed: float, horizon: int, rng: Seed) -> Retimed:
+        first = self._firsts[place := bisect_right(self._firsts, start) - 1]
+        chunk = self.stretches[place].chunk(start - first, speed, horizon, rng)
+        return replace(chunk, times=chunk.times + first) if first else chunk
 
 
 def prompt_of(task: str, config: DataConfig) -> str:
@@ -53,11 +82,17 @@ def read_episodes(source: EpisodeSource, config: DataConfig) -> tuple[list[Demon
     _require_finite(source, scan, ends, (config.action_column, config.state_column))
     actions, states = scan.columns
     prompts = {task: prompt_of(task, config) for task in set(scan.tasks)}
-    each = zip(scan.numbers, scan.tasks, scan.pictures, scan.lengths, ends.tolist(), strict=True)
+    each = zip(scan.numbers, scan.tasks, scan.pictures, scan.gaps, scan.lengths, ends.tolist(), strict=True)
     episodes = [
-        Demonstration(number, prompts[task], states[end - length : end], actions[end - length : end], pictures)
-        for number, task, pictures, length, end in each
+        Demonstration(
+            number, prompts[task], states[end - length : end], actions[end - length : end], pictures, tuple(gaps)
+        )
+        for number, task, pictures, gaps, length, end in each
     ]
+    if broken := [episode.number for episode in episodes if episode.gaps]:
+        source.note(
+            "gaps", f"In {source.path}, the timestamps of {name_episodes(broken)} have gaps. No chunk spans one."
+        )
     return episodes, states
 
 

@@ -12,7 +12,8 @@ from robostage.train.data.demonstrations import Demonstration, Demonstrations
 from robostage.train.data.frames import FrameStore
 from robostage.train.data.images import Reframing, jitter_colour, pad_to_square
 from robostage.train.data.points import POINTS_BY_VIEW, TrackWindows
-from robostage.train.retime import Retimed, Retimer, RetimeSettings
+from robostage.train.data.reading import EpisodeRetimer
+from robostage.train.retime import Retimed, RetimeSettings
 
 
 @dataclass(eq=False)
@@ -42,7 +43,7 @@ class SampleMaker:
         config = demos.config
         self._cameras = config.cameras or ()
         self._frames = FrameStore(demos, image_size) if image_size else None
-        self._retimers: dict[tuple[int, RetimeSettings], Retimer] = {}
+        self._retimers: dict[tuple[int, RetimeSettings], EpisodeRetimer] = {}
         self.retime_settings = functools.cache(self._retime_settings)
         self.steps: list[Callable[[Sample], None]] = [self._retime_actions, self._read_state, self._read_images]
         if config.include_track_targets:
@@ -74,7 +75,7 @@ class SampleMaker:
         for speed in sample.speeds:
             key = (sample.episode.number, self.retime_settings(speed))
             if key not in self._retimers:
-                self._retimers[key] = Retimer(sample.episode.actions, key[1])
+                self._retimers[key] = EpisodeRetimer(sample.episode, key[1])
             sample.chunks.append(self._retimers[key].chunk(sample.frame, speed, self._horizon, sample.rng))
         sample.frame = sample.chunks[0].start  # a frame inside a block is no valid observation; the block's first is
 
@@ -82,11 +83,12 @@ class SampleMaker:
         sample.state = sample.episode.states[sample.frame].copy()
 
     def _read_images(self, sample: Sample) -> None:
+        row = sample.episode.row(sample.frame)
         if self._frames is None:
             episode = self._demos.handle(sample.episode.number)
-            sample.images = [episode.frames(camera, [sample.frame])[0] for camera in self._cameras]
+            sample.images = [episode.frames(camera, [row])[0] for camera in self._cameras]
         else:
-            sample.images = self._frames.frames(sample.episode.number, sample.frame)
+            sample.images = self._frames.frames(sample.episode.number, row)
 
     def _retime_tracks(self, sample: Sample) -> None:
         offsets = np.stack([chunk.times[:-1] for chunk in sample.chunks]) - sample.frame

@@ -65,7 +65,7 @@ class ColumnStatistics:
     def denormalize(self, values: np.ndarray) -> np.ndarray:
         return ((values.astype(np.float64) + 1) / 2 * (self.q99 - self.q01 + _EPSILON) + self.q01).astype(np.float32)
 
-    def widened(self, least_span: float) -> Self:
+    def widened(self, least_span: float | np.ndarray) -> Self:
         """The same, with each range that is narrower than `least_span` grown about its middle."""
         margin = np.maximum(least_span - (self.q99 - self.q01), 0) / 2
         return replace(self, q01=self.q01 - margin, q99=self.q99 + margin)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from robostage.core.errors import SettingsError
 from robostage.train.data.config import IMAGE_KEYS, DataConfig
 from robostage.train.data.images import model_image
-from robostage.train.data.statistics import Statistics
+from robostage.train.data.statistics import ColumnStatistics, Statistics
 from robostage.train.model.config import ModelConfig
 from robostage.train.model.inputs import Observation, Targets, pad_tokens
 from robostage.train.tokenizer import Tokenizer
@@ -49,12 +49,13 @@ class Transforms:
         self.state_key = data.state_key
         self.state_dim, self.action_dim = statistics.state.width, statistics.actions.width
         self._state = statistics.state.widened(_LEAST_QUERY_SPAN) if data.query_points else statistics.state
+        self._is_constant = (self._state.q99 == self._state.q01) & (type(self._state) is ColumnStatistics)
         self._tracks = statistics.track_targets and statistics.track_targets.widened(_LEAST_DISPLACEMENT_SPAN)
         robot = data.robot
         self.state_names = robot.state_names or None if robot else None
         self.action_names = robot.action_names or None if robot else None
         self.fps = robot.fps if robot else None
-        self.relative = data.relative_actions
+        self.relative = bool(data.relative_actions)
         self._needs_state = model.state_input or self.relative
 
     @property
@@ -117,7 +118,10 @@ class Transforms:
     def normalize_states(self, states: np.ndarray) -> np.ndarray:
         """Raw (..., state_dim) states as the model reads them. A query point with no position becomes 0."""
         normalized = self._state.normalize(states)
-        return np.nan_to_num(normalized) if self.data.query_points else normalized
+        if self.data.query_points:
+            return np.nan_to_num(normalized)
+        # With no range in the statistics, the model has only ever seen -1 there, and a tremor would look like a leap.
+        return np.where(self._is_constant, np.float32(-1), normalized)
 
     def targets(
         self,
@@ -173,13 +177,8 @@ class Transforms:
 
     def _request_state(self, request: Mapping[str, Any]) -> np.ndarray:
         state = _array(self._get(request, self.state_key), self.state_key)
-        robot = self.data.robot
-        if (
-            robot is not None
-            and self.data.state_dims
-            and state.shape == (robot.dataset_state_width,) != (self.state_dim,)
-        ):
-            state = state[list(robot.state_dims)]
+        if self.data.robot is not None and self.data.state_dims:
+            state = self.data.robot.chosen_state(state)
         as_points = self.data.query_points and state.shape == (self.state_dim // 2, 2)
         if state.shape != (self.state_dim,) and not as_points:
             raise SettingsError(f"{self.state_key} has the shape {state.shape}.", f"Send {self.state_dim} numbers.")

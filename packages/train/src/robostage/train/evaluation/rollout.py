@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from robostage.core.client.request_values import DELAY, LEFT_OVER, SIMULATED
 from robostage.core.errors import SettingsError
 from robostage.train.evaluation.environments.base import Environment, StepResult, Task, TaskOptions
 from robostage.train.evaluation.workers import Infer
-from robostage.train.policy.realtime import DELAY, LEFT_OVER
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +47,7 @@ class Rollout:
                 request = env.observe() | {
                     "prompt": env.prompt,
                     "speed": self.speed,
+                    SIMULATED: True,
                     "seed": int(seeds.integers(2**31)),
                 }
                 chunk = self._next_chunk(infer, request, chunk[self.replan_steps :])

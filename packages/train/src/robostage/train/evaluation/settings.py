@@ -8,10 +8,11 @@ from typing import Any, Literal
 from robostage.core.cli import EpisodeList
 from robostage.core.devices import usable_cores
 from robostage.core.errors import SettingsError, choices_hint
+from robostage.core.robot.speeds import FASTEST, SLOWEST, check_speed
 from robostage.core.settings import Settings, setting
 from robostage.train.experiments import select_experiments
 from robostage.train.model.config import flow_steps_setting
-from robostage.train.retime.settings import FASTEST, SLOWEST, RetimeSettings, Scheme, check_speed
+from robostage.train.retime.settings import RetimeSettings, Scheme
 
 type Controller = Literal["stock", "widened"]
 

@@ -8,6 +8,7 @@ import torch
 from robostage.core.errors import RobostageError, SettingsError, choices_hint
 from robostage.core.files import atomic_folder, write_json
 from robostage.core.progress import say
+from robostage.core.robot.speeds import check_speed
 from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint
 from robostage.train.checkpoint.files import NOTES_FILE
 from robostage.train.checkpoint.published import NOTES_VERSION
@@ -18,7 +19,6 @@ from robostage.train.model.config import STAND_IN, WEIGHTS_FILE
 from robostage.train.model.pi05 import layouts
 from robostage.train.model.weight_files import require_disk_space, write_tensors
 from robostage.train.model.weights import empty_model
-from robostage.train.retime.settings import check_speed
 
 FORMATS = ("lerobot", "lerobot-plugin", "openpi")
 # What `Checkpoint.open` needs of the data's settings to run an export as it ran here. None of them is a path.
@@ -40,10 +40,12 @@ def export_checkpoint(
     format: str = "lerobot",
     speed: float | None = None,
     device: str = "auto",
+    dataset: str | Path | None = None,
 ) -> Path:
     """Write a run's newest step, or the step given, to the new folder `out`, and return its absolute path.
 
     For lerobot, `speed` goes into tasks whose text names none, and `device` is where its processors put a batch.
+    For the plugin, `dataset` is where the demonstrations of an earlier release's run now are, to measure their steps.
     """
     if format not in FORMATS:
         raise SettingsError(f"Unknown format {format!r}.", choices_hint(format, FORMATS))
@@ -70,7 +72,7 @@ def export_checkpoint(
 
     with atomic_folder(out) as folder:
         if for_plugin:
-            write_plugin_files(opened, folder, speed)
+            write_plugin_files(opened, folder, speed, dataset)
         elif format == "lerobot":
             write_lerobot_files(opened, folder, out, speed, device)
         else:
@@ -106,7 +108,8 @@ def _require_published_model(checkpoint: Checkpoint) -> None:
     if reason := next((reason for reason, applies in obstacles.items() if applies), None):
         raise ExportError(
             f"Neither lerobot's own PI0.5 nor openpi's can run {checkpoint.path}: {reason}.",
-            "Use --format lerobot-plugin or `robostage train serve`, which take any checkpoint.",
+            "Use --format lerobot-plugin or `robostage train serve`, which take any checkpoint."
+            + " For their own PI0.5, train with --data.no-relative-actions." * ("relative" in reason),
         )
 
 

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from robostage.core.files import write_json
 from robostage.train.checkpoint import STATE_FILE, Checkpoint
-from robostage.train.checkpoint.files import shard_files
+from robostage.train.checkpoint.files import DESCRIPTION_FILE, shard_files
+from robostage.train.checkpoint.migrations import record_robot
 from robostage.train.export.lerobot_files import processor_step
 from robostage.train.model.config import FROZEN_FILE
 from robostage.train.model.weight_files import find_frozen_file, frozen_checksums, require_disk_space
 
 
-def write_plugin_files(checkpoint: Checkpoint, folder: Path, speed: float) -> None:
+def write_plugin_files(checkpoint: Checkpoint, folder: Path, speed: float, dataset: str | Path | None) -> None:
     """Nothing is converted or merged, so the plugin's actions are those of `Policy`."""
     files = {file.relative_to(checkpoint.path): file for file in checkpoint.path.rglob("*") if file.is_file()}
     for state in shard_files(checkpoint.path / STATE_FILE):
@@ -23,6 +24,8 @@ def write_plugin_files(checkpoint: Checkpoint, folder: Path, speed: float) -> No
     for place, file in files.items():
         (folder / place).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, folder / place)
+    if not (robot := checkpoint.robot(measure=True, dataset=dataset)).is_estimate:
+        record_robot(folder / DESCRIPTION_FILE, robot)
 
     model, data, statistics = checkpoint.config.model, checkpoint.config.data, checkpoint.statistics()
     cameras = data.cameras or ()

@@ -1,6 +1,5 @@
 """From saved pairs to training samples. The pairs give episodes and frames, and their datasets give the rest."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,14 +11,14 @@ from robostage.core import open_dataset
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.pairs import SavedPairs, Segments
-from robostage.core.roles import find_column, is_wrist_camera
+from robostage.core.robot.speeds import FASTEST, SLOWEST
+from robostage.core.roles import find_column
 from robostage.train.checkpoint import STATISTICS_FILE
 from robostage.train.configs import TrainConfig
 from robostage.train.data import DataConfig, Demonstrations, Loader, Statistics
 from robostage.train.data.config import SPEED_COLUMN
 from robostage.train.data.samples import Sample
 from robostage.train.model import BaseWeights
-from robostage.train.retime.settings import FASTEST, SLOWEST
 
 
 class PairedDataset:
@@ -33,10 +32,17 @@ class PairedDataset:
         self.has_speeds = SPEED_COLUMN in demos.source.columns and not is_demonstrations
         self._speeds = {number: self._read_speeds(number) for number in self.episodes if self.has_speeds}
 
+    def segment(self, number: int, first_row: int, end_row: int) -> "Segment":
+        """It is empty if the run does not train on that episode."""
+        if (episode := self.episodes.get(number)) is None:
+            return Segment(self, number, 0, 0)
+        return Segment(self, number, episode.step_at(first_row), episode.step_at(end_row))
+
     def sample(self, segment: "Segment", frame: int, speed: float, rng: np.random.Generator, training: bool) -> Sample:
         """The chunk at `frame`, retimed from the speed that it was recorded at to `speed`."""
-        recorded = float(self._speeds[segment.episode][frame]) if self.has_speeds else 1.0
-        sample = self.loader.maker.make(self.episodes[segment.episode], frame, (speed / recorded,), rng, training)
+        episode = self.episodes[segment.episode]
+        recorded = float(self._speeds[segment.episode][episode.row(frame)]) if self.has_speeds else 1.0
+        sample = self.loader.maker.make(episode, frame, (speed / recorded,), rng, training)
         sample.speeds = (speed,)
         # The label says nothing of what follows the segment.
         sample.chunks = [replace(one, valid=one.valid & (one.times[:-1] < segment.end)) for one in sample.chunks]
@@ -121,12 +127,9 @@ class Pairs:
         source = self._unchanged_source(saved, side)
         if (path := Path(source.path).resolve()) not in self._datasets:
             own = self._loader.demos
-            if source.fps and own.source.fps and not math.isclose(source.fps, own.source.fps, rel_tol=0.01):
-                raise DatasetError(
-                    f"{source.path} has {source.fps:g} steps a second, and {own.source.path} has {own.source.fps:g}.",
-                    "Record rollouts at the rate of the demonstrations.",
-                )
-            demos = Demonstrations.open(_config_for(source, own.config, share=len(self._saved)))
+            demos = Demonstrations.open_like(
+                own.config, own.source.path, _config_for(source, own.config, len(self._saved))
+            )
             loader = Loader(demos, self._loader.transforms, batch_size=1, seed=0)
             dataset = self._datasets[path] = PairedDataset(loader, is_demonstrations=False)
             speeds = f"recorded at the speeds in {SPEED_COLUMN!r}" if dataset.has_speeds else "taken to be at 1x"
@@ -160,39 +163,15 @@ class Pairs:
 def _usable_pairs(datasets: Sequence[PairedDataset], winners: Segments, losers: Segments) -> list[Pair]:
     def segments(side: Segments) -> list[Segment]:
         rows = np.column_stack([side.pools, side.episodes, side.starts, side.starts + side.lengths]).tolist()
-        return [Segment(datasets[dataset], *place) for dataset, *place in rows]
+        return [datasets[dataset].segment(*place) for dataset, *place in rows]
 
     pairs = map(Pair, segments(winners), segments(losers))
-    return [pair for pair in pairs if all(side.episode in side.dataset.episodes for side in pair)]
+    return [pair for pair in pairs if all(side.end > side.start for side in pair)]
 
 
 def _config_for(source: EpisodeSource, data: DataConfig, share: int) -> DataConfig:
-    """The run's settings for another dataset, which may call its columns and cameras by the usual names instead."""
-    state = str(data.state_column)
-    if state not in source.columns and f"observation.{state}" in source.columns:
-        state = f"observation.{state}"
-    if state not in source.columns and state in ("observation.state", "state", "obs"):
-        state = find_column(source, "state") or state
-    cameras = data.cameras or ()
-    if not set(cameras) <= set(source.cameras):
-        cameras = tuple(_camera_like(name, source) for name in cameras)
-    return replace(
-        data,
-        repo_id=str(source.path),
-        episodes=None,
-        exclude_episodes=(),
-        tasks=None,
-        extra_repo_ids=(),
-        weights=(),
-        held_out_share=0.0,
-        state_column=state,
-        action_column=data.action_column if data.action_column in source.columns else None,
-        cameras=cameras,
-        cache_mb=data.cache_mb // share,
+    """The run's settings, for all the episodes of another dataset."""
+    whole = {"episodes": None, "exclude_episodes": (), "tasks": None, "extra_repo_ids": (), "weights": ()}
+    return data.updated(
+        whole | {"repo_id": source.path, "robot_file": None, "held_out_share": 0, "cache_mb": data.cache_mb // share}
     )
-
-
-def _camera_like(name: str, source: EpisodeSource) -> str:
-    """The one camera of `source` that is of the same kind, fixed or on a wrist. Else `name`, to be refused later."""
-    alike = [camera for camera in source.cameras if is_wrist_camera(camera) == is_wrist_camera(name)]
-    return alike[0] if name not in alike and len(alike) == 1 else name

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from robostage.core.client.request_values import SIMULATED
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.outputs import claim_output
 from robostage.core.progress import track
 from robostage.core.robot.description import Robot
-from robostage.train.checkpoint.comparing import matching_cameras, robot_difference
 from robostage.train.checkpoint.episode_record import recorded_held_out
-from robostage.train.checkpoint.files import NOTES_FILE
 from robostage.train.data import Demonstrations
 from robostage.train.data.config import IMAGE_KEYS, DataConfig
 from robostage.train.data.demonstrations import Demonstration
@@ -21,9 +20,9 @@ from robostage.train.data.samples import Sample, SampleMaker
 from robostage.train.data.split import FrameIndex, split_episodes
 from robostage.train.evaluation.policies import OpenedPolicy, PolicySource, open_policy
 from robostage.train.evaluation.workers import InferBatch
-from robostage.train.open_loop.part_errors import part_errors, standing_still
+from robostage.train.open_loop.part_errors import part_errors, realised_speed, standing_still
 from robostage.train.open_loop.plots import save_plot
-from robostage.train.open_loop.results import OPEN_LOOP_FOLDER, RESULT_FILE, OpenLoopResult, PartError
+from robostage.train.open_loop.results import OPEN_LOOP_FOLDER, RESULT_FILE, OpenLoopResult, PartError, RealisedSpeed
 from robostage.train.open_loop.settings import OpenLoopSettings
 
 _BATCH = 16
@@ -52,17 +51,23 @@ def evaluate_open_loop(
     name = "-".join([str(info.step), *([demos.source.path.name] if settings.test_repo_id else []), *policy.tags])
     folder = policy.results_folder(project_root, OPEN_LOOP_FOLDER) / name
     errors: list[PartError] = []
+    realised: list[RealisedSpeed] = []
     loading = policy.loaded(device=settings.device, fast_paths=settings.fast_paths, largest_batch=_BATCH)
     with loading as infer_batch, claim_output(folder):
         predictor = _Predictor(infer_batch, demos, robot, settings.seed, info.action_horizon)
         about = (str(demos.source.path), numbers, count, predictor.horizon, settings.seed)
-        result = OpenLoopResult(folder, info.run_id, info.step, info.stand_in, *about, errors, settings.flow_steps)
+        result = OpenLoopResult(
+            folder, info.run_id, info.step, info.stand_in, *about, errors, settings.flow_steps, realised
+        )
         for stale in (folder / RESULT_FILE, *folder.glob("*x.png")):
             stale.unlink(missing_ok=True)
         for speed in speeds:
             samples, predicted, baseline = predictor(frames, speed)
             true, valid = (np.stack([getattr(one.chunks[0], name) for one in samples]) for name in ("actions", "valid"))
             errors += part_errors(robot.parts, speed, true[valid], predicted[valid], baseline[valid])
+            realised.append(
+                realised_speed(robot, speed, true, predicted, valid, [one.episode.number for one in samples])
+            )
 
             starts = range(0, len(shown.actions), math.ceil(speed * result.horizon))[:_MOST_CHUNKS_DRAWN]
             samples, predicted, baseline = predictor([(shown, start) for start in starts], speed)
@@ -87,7 +92,7 @@ def _unseen_episodes(policy: OpenedPolicy, settings: OpenLoopSettings) -> tuple[
         held_out = set(recorded_held_out(saved, demos))
     elif demos.columns_fingerprint() == policy.info.training_data:
         prompts = {episode.number: episode.prompt for episode in demos.episodes}
-        held_out = set(split_episodes(prompts, data.held_out_share, data.held_out_seed).held_out)
+        held_out = set(split_episodes(prompts, data.held_out_share or 0, data.held_out_seed).held_out)
     else:
         raise DatasetError(
             f"{demos.source.path} is not the data that {saved.path} was trained on, so its held-out part is unknown.",
@@ -99,21 +104,19 @@ def _unseen_episodes(policy: OpenedPolicy, settings: OpenLoopSettings) -> tuple[
 
 
 def _test_set(policy: OpenedPolicy, path: str) -> Demonstrations:
-    """A published policy names no columns, so the dataset's usual ones are matched to it."""
+    """The dataset as one of the policy's robot, if the policy describes that."""
     info = policy.info
     data = DataConfig() if info.is_published else replace(info.data, episodes=None, exclude_episodes=(), tasks=None)
-    demos = Demonstrations.open(replace(data, repo_id=path, augment=False))
-    if info.action_dim and (difference := robot_difference(info.data, (info.state_dim, info.action_dim), demos)):
-        raise DatasetError(f"{policy} is for another robot: {difference}.", "Give a dataset of the same robot.")
+    data = replace(data, repo_id=path, augment=False)
+    if info.data.robot is None:
+        return Demonstrations.open(data)
+    demos = Demonstrations.open_like(info.data, policy, data)
     if demos.columns_fingerprint() == info.training_data:
         raise SettingsError("--test-repo-id is the data that the policy was trained on.", "Give it as --repo-id.")
-    if not info.is_published:
-        return demos
-    remedy = f'Name them in that order in its {NOTES_FILE}, as {{"data": {{"cameras": [...]}}}}.'
-    data = replace(demos.config, cameras=matching_cameras(str(policy), info.data, demos, remedy))
-    if data.action_space is None:
-        data = replace(data, action_space=info.data.action_space, gripper_columns=info.data.gripper_columns)
-    return demos if data == demos.config else Demonstrations.open(data)
+    # A published policy seldom says what its parts are, and the dataset may.
+    if info.is_published and not demos.conversions:
+        return demos.with_config(replace(demos.config, robot=None, tracking_lag=None))
+    return demos
 
 
 def _robot(demos: Demonstrations, settings: OpenLoopSettings) -> Robot:
@@ -161,7 +164,7 @@ class _Predictor:
         samples, requests = [], []
         for episode, frame in frames:
             rng = np.random.default_rng([self._seed, episode.number, frame])
-            request = {"prompt": episode.prompt, "speed": speed, "seed": int(rng.integers(2**62))}
+            request = {"prompt": episode.prompt, "speed": speed, SIMULATED: True, "seed": int(rng.integers(2**62))}
             samples.append(sample := self._maker.make(episode, frame, (speed,), rng, training=False))
             requests.append(
                 request | {self._state_key: sample.state} | dict(zip(IMAGE_KEYS, sample.images, strict=False))

@@ -7,7 +7,10 @@ import numpy as np
 from robostage.core.robot import rotations
 from robostage.core.robot.description import NO_STATE, Robot
 from robostage.core.robot.parts import ActionPart
-from robostage.train.open_loop.results import ALL_PARTS, PartError
+from robostage.train.evaluation.scores import ratio_of_sums
+from robostage.train.open_loop.results import ALL_PARTS, PartError, RealisedSpeed
+
+_LEAST_EPISODES = 3
 
 
 def standing_still(robot: Robot, state: np.ndarray, last_action: np.ndarray) -> np.ndarray:
@@ -21,6 +24,27 @@ def standing_still(robot: Robot, state: np.ndarray, last_action: np.ndarray) -> 
             for column, follower in zip(part.columns, matching_state, strict=True):
                 action[column] = action[column] if follower == NO_STATE else state[follower]
     return action
+
+
+def realised_speed(
+    robot: Robot, speed: float, true: np.ndarray, predicted: np.ndarray, valid: np.ndarray, episodes: Sequence[int]
+) -> RealisedSpeed:
+    """How far the predicted chunks go, against the true ones, which move at `speed`. Chunks are (chunks, steps, width).
+
+    Each is measured from its first step to its last, since along the path a sampler's jitter would count as motion.
+    """
+    columns = robot.columns_of("target") or robot.columns_of("delta")
+    rows, last = np.arange(len(true)), valid.sum(axis=1) - 1
+
+    def travel(chunks: np.ndarray) -> np.ndarray:
+        poses = chunks[..., columns] if robot.columns_of("target") else chunks[..., columns].cumsum(axis=1)
+        return np.linalg.norm(poses[rows, last] - poses[:, 0], axis=1)
+
+    # An episode's chunks are alike, so the interval is over episodes where there are enough of them.
+    groups = np.unique(episodes, return_inverse=True)[1] if len(set(episodes)) >= _LEAST_EPISODES else rows
+    ours, theirs = (np.bincount(groups, travel(chunks)) for chunks in (predicted, true))
+    ratio, interval = ratio_of_sums((speed * ours).tolist(), theirs.tolist()) if theirs.any() else (None, None)
+    return RealisedSpeed(speed, ratio, interval and list(interval))
 
 
 def part_errors(

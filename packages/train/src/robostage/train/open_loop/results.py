@@ -14,7 +14,7 @@ OPEN_LOOP_FOLDER, RESULT_FILE = "open_loop", "open_loop.json"
 ALL_PARTS = "all"
 HEADER = ("Speed", "Part", "Policy's error", "Baseline's error", "Policy is")
 
-_FORMAT_VERSION = 2  # version 1 had no `flow_steps`
+_FORMAT_VERSION = 2  # version 1 had no `flow_steps` and no `realised`
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,19 @@ class PartError:
 
 
 @dataclass(frozen=True)
+class RealisedSpeed:
+    """The speed of the predicted chunks, with its 95% interval. It is None where the true chunks do not move."""
+
+    commanded: float
+    speed: float | None
+    interval: Sequence[float] | None
+
+    def __str__(self) -> str:
+        interval = " ({:.2f} to {:.2f})".format(*self.interval) if self.interval else ""
+        return f"{'unknown' if self.speed is None else f'{self.speed:.2f}'}{interval} when told {self.commanded:g}x"
+
+
+@dataclass(frozen=True)
 class OpenLoopResult:
     path: Path  # its folder
     run_id: str | None
@@ -50,6 +63,7 @@ class OpenLoopResult:
     seed: int
     errors: Sequence[PartError]
     flow_steps: int | None = None  # None is the checkpoint's own number
+    realised: Sequence[RealisedSpeed] = ()
 
     @classmethod
     def open(cls, path: str | Path) -> Self:
@@ -58,6 +72,7 @@ class OpenLoopResult:
         del content["format_version"]
         try:
             content["errors"] = [PartError(**row) for row in content["errors"]]
+            content["realised"] = [RealisedSpeed(**row) for row in content.get("realised", ())]
             return cls(Path(path), **content)
         except (KeyError, TypeError) as error:
             raise DatasetError(f"{file} is damaged ({error!r}).", "Run `robostage train open-loop` again.") from error
@@ -79,6 +94,9 @@ class OpenLoopResult:
             f"{self.chunks} chunks of {self.horizon} steps at each speed, from {len(self.episodes)} episodes of "
             f"{self.dataset} that were not trained on{sampled}"
         )
+
+    def speeds_in_words(self) -> str:
+        return f"Speed of the predicted chunks: {', '.join(map(str, self.realised))}." if self.realised else ""
 
     def table(self) -> str:
         rows = [HEADER, *(row.cells() for row in self.errors)]

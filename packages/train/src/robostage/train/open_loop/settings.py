@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from robostage.core.robot.parts import ActionSpace
+from robostage.core.robot.speeds import FASTEST, SLOWEST
 from robostage.core.settings import Settings, setting
 from robostage.train.evaluation.settings import NAME_HELP
 from robostage.train.model.config import flow_steps_setting
-from robostage.train.retime.settings import FASTEST, SLOWEST
 
 
 @dataclass(frozen=True)

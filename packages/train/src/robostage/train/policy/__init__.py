@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from robostage.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from robostage.core.client.request_values import request_speed
+    from robostage.core.robot.speeds import SpeedCheck
     from robostage.train.policy.local import Policy
-    from robostage.train.policy.request_values import SpeedCheck, request_speed
 else:
     __getattr__, __all__ = lazy_exports(__name__)

@@ -56,10 +56,12 @@ class PolicyInfo(Settings):
             action_horizon=config.model.action_horizon,
             action_dim=statistics.actions.width,
             state_dim=statistics.state.width,
-            reads_state=config.model.state_input or config.data.relative_actions,
+            reads_state=config.model.state_input or bool(config.data.relative_actions),
             prompts=checkpoint.prompts,
             camera_size=max(side for size in checkpoint.camera_sizes.values() for side in size),
-            data=replace(config.data, repo_id=None, extra_repo_ids=(), weights=(), robot_file=None),
+            data=replace(
+                config.data, repo_id=None, extra_repo_ids=(), weights=(), robot_file=None, robot=checkpoint.robot()
+            ),
             training_data=checkpoint.identity.get("dataset", {}).get("states_and_actions"),
         )
 

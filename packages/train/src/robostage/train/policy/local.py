@@ -10,8 +10,22 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from robostage.core.client.request_values import (
+    GUARDED,
+    LEFT_OVER,
+    SIMULATED,
+    STATE,
+    finite_array,
+    joint_order,
+    request_speed,
+    request_state,
+    whole_number,
+)
 from robostage.core.devices import choose_device
 from robostage.core.errors import RobostageError, SettingsError
+from robostage.core.progress import say
+from robostage.core.robot.description import Robot
+from robostage.core.robot.matching import require_near
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.data import Transforms
 from robostage.train.model import FlowNoise
@@ -20,10 +34,9 @@ from robostage.train.model.inputs import Guidance
 from robostage.train.model.weights import fill_weights
 from robostage.train.policy.info import METADATA_KEY, PolicyInfo
 from robostage.train.policy.realtime import Overlap
-from robostage.train.policy.request_forms import STATE, Request, RequestForms
-from robostage.train.policy.request_values import finite_array, request_speed, whole_number
+from robostage.train.policy.request_forms import Request, RequestForms
 from robostage.train.policy.sampler import Sampler, inference_model
-from robostage.train.policy.step_cap import cap_settings, slowed, standing_action
+from robostage.train.policy.step_cap import cap_settings, slowed
 from robostage.train.tracks import Calibration, CalibrationSet, query_points
 from robostage.train.tracks.gripper import STATE_WIDTH
 
@@ -58,11 +71,14 @@ class Policy:
         self._calibrations = None
         if config.data.query_points:
             self._calibrations = CalibrationSet({"": calibration}, {}) if calibration else checkpoint.calibrations()
+        self._action_space = "joint_velocity" if config.data.joint_velocities else config.data.action_space
+        self._state_column = config.data.state_column or STATE
         self._forms = RequestForms(
             config.data.cameras or (),
             self.transforms.image_keys,
-            config.data.state_column or STATE,
+            self._state_column,
             config.model.state_input or self.transforms.relative,
+            self._action_space,
         )
         self._generator = _seeded(seed)
         # A GPU computes as it did in training. Most CPUs are slower in bf16 than in float32.
@@ -70,6 +86,7 @@ class Policy:
         self.model = fill_weights(inference_model(config, precision), checkpoint.weights(), device=self.device)
         self._sampler = Sampler(self.model, precision, flow_steps)
         self._fast_paths: list[str] | None = None
+        self._has_warned_of_state = False
 
     @classmethod
     def load(
@@ -95,6 +112,10 @@ class Policy:
         return tuple(STATE if key == self.transforms.state_key else key for key in keys)
 
     @functools.cached_property
+    def robot(self) -> Robot:
+        return self.checkpoint.robot(measure=True)
+
+    @functools.cached_property
     def metadata(self) -> dict[str, Any]:
         """What a client should know of this policy, as plain values."""
         config = self.checkpoint.config
@@ -105,17 +126,18 @@ class Policy:
             "request_keys": list(self.request_keys),
             "request_forms": self._forms.keys,
             "cameras": list(config.data.cameras or ()),
-            "state_column": config.data.state_column or STATE,
+            "state_column": self._state_column,
             "state_names": self.transforms.state_names and list(self.transforms.state_names),
             "action_names": self.transforms.action_names and list(self.transforms.action_names),
-            "rate": self.transforms.fps,
+            "rate": self.robot.fps,
             "image_size": config.model.image_size,
             "image_resize": config.data.image_resize,
             "action_horizon": config.model.action_horizon,
             "flow_steps": self._sampler.steps,
             "max_delay": config.model.max_delay,
             "action_dim": self.transforms.action_dim,
-            "action_space": "joint_velocity" if config.data.joint_velocities else config.data.action_space,
+            "action_space": self._action_space,
+            "robot": self.robot.to_dict(),
             "controller": self.checkpoint.controller,
             "speed_integration": config.model.speed_integration,
             "speeds": list(config.data.speeds),
@@ -165,7 +187,7 @@ class Policy:
             raise SettingsError(f"There are {len(requests)} requests and {len(seeds)} seeds.", "Give one for each.")
         if not requests:
             return []
-        requests = [self._with_query_points(self._forms.restate(request)) for request in requests]
+        given, requests = requests, [self._with_query_points(self._restated(request)) for request in requests]
         observation = self.transforms.observe(requests, [request_speed(request) for request in requests])
         generators = [self._generator] * len(requests) if seeds is None else [_seeded(seed) for seed in seeds]
         noise = FlowNoise.concatenate([FlowNoise.draw(self.model.config, (1,), each) for each in generators])
@@ -178,10 +200,39 @@ class Policy:
         if not np.isfinite(outputs["actions"]).all():
             raise RobostageError(f"{self.checkpoint.path} gave NaN or infinite actions.", "Use another checkpoint.")
         outputs["actions"] = np.stack(list(map(self._capped, outputs["actions"], requests, overlaps)))
+        for row, request in enumerate(given):
+            if _names_its_joints(request):
+                outputs["actions"][row] = joint_order(self.robot, request).to_arm(outputs["actions"][row])
         if chunks.tracks is not None:
             queries = [np.ravel(request[self.transforms.state_key]) for request in requests]
             outputs["tracks"] = self.transforms.raw_tracks(chunks.tracks.cpu().numpy(), np.stack(queries))
         return [{name: values[row] for name, values in outputs.items()} for row in range(len(requests))]
+
+    def _restated(self, given: Request) -> Request:
+        """The request under LIBERO's keys, with its joints in the policy's order and its state checked."""
+        request, prompts = dict(self._forms.restate(given)), self.checkpoint.prompts
+        if request.get("prompt") is None and len(prompts) == 1 and self.checkpoint.config.data.default_prompt is None:
+            request["prompt"] = prompts[0]  # openpi's ALOHA client sends none
+        if _names_its_joints(given):
+            order, request[STATE] = joint_order(self.robot, given), request_state(given, self.robot, self._state_column)
+            for key in (key for key in (LEFT_OVER, "last_action") if request.get(key) is not None):
+                request[key] = order.from_arm(finite_array(request[key], key))
+            request["state_names"] = request["action_names"] = None
+        if not (request.get(SIMULATED) or request.get(GUARDED) or self.checkpoint.config.data.query_points):
+            for state in () if (states := self.transforms.request_states([request])) is None else states:
+                self._check_state(state)
+        return request
+
+    def _check_state(self, state: np.ndarray) -> None:
+        try:
+            require_near(self.robot, state)
+        except SettingsError as error:
+            # LIBERO's client does not say that it is a simulator, and a failed rollout there may stray anywhere.
+            if not self.checkpoint.controller:
+                raise
+            if not self._has_warned_of_state:
+                self._has_warned_of_state = True
+                say(f"Warning: {error}")
 
     def _guidance(
         self, requests: Sequence[Request], overlaps: Sequence[Overlap | None], noise: FlowNoise
@@ -211,8 +262,16 @@ class Policy:
 
     def _last_action(self, chunk: np.ndarray, request: Request) -> np.ndarray:
         if request.get("last_action") is None:
-            states = self.transforms.request_states([request])
-            return standing_action(self.checkpoint.config.data, chunk[0], None if states is None else states[0])
+            state = request_state(request, self.robot, self._state_column) if self._action_space != "delta" else None
+            held = chunk[0] if state is None else self.robot.holding(state)
+            poses = [
+                place
+                for part in self.robot.parts
+                if part.is_pose
+                for place in part.columns
+                if not np.isnan(held[place])
+            ]
+            return np.where(np.isin(range(len(held)), poses), held, chunk[0])
         action = finite_array(request["last_action"], "last_action")
         if action.shape != chunk[0].shape:
             raise SettingsError(f"last_action has the shape {action.shape}.", f"Send {len(chunk[0])} numbers.")
@@ -229,6 +288,10 @@ class Policy:
             )
         calibration = self._calibrations.for_task(self.transforms.request_prompt(request))
         return {**request, key: query_points(_robot_state(request), calibration).ravel()}
+
+
+def _names_its_joints(request: Request) -> bool:
+    return request.get("state_names") is not None or request.get("action_names") is not None
 
 
 def _robot_state(request: Request) -> np.ndarray:

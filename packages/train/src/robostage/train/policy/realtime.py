@@ -11,10 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from robostage.core.client.request_values import DELAY, LEFT_OVER, finite_array, scalar, whole_number
 from robostage.core.errors import SettingsError, choices_hint
-from robostage.train.policy.request_values import finite_array, scalar, whole_number
-
-LEFT_OVER, DELAY = "prev_chunk_left_over", "inference_delay"
 
 # Each takes a straight line that falls from 1 to 0 over the steps between the delay and the end of the overlap.
 _FADES: dict[str, Callable[[np.ndarray], np.ndarray]] = {

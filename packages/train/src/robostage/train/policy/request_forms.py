@@ -3,24 +3,22 @@
 A request in any of these forms is restated under LIBERO's keys, which are the ones that the transforms read.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from robostage.core.client.request_values import DROID_STATE, STATE, finite_array
 from robostage.core.errors import SettingsError, abridge
 from robostage.core.progress import say
+from robostage.core.robot.names import short_name
 from robostage.core.roles import is_wrist_camera
-from robostage.train.policy.request_values import finite_array
 
 type Request = Mapping[str, Any]
 
-STATE = "observation/state"
 _ALOHA_IMAGES = "images"
 _DROID_PREFIX = "observation/"
-_DROID_STATE = ("observation/joint_position", "observation/gripper_position")
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,15 @@ class _Form:
 class RequestForms:
     """The forms that one policy takes. `cameras` and `state_column` are its dataset's names, `image_keys` LIBERO's."""
 
-    def __init__(self, cameras: Sequence[str], image_keys: Sequence[str], state_column: str, reads_state: bool) -> None:
+    def __init__(
+        self,
+        cameras: Sequence[str],
+        image_keys: Sequence[str],
+        state_column: str,
+        reads_state: bool,
+        action_space: str | None,
+    ) -> None:
+        self._action_space = action_space
         self._cameras, self._image_keys, self._reads_state = tuple(cameras), tuple(image_keys), reads_state
         aloha = _match(cameras, ("cam_high", "cam_left_wrist", "cam_right_wrist"))
         droid = _match(cameras, ("exterior_image_1_left", "wrist_image_left", "wrist_image_left"))
@@ -45,7 +51,7 @@ class RequestForms:
             self._libero,
             _Form("lerobot", self._cameras, (state_column,), "task"),
             _Form("ALOHA", tuple(f"{_ALOHA_IMAGES}/{name}" for name in aloha), ("state",)),
-            _Form("DROID", tuple(_DROID_PREFIX + name for name in droid), _DROID_STATE),
+            _Form("DROID", tuple(_DROID_PREFIX + name for name in droid), DROID_STATE),
         )
         self._announced: set[_Form] = set()
 
@@ -62,6 +68,13 @@ class RequestForms:
         form = self._form_of(values)
         if form is self._libero:
             return request
+        is_for_velocities = form.name == "DROID" and request.get("action_space") != "joint_position"
+        if is_for_velocities and self._action_space not in ("delta", "joint_velocity"):
+            raise SettingsError(
+                "openpi's DROID client takes a reply for joint velocities, and this policy's actions are "
+                f"{'positions' if self._action_space else 'not known to be those'}.",
+                'Train on joint velocities. If your client commands positions, send action_space="joint_position".',
+            )
         state_keys = form.state if self._reads_state and values.get("observation/query_state") is None else ()
         if missing := [key for key in (*form.images, *state_keys) if values.get(key) is None]:
             raise SettingsError(
@@ -103,7 +116,7 @@ def _match(cameras: Sequence[str], views: tuple[str, str, str]) -> list[str]:
     A camera gets the view of its own name, or else the view of its role. Where that is taken, as it is for a second
     fixed camera, the client must send it under the dataset's name, such as `cam_low`.
     """
-    own = [re.split(r"[./]", camera)[-1] for camera in cameras]
+    own = list(map(short_name, cameras))
     names: list[str] = []
     for name in own:
         view = views[0] if not is_wrist_camera(name) else views[2] if "right" in name else views[1]

@@ -5,37 +5,24 @@ from typing import Any
 
 import numpy as np
 
+from robostage.core.client.request_values import request_max_step
 from robostage.core.errors import SettingsError
-from robostage.core.robot.description import NO_STATE
 from robostage.train.data.config import DataConfig
 from robostage.train.policy.realtime import Overlap
-from robostage.train.policy.request_values import finite_array
 from robostage.train.retime import Retimer, RetimeSettings
 
 
 def cap_settings(data: DataConfig, max_step: Any) -> RetimeSettings:
     """Retiming at 1x with the cap as its action limit, which knows deltas from targets and leaves grippers out."""
-    cap = finite_array(max_step, "max_step")
-    if cap.size != 1 or cap.item() <= 0:
-        raise SettingsError("max_step is not one number above 0.", "Give the most that a step may move, such as 0.05.")
+    cap = request_max_step({"max_step": max_step})
     if data.action_space is None or data.gripper_columns is None:
         raise SettingsError(
             "This checkpoint does not record what its actions mean, so its chunks cannot be slowed down.",
             "Leave max_step out, or train with --data.action-space and --data.gripper-columns.",
         )
     return dataclasses.replace(
-        data.retime_settings(), scheme="anchored", action_limit=cap.item(), gripper_dwell=0, tracking_lag=1
+        data.retime_settings(), scheme="anchored", action_limit=cap, gripper_dwell=0, tracking_lag=1
     )
-
-
-def standing_action(data: DataConfig, first: np.ndarray, state: np.ndarray | None) -> np.ndarray:
-    """The action that would hold the arm at `state`. What the state does not tell is as in a chunk's `first` action."""
-    action, robot = first.copy(), data.robot
-    if robot is not None and state is not None and not data.query_points:
-        poses = [place for part in robot.parts if part.kind == "target" or part.is_rotation for place in part.columns]
-        followed = [place for place in poses if robot.matching_state[place] != NO_STATE]
-        action[followed] = state[[robot.matching_state[place] for place in followed]]
-    return action
 
 
 def slowed(chunk: np.ndarray, before: np.ndarray, overlap: Overlap | None, settings: RetimeSettings) -> np.ndarray:

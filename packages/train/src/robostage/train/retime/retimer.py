@@ -12,9 +12,10 @@ from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.robot import rotations
 from robostage.core.robot.grippers import grip_changes, gripper_part
 from robostage.core.robot.parts import ActionPart
+from robostage.core.robot.speeds import check_speed
 from robostage.train.retime.anchored import AnchoredSchedule
 from robostage.train.retime.blocks import BlocksSchedule, find_cuts, zero_still_motion
-from robostage.train.retime.settings import RetimeSettings, check_speed
+from robostage.train.retime.settings import RetimeSettings
 
 type Seed = np.random.Generator | int
 
@@ -50,9 +51,14 @@ class Retimer:
         self.settings = settings = settings or RetimeSettings()
         self._source = source = _checked(actions)
         self.length, width = source.shape
-        values = source.astype(np.float64)
-        parts = _checked_parts(settings.parts, width) if settings.parts else _plain_parts(values, settings)
+        parts = (
+            _checked_parts(settings.parts, width) if settings.parts else _plain_parts(source.astype(float), settings)
+        )
         self._is_delta = _mask(parts, width, "delta")
+        if not settings.tracking_lag:
+            # Each row holds where the robot already is, so the command that moves it on is in the next row.
+            self._source = source = np.where(self._is_delta, source, np.concatenate([source[1:], source[-1:]]))
+        values = source.astype(np.float64)
         self._is_copied = _mask(parts, width, "binary_gripper", "flag")
         self._rotations = [part for part in parts if part.is_rotation]
         self._switches, self._grips = _events(values, parts, settings.raw_threshold)

@@ -5,26 +5,15 @@ from typing import Any, Literal, Self
 
 from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.robot.parts import ActionPart, ActionSpace, as_parts
+from robostage.core.robot.speeds import LONGEST_LAG
 from robostage.core.settings import Settings, setting
 
 type Scheme = Literal["anchored", "blocks"]
 
-SLOWEST, FASTEST = 0.05, 20.0
 STOCK_ACTION_LIMIT = 1.0
 RECOMMENDED_DWELL = 8  # steps for the Panda's fingers to close fully, as they must on a thin object
 RECOMMENDED_CATCH_UP = 0.15  # makes up the dwell's lost time at 2x; in replay, more only added failures
-LONGEST_LAG = 20
 _USUAL_THRESHOLD = 0.5
-
-
-def check_speed(speed: float) -> float:
-    """`speed` as a float, or a `SettingsError` if no demonstration can be retimed to it."""
-    if not SLOWEST <= speed <= FASTEST:
-        raise SettingsError(
-            f"A speed of {speed} is not possible.",
-            f"A speed is a positive multiple of the demonstrations' own, from {SLOWEST:g} to {FASTEST:g}.",
-        )
-    return float(speed)
 
 
 @dataclass(frozen=True)
@@ -39,12 +28,13 @@ class RetimeSettings(Settings):
     catch_up: float = setting(0.0, "How much other motion may speed up to offset the dwell: 0.25 is 25%.", at_least=0)
     switch_threshold: float = setting(_USUAL_THRESHOLD, at_least=0)  # see `raw_threshold`
     parts: tuple[ActionPart, ...] | None = None  # every column's meaning, in place of the space and the grippers
-    tracking_lag: float = setting(1.0, at_least=1, at_most=LONGEST_LAG)  # steps until the robot is at a target
+    tracking_lag: float = setting(1.0, at_least=0, at_most=LONGEST_LAG)  # steps until the robot is at a target
 
     def __post_init__(self) -> None:
         super().__post_init__()
         allows_lag = self.scheme == "anchored" and self.action_limit is None
-        self.require("tracking_lag", allows_lag or self.tracking_lag == 1, "1 with an action limit or with blocks")
+        self.require("tracking_lag", allows_lag or self.tracking_lag <= 1, "0 or 1 with an action limit or with blocks")
+        self.require("tracking_lag", not 0 < self.tracking_lag < 1, "0, or else 1 or more")
         if self.parts is not None:
             object.__setattr__(self, "parts", as_parts(self.parts))
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from robostage.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from robostage.train.serving.client import PolicyClient, ServerError
+    from robostage.core.client.connection import PolicyClient, ServerError
+    from robostage.core.client.stream import ActionStream
     from robostage.train.serving.server import PolicyServer
-    from robostage.train.serving.stream import ActionStream
 else:
     __getattr__, __all__ = lazy_exports(__name__)

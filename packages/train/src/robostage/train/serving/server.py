@@ -16,10 +16,12 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 from websockets.sync.server import ServerConnection, serve
 
+from robostage.core.client import wire
+from robostage.core.client.request_values import SIMULATED, request_speed
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.progress import say
-from robostage.train.policy import Policy, SpeedCheck, request_speed
-from robostage.train.serving import wire
+from robostage.core.robot.speeds import SpeedCheck
+from robostage.train.policy import Policy
 
 # A request over the limit is still read, so that it can be answered in words. One this many times over is not.
 _READ_AT_MOST = 4
@@ -112,7 +114,8 @@ class PolicyServer:
         request = wire.unpack_request(message)
         speed = request_speed(request)
         self._policy.model.config.check_speed(speed)
-        self._check_speed(speed)
+        # A policy for the simulator's controller is most often asked by a simulator, which may try any speed.
+        self._check_speed(speed, drives_an_arm=not (request.get(SIMULATED) or self._policy.metadata["controller"]))
         started = time.perf_counter()
         reply = self._policy.infer(request)
         timing = {"infer_ms": 1000 * (time.perf_counter() - started)}

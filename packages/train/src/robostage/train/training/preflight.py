@@ -57,6 +57,9 @@ class Inputs:
         notes: list[str] = []
         if checkpoint.from_first_release:
             data, dataset, notes = migrations.corrected_run(data, dataset, self.demos)
+        if migrations.has_guessed_parts(data) and (robot := self.config.data.robot):
+            # `open_run_data` has kept them, or has said that they are corrected.
+            data = replace(data, robot=robot, action_space=robot.action_space, gripper_columns=robot.gripper_columns)
         if (excluded := self.config.data.exclude_episodes) and excluded != data.exclude_episodes:
             # `check_inputs` has compared the other episodes one by one.
             data, dataset = replace(data, exclude_episodes=excluded), identity["dataset"]

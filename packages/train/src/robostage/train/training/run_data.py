@@ -8,8 +8,10 @@ from pathlib import Path
 
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.robot.columns import spell_places
-from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
-from robostage.train.checkpoint.comparing import matching_cameras, robot_difference, scale_difference, width_difference
+from robostage.core.robot.file import camera_aliases
+from robostage.core.robot.matching import OtherRobot, match_robots
+from robostage.core.robot.names import match_cameras
+from robostage.train.checkpoint import Checkpoint, migrations, run_folder, saved_steps
 from robostage.train.checkpoint.files import DESCRIPTION_FILE
 from robostage.train.checkpoint.from_openpi import TROSSEN_PROBLEM, is_trossen
 from robostage.train.checkpoint.saved import NO_STATISTICS
@@ -18,6 +20,7 @@ from robostage.train.configs.options import RunOptions
 from robostage.train.configs.resolve import as_started, is_chosen, with_settings_of, with_sizes_of
 from robostage.train.data import DataConfig, Demonstrations, Statistics, statistics_path
 from robostage.train.data.assets import is_foreign
+from robostage.train.data.conventions import robot_file_of
 from robostage.train.data.demonstrations import DatasetCache
 from robostage.train.objectives import check_objective
 
@@ -40,13 +43,19 @@ def open_run_data(config: TrainConfig, options: RunOptions, datasets: DatasetCac
     run_dir = run_folder(options.project_root, config.name, options.exp_name)
     saved = None if options.overwrite else Checkpoint.newest(run_dir)
     _check_base_path(config, options.pytorch_weight_path, run_dir, is_resumed=saved is not None)
-    config = as_started(config, options, saved.config if saved else None)
+    given, config = config.data, as_started(config, options, saved.config if saved else None)
+    own_file = statistics_path(options.project_root, config.name, config.data)
+    if config.data.relative_actions is None and is_foreign(own_file):
+        config = config.updated({"data": {"relative_actions": False}})  # nothing says that they are of relative ones
     demos = datasets.open(config.data, options.project_root)
-    own_file = statistics_path(options.project_root, config.name, demos.config)
     if saved is not None:
+        corrected, notes = migrations.with_corrected_parts(saved.config.data, given, demos)
+        if corrected != saved.config.data:
+            parts = {name: getattr(corrected, name) for name in ("robot", "action_space", "gripper_columns")}
+            config, demos = _with_data(config, options, demos, **parts)
         # A file that the user put there is still compared with the run's, so that it is never ignored in silence.
         is_users = config.data.statistics_from != "base" and not config.data.exclude_episodes and is_foreign(own_file)
-        return RunData(config, demos, None if is_users else saved.statistics(), resumed=saved)
+        return RunData(config, demos, None if is_users else saved.statistics(), tuple(notes), saved)
     if is_trossen(own_file) and is_foreign(own_file):
         remedy = "Choose another --data.assets.asset-id. If your data is converted as openpi's is, move the file there."
         raise DatasetError(f"{own_file} {TROSSEN_PROBLEM}", remedy)
@@ -57,15 +66,62 @@ def open_run_data(config: TrainConfig, options: RunOptions, datasets: DatasetCac
         is_converted = path and (path / "config.json").exists() and not any(path.glob("policy_*.json"))
         note = f"{path} has no one robot's statistics, so only its weights are used. {NO_STATISTICS}"
         return RunData(config, demos, notes=(note,) if is_converted and config.model.has_published_weights else ())
-    config = with_sizes_of(base.config, config)
-    insists = config.data.statistics_from == "base"
-    widths = base.statistics().state.width, base.statistics().actions.width
-    if difference := width_difference(widths, demos) if insists else robot_difference(base.config.data, widths, demos):
-        if insists:
-            raise SettingsError(f"{base.path} is for another robot: {difference}.", f"Use {_OWN_STATISTICS}.")
-        note = f"{base.path} is for another robot: {difference}. Only its weights are used, with the data's statistics."
-        return RunData(*_with_data(config, options, demos, statistics_from="data"), notes=(note,))
-    return _adopt_policy(base, config, options, demos, own_file)
+    # One of our own runs gives more than its weights only when that is asked for.
+    adopts = base.published is not None or config.data.statistics_from == "base"
+    config = with_sizes_of(base.config, config) if adopts else config
+    try:
+        config, demos = _in_order_of(
+            base, config, options, demos, needs_units=adopts and not config.data.statistics_from
+        )
+    except OtherRobot as error:
+        if config.data.statistics_from == "base":
+            raise SettingsError(error.problem, f"Use {_OWN_STATISTICS}.") from None
+        own = _with_data(config, options, demos, statistics_from="data") if adopts else (config, demos)
+        return RunData(*own, notes=(f"{error.problem} Only its weights are used, with the data's statistics.",))
+    return _adopt_policy(base, config, options, demos, own_file) if adopts else RunData(config, demos)
+
+
+def _in_order_of(
+    base: Checkpoint, config: TrainConfig, options: RunOptions, demos: Demonstrations, *, needs_units: bool
+) -> tuple[TrainConfig, Demonstrations]:
+    """The data with its joints and cameras in the order that the base has learnt, unless the user chose one."""
+    theirs, ours, changes = base.robot(), demos.config.robot, dict[str, object]()
+    assert ours is not None
+    match = match_robots(replace(theirs, state_low=()), ours, base.path, demos.source.path)
+    try:
+        if needs_units and match_robots(theirs, ours, base.path, demos.source.path).action.rescales:
+            raise SettingsError(f"{demos.source.path} has other units than {base.path}.")
+    except SettingsError as error:
+        remedy = f"Give {_OWN_STATISTICS} for another robot or other units, or else --data.statistics-from base."
+        raise SettingsError(f"The base's statistics may not fit the data. {error.problem}", remedy) from None
+    for name, dims, order in (
+        ("state_dims", ours.state_dims, match.state),
+        ("action_dims", ours.action_dims, match.action),
+    ):
+        if order.reorders:
+            if config.data.gripper_columns or getattr(config.data, name):
+                names = ", ".join(theirs.state_names if name == "state_dims" else theirs.action_names)
+                raise OtherRobot(f"{base.path} has its joints in another order than the flags give: {names}.")
+            changes[name] = tuple(str(dims[place]) for place in order.places)
+    aliases, offered = camera_aliases(robot_file_of(demos.config)), demos.config.cameras or ()
+    found = (match_cameras(theirs.cameras, each, aliases) for each in (list(demos.source.cameras), offered))
+    if not config.data.cameras and (cameras := next(filter(None, found), None)):
+        # A base that only gives its weights does not take a camera away.
+        changes["cameras"] = (
+            cameras
+            if base.published or config.data.statistics_from == "base" or set(cameras) == set(offered)
+            else offered
+        )
+    elif not config.data.cameras and (base.published or config.data.statistics_from == "base"):
+        raise SettingsError(
+            f"{base.path} looks through {', '.join(theirs.cameras)}, and it is not clear which cameras of "
+            f"{demos.source.path} those are: it has {', '.join(demos.source.cameras)}.",
+            "Name them in that order with --data.cameras.",
+        )
+    if all(getattr(demos.config, name) == value for name, value in changes.items()):
+        return config, demos
+    config = config.updated({"data": changes})
+    return config, Demonstrations.open(config.data, options.project_root)
 
 
 def _check_base_path(config: TrainConfig, path: Path | None, run_dir: Path, *, is_resumed: bool) -> None:
@@ -82,16 +138,15 @@ def _check_base_path(config: TrainConfig, path: Path | None, run_dir: Path, *, i
 
 
 def _base_policy(config: TrainConfig, path: Path | None) -> Checkpoint | None:
-    """One of our own runs gives more than its weights only when that is asked for."""
-    base = Checkpoint.open_published(path) if path and config.model.has_published_weights else None
-    if base is not None or config.data.statistics_from != "base":
-        return base
     if path and (saved_steps(path) or (path / DESCRIPTION_FILE).is_file()):
         return Checkpoint.open(path)
-    raise SettingsError(
-        "--data.statistics-from is base, and the run starts from no policy that has statistics.",
-        "Name a fine-tuned policy's folder with --pytorch-weight-path, or drop the flag.",
-    )
+    base = Checkpoint.open_published(path) if path and config.model.has_published_weights else None
+    if base is None and config.data.statistics_from == "base":
+        raise SettingsError(
+            "--data.statistics-from is base, and the run starts from no policy that has statistics.",
+            "Name a fine-tuned policy's folder with --pytorch-weight-path, or drop the flag.",
+        )
+    return base
 
 
 def _adopt_policy(
@@ -104,12 +159,6 @@ def _adopt_policy(
         or (is_chosen("data.asset_id", given, options) and own_file.exists())
     )
     source = config.data.statistics_from or ("data" if wants_own else "base")
-    if source == "base" and not config.data.statistics_from and (difference := scale_difference(base, demos)):
-        raise SettingsError(
-            f"The statistics of {base.path} may not be those of {demos.source.path}: {difference}.",
-            f"Give {_OWN_STATISTICS} for another robot or other units, or else --data.statistics-from base.",
-        )
-    remedy = "Name them in that order with --data.cameras."
     # Training frames are uint8, which cannot hold the bars that lerobot 0.4 put around a frame that is not square.
     resize = "lerobot" if config.data.image_resize == "lerobot_0.4" else config.data.image_resize
     unclear = [name for name in ("action_space", "gripper_columns") if getattr(demos.config, name) is None]
@@ -119,7 +168,6 @@ def _adopt_policy(
         demos,
         statistics_from=source,
         image_resize=resize,
-        cameras=given.data.cameras or matching_cameras(str(base.path), theirs, demos, remedy),
         **{name: getattr(theirs, name) for name in unclear},
     )
     if source == "base" and (ours := _origins(demos.config)) != _origins(theirs):
@@ -137,8 +185,7 @@ def _with_data(
 ) -> tuple[TrainConfig, Demonstrations]:
     names = ("repo_id", "extra_repo_ids", "state_column", "action_column", "cameras")
     data = config.data.updated({name: getattr(demos.config, name) for name in names} | changes)
-    is_read = data.cameras == demos.config.cameras
-    demos = demos.with_config(data) if is_read else Demonstrations.open(data, options.project_root)
+    demos = demos.with_config(data)
     return replace(config, data=demos.config), demos
 
 

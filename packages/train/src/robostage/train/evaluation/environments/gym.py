@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from robostage.core.errors import SettingsError, import_extra
+from robostage.core.robot.names import match_cameras, short_name
 from robostage.train.data.config import IMAGE_KEYS
 from robostage.train.data.images import pad_to_square, resize_to_fit
 from robostage.train.evaluation.environments.base import Environment, StepResult, Task, TaskOptions
@@ -71,7 +72,7 @@ class _Gym(Environment):
         return pad_to_square(resize_to_fit(self._image(self._task.cameras[0]), size), size)
 
     def columns(self) -> dict[str, np.ndarray]:
-        images = {f"observation.images.{_last_word(key)}": self._image(key) for key in self._task.cameras}
+        images = {f"observation.images.{short_name(key)}": self._image(key) for key in self._task.cameras}
         return images | ({"observation.state": self._seen[key].astype(np.float32)} if (key := self._task.state) else {})
 
     def as_executed(self, action: np.ndarray, push: np.ndarray) -> np.ndarray:
@@ -136,20 +137,19 @@ def _cameras(name: str, entries: Mapping[str, np.ndarray], policy: PolicyInfo) -
     wanted = policy.data.cameras
     if wanted is None or len(offered) == len(wanted) == 1:
         return tuple(offered[: len(IMAGE_KEYS)])
-    matches = [key for camera in wanted for key in offered if _last_word(key) == _last_word(camera)]
-    if len(matches) != len(wanted):
+    if (matches := match_cameras(wanted, offered)) is None:
         raise SettingsError(
             f"{policy.run} looks through {', '.join(wanted)}, and the images of {name} are {', '.join(offered)}.",
             "Choose them with --env-args, or wrap the environment so that they have the dataset's names.",
         )
-    return tuple(matches)
+    return matches
 
 
 def _state(name: str, entries: Mapping[str, np.ndarray], policy: PolicyInfo) -> str:
     """The vector with the dataset's name, or lerobot's name for the robot's state, or else the only one."""
     vectors, robot = {key: len(value) for key, value in entries.items() if value.ndim == 1}, policy.data.robot
     named = [
-        key for word in (_last_word(policy.data.state_column or ""), "agent_pos") for key in vectors if key == word
+        key for word in (short_name(policy.data.state_column or ""), "agent_pos") for key in vectors if key == word
     ]
     widths = (policy.state_dim, robot and robot.dataset_state_width)
     if (named or len(vectors) == 1) and (policy.state_dim is None or vectors[(named or [*vectors])[0]] in widths):
@@ -166,10 +166,6 @@ def _entries(observation: Any, key: str = "") -> Iterator[tuple[str, np.ndarray]
         return
     for name, value in observation.items():
         yield from _entries(value, f"{key}/{name}".lstrip("/"))
-
-
-def _last_word(key: str) -> str:
-    return key.replace(".", "/").rpartition("/")[2]
 
 
 def _spec(name: str) -> Any:

@@ -1,6 +1,5 @@
-"""What the names and the numbers of an action say about its meaning."""
+"""How the numbers of an action stand to those of the state."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,35 +15,8 @@ _LARGEST_LEAD = 0.5
 _LOOSE_CORRELATION = 0.6
 # An idle joint's own spread is noise, so its lead is judged against this share of the busiest column's spread.
 _IDLE_SHARE = 0.1
+_OTHER_SCALE = 3
 _ROWS_COMPARED = 5000
-
-_GRIPPER_WORDS = {"gripper", "grip", "finger", "fingers", "hand", "thumb", "pinky", "jaw", "claw"}
-_JOINT_WORDS = {"shoulder", "elbow", "forearm", "wrist", "hip", "knee", "ankle", "waist", "torso", "neck", "head"}
-# In order, since the first that matches decides.
-_ROLE_WORDS = {
-    "delta": {"delta", "vel", "velocity", "dx", "dy", "dz", "droll", "dpitch", "dyaw", "vx", "vy", "vz"},
-    "quaternion": {"quat", "quaternion", "qx", "qy", "qz", "qw"},
-    "rotation_6d": {"6d"},
-    "axis_angle": {"rotvec", "axisangle", "axis"},
-    "euler": {"euler", "rpy", "roll", "pitch", "yaw"},
-    "motion": {"x", "y", "z", "rx", "ry", "rz"},
-    "gripper": _GRIPPER_WORDS,
-    "flag": {"terminate", "flag", "mode", "done", "pad"},
-}
-
-
-def read_name(name: str) -> tuple[str, str]:
-    """A name's side ("left", "right" or "") and role: a kind of part, or "motion" where it does not say."""
-    words = set(re.findall(r"6d|[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
-    side = next((side for side in ("left", "right") if side in words), "")
-    role = next((role for role, known in _ROLE_WORDS.items() if words & known), "motion")
-    if role in ("euler", "axis_angle") and words & {"thumb", "finger", "pinky"}:
-        role = "gripper"
-    elif role in ("euler", "axis_angle") and words & {*_JOINT_WORDS, "joint"}:
-        role = "motion"  # a wrist's roll is one joint, not a third of a rotation
-    elif role == "axis_angle" and "axis" in words and "angle" not in words:
-        role = "motion"
-    return side, role
 
 
 def counterparts(action: Columns, state: Columns) -> list[int]:
@@ -82,6 +54,14 @@ class Comparison:
             return likely
         nearest = int(leads.argmin())
         return nearest if leads[nearest] < _LARGEST_LEAD * spread else NO_STATE
+
+    def is_in_other_units(self, column: int, other: int) -> bool:
+        """Whether the state's number `other` is far from this one, as it is in another unit or from another zero."""
+        ratio = self._states[:, other].std() / self._spreads[column] if self._spreads[column] else 1
+        is_scaled = (
+            self._correlations[column, other] > _CLOSE_CORRELATION and not 1 / _OTHER_SCALE < ratio < _OTHER_SCALE
+        )
+        return bool(is_scaled or self._leads[column, other] > self._spreads.max() > 0)
 
     def could_be_target(self, column: int) -> bool:
         """Whether the column is still, or some number of the state rises and falls with it, in any unit."""

@@ -1,4 +1,4 @@
-"""The arm's side of a connection: one request at a time, with a limit on the wait. Importing this needs no torch."""
+"""The arm's side of a connection: one request at a time, with a limit on the wait."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -8,8 +8,8 @@ import numpy as np
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
+from robostage.core.client import wire
 from robostage.core.errors import RobostageError
-from robostage.train.serving import wire
 
 
 class ServerError(RobostageError):

@@ -10,12 +10,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from robostage.core.client.connection import PolicyClient
+from robostage.core.client.guard import ESTIMATE_NOTICE, ArmGuard
+from robostage.core.client.request_values import DELAY, GUARDED, LEFT_OVER, SIMULATED
 from robostage.core.errors import SettingsError
 from robostage.core.progress import say
-from robostage.train.policy.realtime import DELAY, LEFT_OVER
-from robostage.train.serving.client import PolicyClient
 
 _REMEMBERED_DELAYS = 10
+_TICKS_BEFORE_MOVING, _TIMED_TICKS, _RATE_TOLERANCE = 3, 10, 1.3
 
 
 @dataclass
@@ -39,6 +41,9 @@ class ActionStream:
     `rate` is the loop's, in Hz, and by default the dataset's. A new chunk is asked for once `replan_steps` of the last
     have run, by default a third of them, or as soon as the speed changes. An action that would run over `max_lag`
     seconds after the moment that it was planned for is stale, and is dropped.
+
+    Each action is checked and limited from the state in its request. Another rate than the dataset's needs `resample`.
+    `limits=False` turns all of that off, for a simulator.
     """
 
     def __init__(
@@ -49,6 +54,8 @@ class ActionStream:
         replan_steps: int | None = None,
         max_lag: float = 1,
         timeout: float = 5,
+        resample: bool = False,
+        limits: bool = True,
     ) -> None:
         self._client = PolicyClient(url, timeout=timeout)
         self.metadata = self._client.metadata
@@ -61,6 +68,14 @@ class ActionStream:
                 f"The rate is {self.rate or 'unknown'} and replan_steps is {self._replan_steps}.",
                 f"Give the loop's rate in Hz, and from 1 to {horizon} steps.",
             )
+        try:
+            self._guard = ArmGuard(self.metadata, self.rate, resample=resample) if limits else None
+        except SettingsError:
+            self._client.close()
+            raise
+        if self._guard and self._guard.robot.is_estimate:
+            say(ESTIMATE_NOTICE)
+        self._policy_rate = self.rate * (self._guard.pace if self._guard else 1)
         self._max_lag = max_lag
         self._fetcher = ThreadPoolExecutor(1, thread_name_prefix="chunks")
         self._delays = deque([horizon // 3], _REMEMBERED_DELAYS)
@@ -81,21 +96,50 @@ class ActionStream:
         self._coming: _Chunk | None = None
         self._last_action: np.ndarray | None = None
         self._moving = False
+        self._ticks: deque[float] = deque(maxlen=_TIMED_TICKS + 1)
+        if self._guard:
+            self._guard.reset()
 
     def step(self, request: Mapping[str, Any]) -> np.ndarray | None:
         """This tick's action, or None if there is no fresh one: then hold still.
 
-        A server that is gone, refuses the request or stays silent past the timeout raises `ServerError`.
+        A server that is gone, refuses the request or stays silent past the timeout raises `ServerError`. A state,
+        a speed or a loop's rate that the policy cannot be trusted with raises `SettingsError`.
         """
+        if self._guard is None:
+            return self._next_action({**request, SIMULATED: True}, self._last_action)
+        may_move, request = self._keeps_its_rate(), {**request, GUARDED: True}
+        return self._guard.command(request, lambda start: self._next_action(request, start, may_move=may_move))
+
+    def _keeps_its_rate(self) -> bool:
+        """Whether the arm may move. Before it has, the loop must show over a few ticks that it runs at `rate`."""
+        self._ticks.append(monotonic())
+        has_moved, periods = self._last_action is not None, np.diff(self._ticks)
+        if len(periods) < _TICKS_BEFORE_MOVING:
+            return has_moved
+        ratio = 1 / (self.rate * max(float(np.median(periods)), 1e-9))
+        # A loop that slows down later is caught by `max_lag`.
+        is_right = ratio < _RATE_TOLERANCE and (has_moved or ratio > 1 / _RATE_TOLERANCE)
+        if not is_right and len(periods) == _TIMED_TICKS:
+            self.reset()
+            raise SettingsError(
+                f"The loop calls `step` {ratio * self.rate:.3g} times a second, and its rate should be {self.rate:g}.",
+                "Keep to `stream.rate`, or give the loop's own as `rate`, with resample=True.",
+            )
+        return is_right or has_moved
+
+    def _next_action(
+        self, request: Mapping[str, Any], start: np.ndarray | None, *, may_move: bool = True
+    ) -> np.ndarray | None:
         if self._coming is not None and self._coming.reply.done():
             self._receive(self._coming)
         if self._running is not None and (not len(self._running.left_over) or self._lag(self._running) > self._max_lag):
             self._running = None
         running, speed = self._running, np.asarray([request.get("speed"), request.get("speed_label")], object).tolist()
         if self._coming is None and (not running or running.position >= self._replan_steps or running.speed != speed):
-            self._coming = self._ask(request, speed)
+            self._coming = self._ask(request, speed, start)
 
-        if running is None:
+        if running is None or not may_move:
             if self._moving:
                 say(f"Warning: no fresh action is left, as {self._client.url} or this loop is late. Holding still.")
             self._moving = False
@@ -106,9 +150,9 @@ class ActionStream:
             chunk.position += 1
         return self._last_action.copy()
 
-    def _ask(self, request: Mapping[str, Any], speed: object) -> _Chunk:
+    def _ask(self, request: Mapping[str, Any], speed: object, start: np.ndarray | None) -> _Chunk:
         message = copy.deepcopy(dict(request))  # a camera may write its next frame into the same memory
-        message["last_action"], delay = self._last_action, 0
+        message["last_action"], delay = start, 0
         if self._running is not None:
             delay = max(self._delays) + 1
             message |= {LEFT_OVER: self._running.left_over, DELAY: delay}
@@ -129,4 +173,4 @@ class ActionStream:
             self._running = chunk
 
     def _lag(self, chunk: _Chunk) -> float:
-        return monotonic() - chunk.observed_at - chunk.position / self.rate
+        return monotonic() - chunk.observed_at - chunk.position / self._policy_rate

@@ -8,9 +8,15 @@ from typing import Any
 import numpy as np
 
 from robostage.core.errors import SettingsError
-from robostage.core.progress import say
-from robostage.train.data.config import far_speed_warning
-from robostage.train.retime.settings import check_speed
+from robostage.core.robot.description import Robot
+from robostage.core.robot.matching import JointOrder
+from robostage.core.robot.speeds import check_speed
+
+STATE = "observation/state"
+DROID_STATE = ("observation/joint_position", "observation/gripper_position")
+LEFT_OVER, DELAY = "prev_chunk_left_over", "inference_delay"
+SIMULATED = "simulated"  # marks a request that no real arm stands behind
+GUARDED = "guarded"  # marks a request from a client that checks each state and limits each step itself
 
 _SPEED_LABEL = re.compile(r"(\d{1,6}(?:[p.]\d{1,12})?)x?")
 
@@ -57,20 +63,31 @@ def request_speed(request: Mapping[str, Any]) -> float:
     return labelled
 
 
-class SpeedCheck:
-    """Refuses a speed that the policy with this metadata would ignore, and warns once of one that it never saw."""
+def request_max_step(request: Mapping[str, Any]) -> float | None:
+    if request.get("max_step") is None:
+        return None
+    cap = finite_array(request["max_step"], "max_step")
+    if cap.size != 1 or cap.item() <= 0:
+        raise SettingsError("max_step is not one number above 0.", "Give the most that a step may move, such as 0.05.")
+    return cap.item()
 
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
-        self._metadata, self._warned = metadata, False
 
-    def __call__(self, speed: float) -> None:
-        check_speed(speed)
-        if self._metadata["speed_integration"] == "none" and speed != 1:
-            raise SettingsError(
-                f"This policy cannot be told a speed, so it would ignore {speed:g}x.",
-                "Leave the speed out, or use a checkpoint trained with --data.speed-integration.",
+def joint_order(robot: Robot, request: Mapping[str, Any]) -> JointOrder:
+    """A request may name its joints, as `state_names` and `action_names`."""
+    names = [request.get(key) for key in ("state_names", "action_names")]
+    if any(each is not None and not isinstance(each, list | tuple | np.ndarray) for each in names):
+        raise SettingsError("state_names or action_names is not a list.", "Send a name for each number.")
+    return JointOrder(robot, *(None if each is None else [str(scalar(name)) for name in each] for each in names))
+
+
+def request_state(request: Mapping[str, Any], robot: Robot, state_column: str) -> np.ndarray | None:
+    """The measured state in any client's form, as the policy orders it, or None if the request has none."""
+    for keys in ((STATE,), (state_column,), ("state",), DROID_STATE):
+        if all(request.get(key) is not None for key in keys):
+            state = joint_order(robot, request).state(
+                np.concatenate([finite_array(request[key], key).ravel() for key in keys])
             )
-        is_range = self._metadata.get("speed_range") is not None
-        if not self._warned and (warning := far_speed_warning(speed, self._metadata["speeds"], is_range)):
-            self._warned = True
-            say(f"Warning: {warning}")
+            if state.shape != (len(robot.state_dims),):
+                raise SettingsError(f"{keys[0]} has {len(state)} numbers.", f"Send {len(robot.state_dims)} numbers.")
+            return state
+    return None
