@@ -162,7 +162,7 @@ bench: ## Measure the documented figures beside their baselines (ONLY=pbrl,loade
 gpu-check: ## Test and time the GPU paths beside plain eager ones, into OUT/gpu-check.json. Needs no download
 	@exec tools/gpu_check.sh --out $(out)/gpu-check.json $(ARGS)
 
-parity: ## Compare full-size PI0.5 with lerobot's, in loss and actions. Needs 20 GB of memory
+parity: ## Compare full-size PI0.5 with lerobot's, in loss and actions. Needs 16 GB of memory
 	@tools/setup.sh --if-needed
 	$(BIN)/python -m benchmarks.train_full_size_parity $(ARGS)
 

@@ -12,12 +12,13 @@ from torch import nn
 
 from robostage.core.errors import SettingsError
 from robostage.sim import RecordSettings, RendererError, check_renderer, record
-from robostage.train import Policy, TrainConfig
+from robostage.train import Policy, RunOptions, TrainConfig
 from robostage.train.configs import LearningRate, register_config
 from robostage.train.data import DataConfig
 from robostage.train.evaluation import EvalSettings, evaluate
 from robostage.train.model import Chunks, Losses, Model, ModelConfig, integrate
 from robostage.train.serving import PolicyClient, PolicyServer
+from robostage.train.training.bench import estimate_run
 from tests.train.model.support import random_request
 from tests.train.training.support import REPOSITORY, ROBOSTAGE, assert_identical, folder_of, run
 
@@ -118,6 +119,8 @@ def test_what_it_cannot_do_is_refused(config, tmp_path):
         replace(config, noises_per_prefix=2)
     with pytest.raises(SettingsError, match="takes no adapters"):
         run(replace(config, trainable="lora"), tmp_path)
+    with pytest.raises(SettingsError, match="only on a dataset"):
+        estimate_run(config, RunOptions("a"), None, steps=1, with_chunk=False, flow_steps=None)
 
 
 def test_commands_find_it_through_an_entry_point(config, tmp_path):

@@ -51,7 +51,8 @@ def command(
             continue
         for suite in evaluation.suites:
             title = f"{evaluation.run}, step {evaluation.step}: {evaluation.subject(suite)}"
-            click.echo(score_table(f"{title}, {evaluation.controller} controller", evaluation.scores(suite)))
+            title += "" if evaluation.controller == "gym" else f", {evaluation.controller} controller"
+            click.echo(score_table(title, evaluation.scores(suite)))
             if not evaluation.is_balanced(suite):
                 say("With earlier results, these tasks were not run equally often. summary.json has each by itself.")
         for task in filter(evaluation.best_rewards, evaluation.tasks):

@@ -111,7 +111,8 @@ def evaluate(
             if (rollout.task.name, rollout.speed, rollout.start) not in done
             or (rollout.video is not None and not rollout.video.exists())
         ]
-        say(f"Evaluating {policy} on the {tasks[0].controller} controller{remark}.")
+        where = "in gym" if tasks[0].controller == "gym" else f"on the {tasks[0].controller} controller"
+        say(f"Evaluating {policy} {where}{remark}.")
         if len(to_run) < len(rollouts):
             say(f"{len(rollouts) - len(to_run)} of {len(rollouts)} episodes are already done.")
         if to_run:

@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from robostage.train.evaluation.scores import Interval, Score
 from robostage.train.report.project import Run
@@ -69,7 +70,10 @@ def loss_chart(runs: Sequence[Run], metric: str, title: str) -> Figure | None:
     values = [value for *_, points in curves for _, value in points]
     if min(values) > 0 and max(values) > 10 * min(values):
         axes.set_yscale("log")
+        if max(values) < 1000 * min(values):  # powers of ten alone would leave few labels
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
     _legend(figure, entries)
     return figure
 

@@ -21,7 +21,7 @@ class TrackSettings(Settings):
     wrist_camera: str | None = setting(None, "The view in which the grid is tracked, if not of the usual name.")
     window: int = setting(
         DEFAULT_WINDOW,
-        "Steps in the long targets; at least 16 times the top speed.",
+        "Steps in the long targets; a chunk at speed s needs 15 s + 1.",
         at_least=PUBLISHED_WINDOW,
         at_most=256,
     )

@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 
 from robostage.core.distributed import local_world_size
+from robostage.core.errors import SettingsError
 from robostage.train.configs import TrainConfig
 from robostage.train.configs.options import RunOptions
 from robostage.train.data import Batch, Demonstrations, Loader, Transforms
@@ -115,6 +116,8 @@ def _open_loader(
     config: TrainConfig, options: RunOptions, demos: Demonstrations | None, ranks: Ranks
 ) -> tuple[TrainConfig, Loader]:
     if demos is None:
+        if config.model.tokenizer == "none":
+            raise SettingsError(f"{config.name} can be timed only on a dataset.", "Name one with --data.repo-id.")
         config = replace(config, data=replace(config.data, cameras=config.data.cameras or _CAMERAS))
         stand_in = RandomLoader(config)
         ranks.say(
