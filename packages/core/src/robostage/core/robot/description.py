@@ -13,6 +13,7 @@ from robostage.core.settings import Settings
 NO_STATE = -1
 STEP_SPANS = (1, 2, 3, 4, 8, 16)
 
+_LEAST_FINGERS = 3  # two numbers are more likely the jaws of a gripper
 _HOLDING = ("follows", "scale", "shift")
 _IN_WORDS = {
     "delta": "deltas",
@@ -55,6 +56,7 @@ class Robot(Settings):
     state_names: tuple[str, ...] = ()
     fps: float | None = None
     cameras: tuple[str, ...] = ()
+    relative_fingers: bool = False
     # The rest is measured, or where the demonstrations are gone, estimated from a checkpoint's statistics.
     lag: float | None = None  # steps until the state is at a target
     state_low: tuple[float, ...] = ()
@@ -122,8 +124,11 @@ class Robot(Settings):
 
     @functools.cached_property
     def relative_columns(self) -> tuple[int, ...]:
-        """The targets that the state follows. Grippers and rotations are never relative."""
-        return tuple(column for column in self.columns_of("target") if self.matching_state[column] != NO_STATE)
+        """The targets that the state follows, and perhaps a hand's fingers. Grippers and rotations never are."""
+        hands = [part for part in self.parts if part.kind == "gripper" and len(part.columns) >= _LEAST_FINGERS]
+        fingers = [column for hand in hands for column in hand.columns] if self.relative_fingers else []
+        columns = sorted([*self.columns_of("target"), *fingers])
+        return tuple(column for column in columns if self.matching_state[column] != NO_STATE)
 
     def origins(self, states: np.ndarray) -> np.ndarray:
         """What relative actions are measured from, as (..., action width): the state for targets, and 0 elsewhere."""

@@ -64,6 +64,8 @@ class StepLimiter:
             own, (low, high) = self._robot.columns_of("target"), action_ranges(self._robot)
             margin = _MARGIN * (high - low)
             command[own] = command.clip(np.fmin(low - margin, start), np.fmax(high + margin, start))[own]
+            fingers = sorted({*self._robot.relative_columns} - {*own})
+            command[fingers] = command.clip(low, high)[fingers]
         # A blocked arm must not fall far behind its command, or it would snap there once it is free.
         ahead = HEADROOM * self._lead + _STEPS_AHEAD * np.maximum(limits, self.limits(1))
         if after_pause and self._is_prompt:

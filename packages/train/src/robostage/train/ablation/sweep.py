@@ -12,6 +12,8 @@ from robostage.train.ablation import jobs as commands
 from robostage.train.ablation.jobs import Job, Machine
 from robostage.train.ablation.prepare import open_data, prepare
 from robostage.train.ablation.settings import AblationSettings
+from robostage.train.checkpoint import Checkpoint
+from robostage.train.configs.resolve import is_chosen
 from robostage.train.training.result import RunResult
 from robostage.train.training.run_folder import step_folders
 from robostage.train.training.signals import PARENT_VARIABLE, StopRequest, deferred_stop
@@ -70,7 +72,8 @@ def _is_skipped(settings: AblationSettings, job: Job) -> bool:
             f"{job.run_dir} already has checkpoints, and --train-mode is fail-if-exists.",
             "Use --train-mode resume, skip-existing or overwrite.",
         )
-    step, last = int(folders[-1].name), job.config.num_train_steps
+    saved = None if is_chosen("num_train_steps", job.config, job.options) else Checkpoint.newest(job.run_dir)
+    step, last = int(folders[-1].name), (saved or job).config.num_train_steps
     warning = f" Warning: it is unfinished, at step {step} of {last}. --train-mode resume continues it."
     say(f"Skipping {job.name}, since {job.run_dir} exists.{warning if step < last else ''}")
     return True

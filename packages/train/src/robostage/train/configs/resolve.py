@@ -28,6 +28,7 @@ _KEPT = ("noises_per_prefix", "model.speed_integration", "model.soft_prompt_spee
 _FROM_A_POLICY = (
     *(f"model.{name}" for name in ("action_horizon", "state_input", "max_tokens", "sampling_steps")),
     *(f"data.{name}" for name in ("relative_actions", "image_resize", "prompt_state_width", "joint_velocities")),
+    "data.relative_fingers",
 )
 _SIZES = ("vision", "depth", "heads", "kv_heads", "head_dim", "vocab_size", "action_dim")
 _WIDTHS = ("prefix_width", "prefix_mlp_width", "expert_width", "expert_mlp_width")
@@ -144,7 +145,7 @@ def as_started(config: TrainConfig, options: RunOptions, recorded: TrainConfig |
         left_open.append("statistics_from")
     if options.pytorch_weight_path or recorded.data.statistics_from:  # a base decides their order
         left_open += ["cameras", "state_dims", "action_dims"]
-    config = _with_unchosen(recorded, _KEPT, config, options)
+    config = with_unchosen(recorded, _KEPT, config, options)
     return replace(config, data=_resumed_data(config.data, recorded.data, left_open))
 
 
@@ -176,10 +177,11 @@ def with_sizes_of(policy: TrainConfig, config: TrainConfig) -> TrainConfig:
 
 def with_settings_of(policy: TrainConfig, config: TrainConfig, options: RunOptions) -> TrainConfig:
     """`config` with the prompt, the horizon and the actions' form of `policy`, but for what the user chose."""
-    return _with_unchosen(policy, _FROM_A_POLICY, config, options)
+    return with_unchosen(policy, _FROM_A_POLICY, config, options)
 
 
-def _with_unchosen(other: TrainConfig, names: Iterable[str], config: TrainConfig, options: RunOptions) -> TrainConfig:
+def with_unchosen(other: TrainConfig, names: Iterable[str], config: TrainConfig, options: RunOptions) -> TrainConfig:
+    """`config` with the values that `other` has for `names`, but for what the user chose."""
     changes: Changes = {}
     known = set(_dotted_names(config.to_dict()))
     for name in names:

@@ -97,6 +97,7 @@ class DataConfig(Settings):
         "Learn each target less the state at its chunk's start.",
         shown_default="on where the state follows targets",
     )
+    relative_fingers: bool = setting(False, "With relative actions, make a hand's fingers relative too.")
     state_dims: tuple[str, ...] | None = setting(None, "Keep these of the state: names, patterns or ranges like 0-6.")
     action_dims: tuple[str, ...] | None = setting(None, "Keep these of the action, likewise.")
     robot_file: str | None = setting(

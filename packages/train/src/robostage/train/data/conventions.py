@@ -51,7 +51,7 @@ def settle_conventions(
             robot, space = replace(robot, parts=()), space or (reading.space if reading.space == "delta" else None)
     elif not robot.motions:  # as an earlier release recorded it
         robot = replace(robot, fps=read_robot(replace(config, action_space=None), recording, source).robot.fps)
-    robot = measured(replace(robot, cameras=config.cameras or ()), recording)
+    robot = measured(replace(robot, cameras=config.cameras or (), relative_fingers=config.relative_fingers), recording)
     if config.relative_actions and not robot.relative_columns:
         raise SettingsError(
             f"Relative actions need targets that the state follows in the same unit, and those of {config.repo_id} "

@@ -166,7 +166,7 @@ class Guidance(_Batch):
 
 
 class Losses(NamedTuple):
-    """Each chunk's mean squared error over its valid entries, as (B, [V]) float32.
+    """Each chunk's mean error over its valid entries, as (B, [V]) float32.
 
     Chunks count equally, so the mean over a batch does not depend on how the batch is split between processes.
     """

@@ -60,7 +60,7 @@ def train(config: TrainConfig, options: RunOptions, *, datasets: DatasetCache | 
         ranks.say(footprint.describe())
         start = _claim(run_dir, inputs, options, ranks, held)
         stop_signal = 0
-        if start.step >= config.num_train_steps:
+        if start.step >= inputs.config.num_train_steps:
             ranks.say(f"This run already has {start.step} steps. Raise --num-train-steps to train it further.")
         else:
             stop_signal = _train_steps(inputs, options, ranks, start, new_statistics)

@@ -18,6 +18,7 @@ from robostage.train.checkpoint.saved import NO_STATISTICS
 from robostage.train.configs import TrainConfig
 from robostage.train.configs.options import RunOptions
 from robostage.train.configs.resolve import as_started, is_chosen, with_settings_of, with_sizes_of
+from robostage.train.configs.tiny_targets import fitted_like, fitted_to_targets
 from robostage.train.data import DataConfig, Demonstrations, Statistics, statistics_path
 from robostage.train.data.assets import is_foreign
 from robostage.train.data.conventions import robot_file_of
@@ -44,6 +45,7 @@ def open_run_data(config: TrainConfig, options: RunOptions, datasets: DatasetCac
     saved = None if options.overwrite else Checkpoint.newest(run_dir)
     _check_base_path(config, options.pytorch_weight_path, run_dir, is_resumed=saved is not None)
     given, config = config.data, as_started(config, options, saved.config if saved else None)
+    config = fitted_like(saved.config, config, options, resumes=True) if saved else config
     own_file = statistics_path(options.project_root, config.name, config.data)
     if config.data.relative_actions is None and is_foreign(own_file):
         config = config.updated({"data": {"relative_actions": False}})  # nothing says that they are of relative ones
@@ -61,7 +63,13 @@ def open_run_data(config: TrainConfig, options: RunOptions, datasets: DatasetCac
         raise DatasetError(f"{own_file} {TROSSEN_PROBLEM}", remedy)
 
     path = options.pytorch_weight_path
-    base = _base_policy(config, path)
+    base, usual = _base_policy(config, path), config
+    if base is not None:
+        config = fitted_like(base.config, config, options, resumes=False)
+    elif path is None and demos.config.relative_actions:
+        config = fitted_to_targets(config, options)
+    if config.data != usual.data:
+        demos = datasets.open(config.data, options.project_root)
     if base is None:
         is_converted = path and (path / "config.json").exists() and not any(path.glob("policy_*.json"))
         note = f"{path} has no one robot's statistics, so only its weights are used. {NO_STATISTICS}"

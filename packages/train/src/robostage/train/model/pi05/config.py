@@ -83,6 +83,8 @@ class Pi05Config(ModelConfig):
     """Above 0, the model uses the tiny tokenizer, whose number tokens carry the speed and each state value."""
     prediction: Literal["velocity", "sample"] = "velocity"
     """What the output layers give: the flow's velocity, as published, or the clean sample that it leads to."""
+    error: Literal["squared", "absolute"] = "squared"
+    """With the absolute error, one flow step gives the median chunk in place of the mean."""
     max_delay: int = setting(0, "Learn real-time chunking, for delays of up to this many steps.", at_least=0)
 
     def __post_init__(self) -> None:

@@ -116,7 +116,8 @@ class Pi05(Model):
         def loss(prediction: Tensor, clean: Tensor, start: Tensor, mask: Tensor) -> Tensor:
             wanted = clean if self.config.prediction == "sample" else start - clean
             mask = mask.expand_as(prediction)
-            return ((prediction - wanted).square() * mask).sum(dim=(-2, -1)) / mask.sum(dim=(-2, -1)).clamp(min=1)
+            errors = (prediction - wanted).square() if self.config.error == "squared" else (prediction - wanted).abs()
+            return (errors * mask).sum(dim=(-2, -1)) / mask.sum(dim=(-2, -1)).clamp(min=1)
 
         action_loss = loss(predicted.actions, targets.actions, noise.actions, action_mask)
         if predicted.tracks is None or targets.tracks is None or noise.tracks is None:
