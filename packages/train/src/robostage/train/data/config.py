@@ -97,7 +97,6 @@ class DataConfig(Settings):
         "Learn each target less the state at its chunk's start.",
         shown_default="on where the state follows targets",
     )
-    relative_fingers: bool = setting(False, "With relative actions, make a hand's fingers relative too.")
     state_dims: tuple[str, ...] | None = setting(None, "Keep these of the state: names, patterns or ranges like 0-6.")
     action_dims: tuple[str, ...] | None = setting(None, "Keep these of the action, likewise.")
     robot_file: str | None = setting(
@@ -129,6 +128,7 @@ class DataConfig(Settings):
     """The prompt's state is padded with zeros to this many numbers, as lerobot did before its version 0.5."""
     joint_velocities: bool = False
     """Whether the deltas are velocities of the joints. They add up over time as other deltas do."""
+    relative_fingers: bool = setting(False, "With relative actions, make a hand's fingers relative too.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
