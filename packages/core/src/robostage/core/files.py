@@ -52,7 +52,8 @@ def atomic_file(path: str | Path, *, durable: bool = True) -> Iterator[Path]:
         partial.replace(path)
     except OSError as error:
         if error.filename in (None, str(partial)) and error.errno:
-            error.filename = str(path)
+            # A new error, since the fields of some libraries' own cannot be set.
+            raise OSError(error.errno, error.strerror, str(path)) from error
         raise
     finally:
         _remove(partial)

@@ -23,7 +23,8 @@ def write_latents(path: Path, latents: torch.Tensor) -> None:
     buffer = io.BytesIO()
     torch.save(latents, buffer)
     with atomic_file(path) as partial:
-        partial.write_bytes(buffer.getbuffer())
+        # Not getbuffer(): Python 3.12 can crash when it collects such a view that an error's traceback held.
+        partial.write_bytes(buffer.getvalue())
 
 
 def read_latents(path: Path, frames: int | None = None) -> torch.Tensor:
