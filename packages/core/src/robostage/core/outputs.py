@@ -13,6 +13,11 @@ LOCK_FILE = ".lock"
 _SAME_OR_ANOTHER = "Use the same settings again, or choose another output."
 
 
+def is_output(folder: Path) -> bool:
+    """Whether robostage wrote `folder`, or keeps a project in it. A claimed folder keeps its lock file."""
+    return (folder / LOCK_FILE).is_file() or any(folder.glob(f"checkpoints/*/*/{LOCK_FILE}"))
+
+
 def check_version(where: object, version: object, newest: int, error: type[RobostageError] = DatasetError) -> None:
     """Accept the format versions from 1 to `newest`. `where` names the file that `version` came from."""
     if type(version) is not int or version < 1:

@@ -86,7 +86,7 @@ def _read_everything(episode: Episode, cameras: Sequence[str]) -> None:
         declared = episode.source.cameras[camera]
         for height, width in {frame.shape[:2] for frame in episode.iter_frames(camera)} - {declared}:
             message = f"Camera {camera!r} of {episode} has frames of {width}x{height}, not {declared[1]}x{declared[0]}."
-            episode.source.note("frame size", message, True)
+            episode.source.note("frame size", message, episode.source.format != "videos")  # those may differ
 
 
 def summarise(source: EpisodeSource, cameras: Sequence[str] | None = None, *, read_everything: bool = False) -> Summary:

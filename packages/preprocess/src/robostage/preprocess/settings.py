@@ -11,6 +11,7 @@ import click
 
 from robostage.core.cli import EpisodeList, ValueList
 from robostage.core.devices import require_device_name
+from robostage.core.hub import is_hub_name
 from robostage.core.settings import Settings, setting
 
 type Fit = Literal["crop", "pad"]
@@ -18,6 +19,7 @@ type Rotation = Literal["axis-angle", "euler", "quaternion"]
 
 STAND_IN = "stand-in"
 LOCAL_SVD = "checkpoints/svd"
+_USUAL_RLDS = Path("raw_data/modified_libero_rlds")
 HUB_SVD = "stabilityai/stable-video-diffusion-img2vid"
 DROID_FPS = 5
 DROID_DOWN_SAMPLE = 3
@@ -36,7 +38,7 @@ class _Dims(ValueList):
 @dataclass(frozen=True, kw_only=True)
 class PreprocessSettings(Settings):
     rlds_dir: Path = setting(
-        Path("raw_data/modified_libero_rlds"),
+        _USUAL_RLDS,
         "A folder of RLDS suites, or one RLDS, LeRobot, HDF5 or zarr dataset.",
         flags=["--rlds-dir", "--dataset"],
     )
@@ -81,7 +83,8 @@ class PreprocessSettings(Settings):
         super().__post_init__()
         require_device_name(self.device)
         for field in ("rlds_dir", "output_dir", "meta_dir"):
-            if (path := getattr(self, field)) is not None:
+            path = getattr(self, field)
+            if path is not None and not (field == "rlds_dir" and Path(path) != _USUAL_RLDS and is_hub_name(path)):
                 # Not resolve(): Ctrl-World knows a dataset by the name of its folder, which may be a link.
                 object.__setattr__(self, field, Path(os.path.abspath(os.path.expanduser(path))))
         if (dims := self.state_dims) is not None:

@@ -34,7 +34,9 @@ def command(
     if summary.faults:
         raise DatasetError(f"{source.path} cannot be read in full:{abridge(summary.faults)}")
     if check and summary.contradictions:
+        is_uneven = "frame size" in source.notes  # which convert refuses
+        advice = "Leave those episodes out." if is_uneven else "`robostage convert` writes a consistent copy."
         raise DatasetError(
             f"The metadata of {source.path} contradicts its data:{abridge(summary.contradictions)}",
-            "robostage follows the data, but other tools may not. `robostage convert` writes a consistent copy.",
+            f"robostage follows the data, but other tools may not. {advice}",
         )

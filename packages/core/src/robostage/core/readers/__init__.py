@@ -10,6 +10,8 @@ from robostage.core import limits
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge, import_extra
 from robostage.core.files import refuse_lfs_pointer
+from robostage.core.hub import local_dataset
+from robostage.core.outputs import is_output
 from robostage.core.read_errors import read_error
 from robostage.core.readers.rlds import RldsSource, find_rlds
 from robostage.core.readers.video import VideoSource, find_videos
@@ -44,19 +46,19 @@ READERS = [
 
 
 def open_dataset(path: str | Path, episodes: Iterable[int] | None = None) -> EpisodeSource:
-    """Open the dataset at `path`, whatever its format. `episodes` keeps only those numbers, in that order."""
-    source = _open(Path(path).expanduser().absolute())
+    """Open a dataset of any format, by its path or Hub name. `episodes` keeps only those numbers, in that order."""
+    source = _open(local_dataset(path))
     if not len(source):
         raise DatasetError(f"{source.path} is empty: it has no episodes.", "Give a dataset with at least one.")
     limits.require_within(limits.EPISODES, len(source), "episodes", source.path)
     for name, size in source.cameras.items():
         limits.require_frame_size(size, f"Camera {name!r} of {source.path}")
     if episodes is not None:
-        source.indices = _selection(source, [int(index) for index in episodes])
+        source.indices = selection(source, [int(index) for index in episodes])
     return source
 
 
-def _selection(source: EpisodeSource, wanted: list[int]) -> list[int]:
+def selection(source: EpisodeSource, wanted: list[int]) -> list[int]:
     known = set(source.indices)
     have = f"It has {len(known)}, numbered {min(known)} to {max(known)}."
     if not wanted:
@@ -102,10 +104,10 @@ def _open_contents(folder: Path) -> EpisodeSource:
     others = [child for child in children if any(reader.recognises(child) for reader in READERS)]
     if others and not rlds and all(not child.is_dir() and _HDF5.recognises(child) for child in others):
         return _HDF5.open(folder)
-    if len(found := rlds + others) > 1:
-        raise DatasetError(f"{folder} holds {len(found)} datasets:{abridge(found)}", "Give the path of one.")
-    if not found and find_videos(folder):
+    if all(map(is_output, found := rlds + others)) and find_videos(folder):
         return VideoSource(folder)
+    if len(found) > 1:
+        raise DatasetError(f"{folder} holds {len(found)} datasets:{abridge(found)}", "Give the path of one.")
     if not found:
         raise DatasetError(f"{folder} is {'not a dataset' if children else 'empty'}.", _formats())
     return RldsSource(rlds[0]) if rlds else _open(others[0])

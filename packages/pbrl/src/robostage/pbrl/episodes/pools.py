@@ -6,6 +6,7 @@ from pathlib import Path
 from robostage.core import open_dataset
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.hub import local_dataset
 from robostage.core.readers.episode_videos import SIDECAR_CAMERA, sidecar_video
 from robostage.core.roles import choose_cameras
 from robostage.pbrl.episodes.buffers import ReplayBuffer
@@ -26,8 +27,8 @@ class EpisodePool:
         self._cameras: tuple[str | None, ...] = camera_names(camera) or (None,)
         self._source = buffer.source
         self.path = None if self._source is None else self._source.path
-        if path is not None and (self.path is None or Path(path).expanduser().resolve() != self.path.resolve()):
-            self.path, self._source = Path(path).expanduser().absolute(), None
+        if path is not None and (self.path is None or local_dataset(path).resolve() != self.path.resolve()):
+            self.path, self._source = local_dataset(path), None
         self._origin = id(buffer) if self.path is None else self.path.resolve()
         self._videos: dict[int, list[Video]] = {}
 

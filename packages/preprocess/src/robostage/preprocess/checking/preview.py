@@ -143,7 +143,7 @@ def _source_frames(
     record = manifest["suites"][name]
     path = Path(record["path"])
     if rlds_dir is not None:
-        found = find_suites(Path(rlds_dir).absolute(), None)
+        found = find_suites(Path(rlds_dir), None)
         named = [place for suite, place in found.items() if suite.removesuffix("_no_noops") == name]
         path = (named or list(found.values()))[0]
     mapping = SourceMapping(**record["recipe"])

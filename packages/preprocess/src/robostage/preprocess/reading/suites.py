@@ -9,6 +9,7 @@ from pathlib import Path
 from robostage.core import open_dataset
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge, choices_hint
+from robostage.core.hub import local_dataset
 from robostage.core.readers.rlds import RldsSource, find_rlds
 from robostage.core.roles import LIBERO_FPS
 from robostage.preprocess.layout import Entry, episode_id
@@ -56,7 +57,7 @@ class Job:
 
 def find_suites(root: Path, wanted: Sequence[str] | None) -> dict[str, Path]:
     """The datasets to convert, by name. `root` is one dataset, or a folder of them."""
-    if not root.exists():
+    if not (root := local_dataset(root)).exists():
         raise DatasetError(f"{root} does not exist.", "Point --rlds-dir at a dataset, or at a folder of RLDS suites.")
     found = dict(find_rlds(root)) if root.is_dir() else {}
     if not wanted:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from robostage.core.hub import is_hub_name
 from robostage.core.settings import Settings, setting
 from robostage.train.data.config import ONE_DATASET
 
@@ -65,7 +66,7 @@ class AblationSettings(Settings):
         super().__post_init__()
         # Commands are printed to be pasted anywhere, and the manifest is read from anywhere.
         for name in ("data_root", "pi05_base", "project_root"):
-            if (path := getattr(self, name)) is not None:
+            if (path := getattr(self, name)) is not None and not (name == "data_root" and is_hub_name(path)):
                 object.__setattr__(self, name, path.expanduser().absolute())
         object.__setattr__(self, "log_dir", self.project_root / self.log_dir.expanduser())
         fits = not self.cuda_devices or (self.num_gpus or 0) <= len(self.cuda_devices)
