@@ -54,7 +54,8 @@ def test_lerobot_loads_the_output(tmp_path, monkeypatch, layout, flags):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     write, names = SOURCES[layout]
     source = open_dataset(write(tmp_path / "source"))
-    result = CliRunner().invoke(command, [str(source.path), str(tmp_path / "out"), "--instruction", "push", *flags])
+    flags = [*flags, "--instruction", "push", *([] if source.fps else ["--fps", "10"])]
+    result = CliRunner().invoke(command, [str(source.path), str(tmp_path / "out"), *flags])
     assert result.exit_code == 0, result.output
     theirs, ours = (
         LeRobotDataset("local/out", root=tmp_path / "out", video_backend="pyav"),
@@ -83,7 +84,7 @@ def test_lerobot_loads_the_output(tmp_path, monkeypatch, layout, flags):
 
 def test_stored_pictures_are_copied_as_they_are(tmp_path):
     source = open_dataset(write_rlds(tmp_path / "source"))
-    copy = open_dataset(convert_dataset(source.path, tmp_path / "out"))
+    copy = open_dataset(convert_dataset(source.path, tmp_path / "out", ConvertSettings(fps=10)))
     assert list(copy[2].encoded_frames(CAMERA)) == list(source[2].encoded_frames("image"))
 
 

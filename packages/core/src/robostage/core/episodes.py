@@ -72,6 +72,10 @@ class Episode(ABC):
         """The instruction, or "" where the dataset has none."""
         return ""
 
+    def step_tasks(self, column: str = "task_index") -> list[str] | None:
+        """Each step's text, by a column that counts into the dataset's tasks. None where `task` says all there is."""
+        return None
+
     @property
     def listed_task(self) -> str:
         """The instruction as the list of episodes gives it, which costs no read and may be stale."""

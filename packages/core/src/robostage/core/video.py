@@ -159,7 +159,13 @@ def iter_video(path: str | Path, numbers: Iterable[int] | None = None) -> Iterat
 
 
 def write_video(
-    path: str | Path, frames: Iterable[np.ndarray], fps: float, *, crf: int = 23, keyframe_interval: int = 30
+    path: str | Path,
+    frames: Iterable[np.ndarray],
+    fps: float,
+    *,
+    crf: int = 23,
+    keyframe_interval: int = 30,
+    b_frames: bool = True,
 ) -> None:
     """Write uint8 RGB frames as H.264 in MP4, atomically. A lower `crf` is a better picture and a larger file."""
     av = import_extra("av", "core[video]", "Writing video")
@@ -174,7 +180,7 @@ def write_video(
     ):
         # The encoder's output otherwise depends on how many cores it finds and, with AVX-512, differs from run to run.
         repeatable = {"threads": "1", "x264-params": "cpu-independent=1"}
-        options = {"crf": str(crf), "g": str(keyframe_interval), **repeatable}
+        options = {"crf": str(crf), "g": str(keyframe_interval), **repeatable, **({} if b_frames else {"bf": "0"})}
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options=options)
         stream.height, stream.width = height, width
         stream.pix_fmt = "yuv444p" if height % 2 or width % 2 else "yuv420p"  # 4:2:0 needs even sides

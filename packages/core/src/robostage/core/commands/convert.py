@@ -9,13 +9,13 @@ from robostage.core.flags import settings_flags
 
 
 @cli.command("convert")
-@click.argument("source", metavar="SRC", type=Path)
+@click.argument("source", metavar="SRC...", type=Path, nargs=-1, required=True)
 @click.argument("out", type=Path)
 @settings_flags(ConvertSettings, "changes")
-def command(source: Path, out: Path, changes: dict[str, Any]) -> None:
+def command(source: tuple[Path, ...], out: Path, changes: dict[str, Any]) -> None:
     """Write the dataset at SRC, in any format that robostage reads, to the folder OUT as LeRobot v3.0.
 
-    If it is stopped, the same command goes on where it was.
+    Several datasets of one robot are merged. If it is stopped, the same command goes on where it was.
     """
     from robostage.core.conversion.run import convert_dataset
 

@@ -4,13 +4,19 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from robostage.core.conversion.settings import ConvertSettings
+from robostage.core.conversion.steps import ticks_of
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import SettingsError
 from robostage.core.pictures import is_depth
+from robostage.core.readers.video import VideoSource
+from robostage.core.robot.recording import time_columns
 from robostage.core.roles import LIBERO_FPS, ColumnRole, choose_column, find_column
 
-ASSUMED_FPS = 10
+SOURCE_TIMES = "source.timestamp"
+_SAME_TIME = 1e-4  # seconds; lerobot's own tolerance
 # The writer makes these afresh, since episodes and rows are numbered anew.
 BOOKKEEPING = {
     "timestamp": "float32",
@@ -36,6 +42,11 @@ class Plan:
     def bookkeeping(self) -> list[str]:
         return [name for name in BOOKKEEPING if self.fps or name != "timestamp"]
 
+    @property
+    def annotations(self) -> list[tuple[str, str]]:
+        """GR00T's columns that count into the tasks, which a conversion numbers anew."""
+        return [(name, column) for name, column in self.columns.items() if name.startswith("annotation.")]
+
     def features(self, source: EpisodeSource) -> dict[str, Any]:
         features: dict[str, Any] = {}
         for name, camera in self.cameras.items():
@@ -58,7 +69,10 @@ class Plan:
         return f"Cameras: {', '.join(stored) or 'none'}." + (f" Renamed: {', '.join(renamed)}." if renamed else "")
 
 
-def make_plan(source: EpisodeSource, settings: ConvertSettings) -> Plan:
+def make_plan(source: EpisodeSource, settings: ConvertSettings, begun: Plan | None = None) -> Plan:
+    """`begun` is the plan of the conversion that this one goes on with."""
+    if isinstance(source, VideoSource):
+        source.require_one_size()
     cameras = list(source.cameras if settings.cameras is None else settings.cameras)
     source.require_cameras(cameras)
     images: dict[str, str] = {}
@@ -70,7 +84,18 @@ def make_plan(source: EpisodeSource, settings: ConvertSettings) -> Plan:
         if name in images | videos:
             raise SettingsError(f"Two cameras of {source.path} would be {name}.", "Leave one out with --cameras.")
         (videos if is_video else images)[name] = camera
-    return Plan(_columns(source, settings), images, videos, _rate(source, settings))
+    columns, fps = _columns(source, settings), _rate(source, settings, begun)
+    if fps and (SOURCE_TIMES in begun.columns if begun else _has_own_times(source, fps)):
+        columns.setdefault(SOURCE_TIMES, "timestamp")
+    return Plan(columns, images, videos, fps)
+
+
+def _has_own_times(source: EpisodeSource, fps: float) -> bool:
+    """Whether the source's timestamps are other than the whole periods that lerobot needs."""
+    return "timestamp" in time_columns(source) and any(
+        not np.allclose(episode.column("timestamp").ravel(), ticks_of(episode) / fps, rtol=0, atol=_SAME_TIME)
+        for episode in source
+    )
 
 
 def _is_encoded(source: EpisodeSource, camera: str) -> bool:
@@ -96,10 +121,16 @@ def _columns(source: EpisodeSource, settings: ConvertSettings) -> dict[str, str]
     return columns
 
 
-def _rate(source: EpisodeSource, settings: ConvertSettings) -> float | None:
+def _rate(source: EpisodeSource, settings: ConvertSettings, begun: Plan | None) -> float | None:
     fps = settings.fps or source.fps
     if fps is None and not settings.verbatim:
-        is_libero = any(part.startswith("libero_") for part in source.path.parts[-2:])
-        fps = LIBERO_FPS if is_libero else ASSUMED_FPS
-        source.note("rate", f"{source.path} does not record its rate, so {fps} a second is assumed. --fps gives it.")
+        if any(part.startswith("libero_") for part in source.path.parts[-2:]):
+            fps = LIBERO_FPS
+            source.note("rate", f"{source.path} is named as LIBERO's data, so its rate is {fps}. --fps gives another.")
+        elif begun:
+            fps = begun.fps
+            source.note("rate", f"{source.path} does not record its rate. The output keeps its own, which is {fps}.")
+        else:
+            cause = "has videos of several rates" if source.format == "videos" else "does not record its rate"
+            raise SettingsError(f"{source.path} {cause}.", "Give its steps in a second with --fps.")
     return fps and (int(fps) if float(fps).is_integer() else fps)

@@ -1,58 +1,75 @@
 """A conversion from its checks to info.json. After a kill, the same call goes on from the last whole shard."""
 
 import itertools
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow.parquet as pq
 
+from robostage.core.conversion.descriptions import copy_descriptions
+from robostage.core.conversion.finished import drop_later_files, finished_shards
+from robostage.core.conversion.merging import MergedSource
 from robostage.core.conversion.plan import Plan, make_plan
 from robostage.core.conversion.settings import ConvertSettings
-from robostage.core.conversion.shards import ShardWriter, source_checksum
-from robostage.core.episodes import Episode, EpisodeSource
+from robostage.core.conversion.shards import KEYFRAME_INTERVAL, STEPS_CHECKSUM, ShardWriter, sample_pixels
+from robostage.core.episodes import EpisodeSource, evenly_spread
 from robostage.core.errors import DatasetError, SettingsError, abridge, name_episodes
-from robostage.core.files import write_json
-from robostage.core.outputs import claim_output
-from robostage.core.pictures import decode_image
+from robostage.core.files import read_json, write_json
+from robostage.core.outputs import check_version, claim_output
 from robostage.core.progress import Progress, say
-from robostage.core.readers import open_dataset
-from robostage.core.readers.parquet import reading
+from robostage.core.readers import open_dataset, selection
+from robostage.core.readers.lerobot_tables import read_tasks
 from robostage.core.readers.rlds import RldsSource
 from robostage.core.scan import scan_dataset
 from robostage.core.writers import lerobot_v3 as v3
 
 RECORD_FILE, INFO_FILE = "meta/conversion.json", "meta/info.json"
-_FORMAT_VERSION = 1
-_SAMPLED_EPISODES, _SAMPLED_SIDE = 32, 48
+_FORMAT_VERSION = 2
+_SAMPLED_EPISODES = 32
 
 
-def convert_dataset(path: str | Path, out: str | Path, settings: ConvertSettings | None = None) -> Path:
-    """Write the dataset at `path` to the folder `out` as LeRobot v3.0, and return that folder."""
-    settings = settings or ConvertSettings()
-    return convert_source(open_dataset(path, settings.episodes), Path(out).expanduser().absolute(), settings)
+def convert_dataset(
+    path: str | Path | Sequence[str | Path], out: str | Path, settings: ConvertSettings | None = None
+) -> Path:
+    """Write the dataset at `path`, or several of one robot, to the folder `out` as LeRobot v3.0, and return `out`."""
+    settings, out = settings or ConvertSettings(), Path(out).expanduser().absolute()
+    first, *others = [path] if isinstance(path, str | Path) else path
+    if not others:
+        return convert_source(open_dataset(first, settings.episodes), out, settings)
+    sources = [open_dataset(each) for each in (first, *others)]
+    for source in sources:
+        _require_apart(source, out)
+    merged = MergedSource(sources, [make_plan(source, settings) for source in sources])
+    if settings.episodes is not None:
+        merged.indices = selection(merged, list(settings.episodes))
+    return convert_source(merged, out, replace(settings, cameras=None, state_column=None, action_column=None))
 
 
 def convert_source(source: EpisodeSource, out: Path, settings: ConvertSettings) -> Path:
-    here, there = source.path.resolve(), out.resolve()
-    if here.is_relative_to(there) or (there.is_relative_to(here) and source.format.startswith(("lerobot", "zarr"))):
-        raise SettingsError(f"The output {out} overlaps the source {source.path}.", "Choose a folder apart from it.")
-    plan = make_plan(source, settings)
+    _require_apart(source, out)
+    plan = make_plan(source, settings, _begun_plan(out))
     _check_source(source, plan)
     features = plan.features(source)
     # The record lists no episodes. Finished ones are compared one by one, so a rerun may leave out a later, broken one.
     record = {"version": _FORMAT_VERSION, "source": source.format, "plan": plan, "features": features}
     record |= {"instruction": settings.instruction, "crf": settings.crf if plan.videos else None}
     with claim_output(out, RECORD_FILE, record):
-        shards, entries = _finished_shards(out, plan)
-        _require_same_episodes(source, out, plan, entries)
-        if (out / INFO_FILE).is_file() and len(entries) == len(source):
+        finished = finished_shards(source, out, plan)
+        shards, entries = len(finished), list(itertools.chain(*finished))
+        writer = ShardWriter(source, out, plan, settings, entries)
+        for shard, end in enumerate(itertools.accumulate(map(len, finished))):
+            if STEPS_CHECKSUM not in finished[shard][0]:
+                writer.add_statistics(shard, range(end - len(finished[shard]), end))
+        if not settings.verbatim:
+            copy_descriptions(source, out, {old: new for new, old in (plan.columns | plan.cameras).items()})
+        if len(entries) == len(source) and _has_metadata(out, settings):
             say(f"{out} is already complete.")
             return out
         (out / INFO_FILE).unlink(missing_ok=True)
-        _drop_later_files(out, plan, shards)
+        drop_later_files(out, plan, shards)
         say(f"Converting {source.path} to {out}. {plan.describe()}")
-        writer = ShardWriter(source, out, plan, settings, entries)
         with Progress("Converting", len(source), "episodes", done=len(entries)) as progress:
             while len(entries) < len(source):
                 writer.write(shards, progress)
@@ -64,8 +81,35 @@ def convert_source(source: EpisodeSource, out: Path, settings: ConvertSettings) 
         if not settings.verbatim:
             pixels = {name: _sample_pixels(source, camera) for name, camera in plan.cameras.items()}
             v3.write_statistics(out, shards, frames, features, pixels)
+        for name in plan.videos:  # lerobot encodes with these when it cuts a video, so that the parts can be joined
+            encoder = {"video.g": KEYFRAME_INTERVAL, "video.crf": settings.crf, "video.extra_options": {"bf": "0"}}
+            features[name]["info"] |= encoder
         write_json(out / INFO_FILE, _info(source, plan, features, entries, len(writer.tasks)))
     return out
+
+
+def _require_apart(source: EpisodeSource, out: Path) -> None:
+    here, there = source.path.resolve(), out.resolve()
+    if here.is_relative_to(there) or (there.is_relative_to(here) and source.format.startswith(("lerobot", "zarr"))):
+        raise SettingsError(f"The output {out} overlaps the source {source.path}.", "Choose a folder apart from it.")
+
+
+def _begun_plan(out: Path) -> Plan | None:
+    if not (file := out / RECORD_FILE).is_file():
+        return None
+    saved = read_json(file)
+    check_version(file, saved.get("version") if isinstance(saved, dict) else None, _FORMAT_VERSION)
+    return Plan(**saved["plan"])
+
+
+def _has_metadata(out: Path, settings: ConvertSettings) -> bool:
+    try:
+        read_json(out / INFO_FILE)
+        if not settings.verbatim:
+            read_json(out / "meta/stats.json")
+        return bool(read_tasks(out / "meta")[1])
+    except DatasetError:
+        return False
 
 
 def _check_source(source: EpisodeSource, plan: Plan) -> None:
@@ -82,54 +126,9 @@ def _check_source(source: EpisodeSource, plan: Plan) -> None:
         )
 
 
-def _shard_files(out: Path, plan: Plan, shard: int) -> list[Path]:
-    place = v3.shard_place(shard)
-    videos = (v3.VIDEO_PATH.format(video_key=name, **place) for name in plan.videos)
-    return [out / name for name in (v3.EPISODES_PATH.format(**place), v3.DATA_PATH.format(**place), *videos)]
-
-
-def _finished_shards(out: Path, plan: Plan) -> tuple[int, list[dict[str, Any]]]:
-    shards, entries = 0, []
-    while all(file.is_file() for file in _shard_files(out, plan, shards)):
-        table = _shard_files(out, plan, shards)[0]
-        with reading(table), pq.ParquetFile(table) as file:
-            entries += file.read(use_threads=False).to_pylist()
-        shards += 1
-    return shards, entries
-
-
-def _drop_later_files(out: Path, plan: Plan, shards: int) -> None:
-    """What an earlier attempt left past the last whole shard. It may hold episodes that are no longer selected."""
-    for shard in itertools.count(shards):
-        if not (left := [file for file in _shard_files(out, plan, shard) if file.exists()]):
-            return
-        for file in left:
-            file.unlink()
-
-
-def _require_same_episodes(source: EpisodeSource, out: Path, plan: Plan, entries: list[dict[str, Any]]) -> None:
-    changed = [
-        entry["source_episode"]
-        for entry, episode in zip(entries, itertools.chain(source, itertools.repeat(None)), strict=False)
-        if episode is None
-        or (episode.index, source_checksum(episode, plan)) != (entry["source_episode"], entry["source_checksum"])
-    ]
-    if changed:
-        raise SettingsError(
-            f"{out} holds {name_episodes(changed)} from other data than is now selected of {source.path}.",
-            "Use the same source and --episodes again, or choose another output.",
-        )
-
-
 def _sample_pixels(source: EpisodeSource, camera: str) -> np.ndarray:
-    def middle_frame(episode: Episode) -> np.ndarray:
-        if source.random_access or (stored := episode.encoded_frames(camera)) is None:
-            return episode.frames(camera, [episode.length // 2])[0]
-        return decode_image(next(itertools.islice(stored, episode.length // 2, None)), f"A frame of {episode}")
-
-    stride = max(1, min(source.cameras[camera]) // _SAMPLED_SIDE)
-    positions = np.unique(np.linspace(0, len(source) - 1, _SAMPLED_EPISODES).astype(int)).tolist()
-    return np.concatenate([middle_frame(source[place])[::stride, ::stride].reshape(-1, 3) for place in positions])
+    positions = evenly_spread(len(source), _SAMPLED_EPISODES)
+    return np.concatenate([sample_pixels(source[place], camera) for place in positions])
 
 
 def _info(

@@ -14,7 +14,7 @@ class ConvertSettings(Settings):
     state_column: str | None = setting(None, "What becomes observation.state, if it has no usual name; a+b joins two.")
     action_column: str | None = setting(None, "What becomes action, if it has no usual name; a+b joins two.")
     instruction: str = setting("", "The task of episodes that have none.")
-    fps: float | None = setting(None, "The source's rate. Default: its own, else 10.", above=0, at_most=1000)
+    fps: float | None = setting(None, "The source's rate, if it records none or a wrong one.", above=0, at_most=1000)
     pictures: Literal["auto", "video", "images"] = setting(
         "auto", "auto copies stored JPEGs and PNGs as they are, and makes video of the rest. images loses nothing."
     )

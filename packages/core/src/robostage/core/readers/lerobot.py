@@ -237,11 +237,27 @@ class LeRobotEpisode(Episode):
             source.note("task", f"{problem} Its task is taken from the list of episodes.", bool(tasks))
             return self.listed_task
         if numbers.item(-1) != first or numbers.item(len(numbers) // 2) != first:
-            source.note("tasks", f"The task changes within {self}. Such an episode's task is that of its first row.")
+            source.note("tasks", f"The task changes within {self}. Training takes that of its first row.")
         if (listed := self._listed("tasks")) and isinstance(listed, list | str) and tasks[first] not in listed:
             message = f"By {table}, the task of episode {self.index} is {tasks[first]!r}, and not {listed!r}"
             source.note("listed task", f"{message} as the list of episodes has it. The task table is followed.")
         return tasks[first]
+
+    def step_tasks(self, column: str = "task_index") -> list[str] | None:
+        table, tasks = self.source.task_table
+        if column != "task_index" and not (table.parent / "modality.json").is_file():
+            return None  # only GR00T's layout has further columns of tasks
+        if not tasks or column not in self._data or (stored := self._data.numbers(column, self.rows)) is None:
+            return None
+        numbers, places = np.unique(stored, return_inverse=True)
+        if column == "task_index" and len(numbers) == 1:
+            return None
+        if unknown := [number for number in numbers.tolist() if number not in tasks]:
+            raise DatasetError(
+                f"In {self}, {column!r} has {unknown[0]}, which {table} lacks.",
+                "Add that task to the table, or leave the episode out.",
+            )
+        return [tasks[numbers.item(place)] for place in places.ravel()]
 
     @property
     def metadata(self) -> Mapping[str, Any]:

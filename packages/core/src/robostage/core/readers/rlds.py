@@ -1,5 +1,6 @@
 """RLDS datasets: TFRecord shards with one episode in each record."""
 
+import itertools
 import math
 import re
 import zlib
@@ -222,6 +223,16 @@ class RldsEpisode(Episode):
             return next((text for text in texts if text.strip()), b"").decode()
         except UnicodeDecodeError as error:
             raise DatasetError(f"The instruction of {self} is not UTF-8.", "Export it again.") from error
+
+    def step_tasks(self, column: str = "task_index") -> list[str] | None:
+        for key in _INSTRUCTIONS if column == "task_index" else ():
+            texts = [text.decode(errors="replace") for text in self._values(key) if isinstance(text, bytes)]
+            if spoken := {text for text in texts if text.strip()}:
+                changes = len(spoken) > 1 and len(texts) == self.length
+                # A blank step goes on with the instruction before it.
+                held = itertools.accumulate(texts, lambda last, text: text if text.strip() else last, initial=self.task)
+                return list(held)[1:] if changes else None
+        return None
 
     @property
     def metadata(self) -> Mapping[str, Any]:

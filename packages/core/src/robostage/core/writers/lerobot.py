@@ -53,7 +53,7 @@ class LeRobotWriter:
     ) -> None:
         self._path = Path(path)
         self._fps = int(fps) if float(fps).is_integer() else fps
-        self._video = {"crf": crf, "keyframe_interval": keyframe_interval} if video else None
+        self._video: dict[str, Any] | None = {"crf": crf, "keyframe_interval": keyframe_interval} if video else None
         self._pending = self._path / "meta" / "pending"
         record = to_jsonable({"version": _FORMAT_VERSION, "fps": self._fps, "video": self._video, "settings": settings})
         check_record(self._path, _RECORD_FILE, record)

@@ -61,10 +61,10 @@ def write_statistics(
     found = {}
     for name, feature in features.items():
         if name in pixels:
-            found[name] = _statistics([pixels[name] / 255], 1, (3, 1, 1))
+            found[name] = picture_statistics(pixels[name])
         else:
             stride = 1 + frames * math.prod(feature["shape"]) // _NUMBERS_FOR_QUANTILES
-            found[name] = _statistics(_column_blocks(files, name), stride, feature["shape"])
+            found[name] = statistics(_column_blocks(files, name), stride, feature["shape"])
     write_json(root / "meta/stats.json", found)
 
 
@@ -76,23 +76,28 @@ def _column_blocks(files: Sequence[Path], name: str) -> Iterable[np.ndarray]:
                     yield numbers
 
 
-def _statistics(blocks: Iterable[np.ndarray], stride: int, shape: Sequence[int]) -> dict[str, Any]:
-    """Exact, but for the quantiles, which come from every `stride`th row."""
-    count = 0
+def picture_statistics(pixels: np.ndarray) -> dict[str, Any]:
+    return statistics([pixels / 255], 1, (3, 1, 1))
+
+
+def statistics(blocks: Iterable[np.ndarray], stride: int, shape: Sequence[int]) -> dict[str, Any]:
+    """Of the finite values in blocks of rows. They are exact, but for the quantiles, of every `stride`th row."""
+    rows, width = 0, math.prod(shape)
     sample: list[np.ndarray] = []
-    low: Any = np.inf
-    high: Any = -np.inf
-    total: Any = 0
-    squares: Any = 0
+    low, high, origin = np.full((3, width), np.nan)
+    count, total, squares = np.zeros((3, width))
     for block in blocks:
-        values = np.nan_to_num(block.astype(np.float64), nan=0, posinf=0, neginf=0)
-        origin = sample[0][0] if sample else values[0]  # summing differences from it keeps the precision
-        sample.append(values[-count % stride :: stride].copy())
-        low, high = np.minimum(low, values.min(axis=0)), np.maximum(high, values.max(axis=0))
-        total, squares = total + (values - origin).sum(axis=0), squares + ((values - origin) ** 2).sum(axis=0)
-        count += len(values)
-    shift = total / count
-    found = {"min": low, "max": high, "mean": sample[0][0] + shift}
-    found["std"] = np.sqrt(np.maximum(squares / count - shift**2, 0))
-    found |= zip(_QUANTILES, np.quantile(np.concatenate(sample), list(_QUANTILES.values()), axis=0), strict=True)
-    return {name: values.reshape(shape).tolist() for name, values in found.items()} | {"count": [count]}
+        values = block.reshape(len(block), width).astype(np.float64)
+        values[~np.isfinite(values)] = np.nan
+        sample.append(values[-rows % stride :: stride].copy())
+        low, high = np.fmin(low, np.fmin.reduce(values)), np.fmax(high, np.fmax.reduce(values))
+        origin = np.where(np.isnan(origin), low, origin)  # summing differences from it keeps the precision
+        count, rows = count + np.isfinite(values).sum(axis=0), rows + len(values)
+        total, squares = total + np.nansum(values - origin, 0), squares + np.nansum((values - origin) ** 2, 0)
+    shift, kept = total / count.clip(min=1), np.concatenate(sample)
+    found = {"min": low, "max": high, "mean": origin + shift}
+    found["std"] = np.sqrt(np.maximum(squares / count.clip(min=1) - shift**2, 0))
+    kept[:, np.isnan(kept).all(axis=0)] = 0
+    quantile = np.nanquantile if np.isnan(kept).any() else np.quantile  # which is far quicker on a wide column
+    found |= zip(_QUANTILES, quantile(kept, list(_QUANTILES.values()), axis=0), strict=True)
+    return {name: np.nan_to_num(values).reshape(shape).tolist() for name, values in found.items()} | {"count": [rows]}
