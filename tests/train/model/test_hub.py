@@ -2,24 +2,35 @@
 
 import base64
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from huggingface_hub import ModelCard, constants
 
+from robostage.train import Policy
 from robostage.train.export import hub
 from tests.train.training.support import folder_of, run, small_config
 
 
 class MockHub(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._reply({"name": "me"} if self.path == "/api/whoami-v2" else None)
+        if self.path.startswith("/api/models/me/arm") and self.server.private is None:
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+        elif self.path.startswith("/api/models/me/arm"):
+            self._reply({"id": "me/arm", "private": self.server.private})
+        else:
+            self._reply({"name": "me"} if self.path == "/api/whoami-v2" else None)
 
     def do_POST(self):
         body, state = self.rfile.read(int(self.headers["Content-Length"])), self.server
         if self.path == "/api/repos/create":
             state.created.append(json.loads(body))
+            if state.private is None:
+                state.private = state.created[-1].get("private") or state.created[-1].get("visibility") == "private"
             self._reply({"url": f"{state.url}/me/arm"})
         elif self.path.endswith("/preupload/main"):
             paths = [file["path"] for file in json.loads(body)["files"]]
@@ -50,7 +61,7 @@ class MockHub(BaseHTTPRequestHandler):
 def server(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), MockHub) as server:
         server.url, server.created, server.may_write = f"http://127.0.0.1:{server.server_port}", [], True
-        server.mode = "regular"
+        server.mode, server.private, server.files = "regular", None, {}
         monkeypatch.setenv("HF_TOKEN", "made-up")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
@@ -114,3 +125,36 @@ def test_a_refused_login_costs_no_export(server, checkpoint, exports, tmp_path, 
     with pytest.raises(hub.HubError, match="hf auth login"):
         hub.export_to_hub(checkpoint, tmp_path / "out", "me/arm")
     assert not exports and not server.created
+
+
+def test_a_public_repository_gets_nothing_unless_that_is_asked_for(server, checkpoint, exports, tmp_path):
+    server.private = False
+    for name in ("me/arm", "arm"):
+        with pytest.raises(hub.HubError, match="exists and is public"):
+            hub.export_to_hub(checkpoint, tmp_path / "out", name)
+    assert not exports and not server.files
+    hub.export_to_hub(checkpoint, tmp_path / "out", "me/arm", private=False)
+    assert "model.safetensors" in server.files
+
+
+def test_all_of_the_exports_own_files_go_up_and_nothing_else(server, checkpoint, libero_dataset, tmp_path):
+    run_copy, out = shutil.copytree(checkpoint, tmp_path / "run"), tmp_path / "out"
+    (run_copy / "1/notes.txt").write_text("private")
+    server.may_write = False
+    with pytest.raises(hub.HubError):
+        hub.export_to_hub(run_copy, out, "me/arm", format="lerobot-plugin", dataset=libero_dataset)
+    own, server.may_write = {file.name for file in out.glob("[!.]*") if file.is_file()}, True
+    for stray in (".env", "stray.txt"):
+        (out / stray).write_text("private")
+    weights = (out / "model.safetensors").rename(tmp_path / "weights")
+    with pytest.raises(hub.HubError, match="(?s)missing or changed.*model.safetensors"):
+        hub.export_to_hub(run_copy, out, "me/arm", format="lerobot-plugin", dataset=libero_dataset)
+    assert not server.files
+    weights.rename(out / "model.safetensors")
+    hub.export_to_hub(run_copy, out, "me/arm", format="lerobot-plugin", dataset=libero_dataset)
+    assert set(server.files) == own and "notes.txt" not in own
+    assert not any(str(tmp_path.parent).encode() in content for content in server.files.values())
+    (tmp_path / "fetched").mkdir()
+    for name, content in server.files.items():
+        (tmp_path / "fetched" / name).write_bytes(content)
+    assert Policy.load(tmp_path / "fetched").metadata["cameras"] == Policy.load(checkpoint).metadata["cameras"]

@@ -14,6 +14,7 @@ STATE_FILE = "training_state.safetensors"
 STATISTICS_FILE = "norm_stats.json"
 TOKENIZER_FOLDER = "tokenizer"
 CALIBRATION_FILE = "calibration.json"
+EPISODES_FILE = "episodes.json"
 NOTES_FILE = "robostage.json"
 METRICS_FILE = "metrics.jsonl"
 

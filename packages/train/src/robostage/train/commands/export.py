@@ -26,7 +26,7 @@ from robostage.core import cli
     "--repo-id", "dataset", metavar="PATH", help="For the plugin: where the demonstrations of an older run now are."
 )
 @click.option("--push-to-hub", metavar="USER/NAME", help="Also push OUT to this repository, with a model card.")
-@click.option("--private/--public", default=True, help="What a new repository is.")
+@click.option("--private/--public", default=True, help="Without --public, a public repository is refused.")
 def command(checkpoint: Path, out: Path, push_to_hub: str | None, private: bool, **export: Any) -> None:
     """Write CHECKPOINT, a run or one of its steps, to the new folder OUT for lerobot or for openpi."""
     from robostage.train.checkpoint import Checkpoint

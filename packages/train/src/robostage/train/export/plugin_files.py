@@ -4,21 +4,41 @@ import shutil
 from pathlib import Path
 
 from robostage.core.files import write_json
-from robostage.train.checkpoint import STATE_FILE, Checkpoint
-from robostage.train.checkpoint.files import DESCRIPTION_FILE, shard_files
+from robostage.train.checkpoint import Checkpoint
+from robostage.train.checkpoint.files import (
+    CALIBRATION_FILE,
+    DESCRIPTION_FILE,
+    EPISODES_FILE,
+    STATISTICS_FILE,
+    TOKENIZER_FOLDER,
+)
 from robostage.train.checkpoint.migrations import record_robot
 from robostage.train.export.lerobot_files import processor_step
-from robostage.train.model.config import FROZEN_FILE
-from robostage.train.model.weight_files import find_frozen_file, frozen_checksums, require_disk_space
+from robostage.train.model.config import FROZEN_FILE, WEIGHTS_FILE
+from robostage.train.model.weight_files import (
+    changed_base_error,
+    checksum,
+    find_frozen_file,
+    frozen_checksums,
+    read_tensors,
+    require_disk_space,
+)
+
+# Whatever else lies in a step's folder is the optimiser's, or the user's own.
+_CHECKPOINT_FILES = (DESCRIPTION_FILE, WEIGHTS_FILE, STATISTICS_FILE, EPISODES_FILE, CALIBRATION_FILE)
 
 
 def write_plugin_files(checkpoint: Checkpoint, folder: Path, speed: float, dataset: str | Path | None) -> None:
     """Nothing is converted or merged, so the plugin's actions are those of `Policy`."""
-    files = {file.relative_to(checkpoint.path): file for file in checkpoint.path.rglob("*") if file.is_file()}
-    for state in shard_files(checkpoint.path / STATE_FILE):
-        files.pop(Path(state.name), None)
-    if frozen_checksums(checkpoint.weights_path):
-        files[Path(FROZEN_FILE)] = find_frozen_file(checkpoint.weights_path)
+    own = [checkpoint.path / name for name in _CHECKPOINT_FILES] + list(
+        checkpoint.path.glob(f"{TOKENIZER_FOLDER}/[!.]*")
+    )
+    files = {file.relative_to(checkpoint.path): file for file in own if file.is_file()}
+    if checksums := frozen_checksums(checkpoint.weights_path):
+        files[Path(FROZEN_FILE)] = frozen = find_frozen_file(checkpoint.weights_path)
+        for name, tensor in read_tensors(frozen, list(checksums)):
+            if checksum(tensor) != checksums[name]:
+                raise changed_base_error(frozen, checkpoint.weights_path, name)
     needed = sum(file.stat().st_size for file in files.values())
     require_disk_space(folder.parent, needed, "Free some space, or choose another folder.")
     for place, file in files.items():
