@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from robostage.core.errors import RobostageError
-from robostage.core.files import read_json, write_json
+from robostage.core.files import atomic_file, read_json, write_json
 from robostage.core.outputs import check_version
 from robostage.core.progress import say
 from robostage.train.checkpoint import METRICS_FILE, STATE_FILE, Checkpoint, CheckpointError, saved_steps
 from robostage.train.checkpoint.files import shard_files
-from robostage.train.model.config import FROZEN_FILE
+from robostage.train.model.config import FROZEN_FILE, WEIGHTS_FILE
 
 _RECORD_FILE = ".launch.json"
 _RECORD_VERSION = 1
@@ -40,6 +40,23 @@ def drop_old_states(run_dir: Path) -> None:
             file.unlink(missing_ok=True)
 
 
+def _kept_steps(run_dir: Path) -> list[Path]:
+    """Steps that the user has kept under names of their own, such as best/, and that need the run's frozen weights."""
+    from robostage.train.model.weight_files import frozen_checksums  # which imports torch
+
+    files = run_dir.glob(f"[!.]*/{WEIGHTS_FILE}") if (run_dir / FROZEN_FILE).is_file() else ()
+    own = (file for file in files if not file.parent.name.isdecimal() and not (file.parent / FROZEN_FILE).exists())
+    return sorted(file.parent for file in own if frozen_checksums(file))
+
+
+def _hand_frozen_weights_to_kept_steps(run_dir: Path) -> None:
+    """A new run writes its own frozen weights, which may be of another base. A step's own file is found first."""
+    for folder in _kept_steps(run_dir):
+        say(f"{folder} needs the {FROZEN_FILE} of the earlier run, so it gets a copy.")
+        with atomic_file(folder / FROZEN_FILE) as partial:
+            shutil.copyfile(run_dir / FROZEN_FILE, partial)
+
+
 @dataclass(frozen=True)
 class RunStart:
     """What a launch will do with its locked folder: clear it, resume from `resumed`, or just start."""
@@ -56,20 +73,22 @@ class RunStart:
 
     def bytes_to_clear(self) -> int:
         folders = [folder for folder in step_folders(self.run_dir) if self.clears and not folder.is_symlink()]
-        frozen = list(self.run_dir.glob(FROZEN_FILE)) if self.clears else []
+        frozen = list(self.run_dir.glob(FROZEN_FILE)) if self.clears and not _kept_steps(self.run_dir) else []
         return sum(file.lstat().st_size for file in (*frozen, *(file for each in folders for file in each.rglob("*"))))
 
     def begin(self) -> None:
         """Clear the folder if that is due. This comes last, once nothing else can go wrong with the launch."""
-        if not self.clears:
+        if self.resumed:
             return
-        if folders := step_folders(self.run_dir):
+        if self.clears and (folders := step_folders(self.run_dir)):
             say(f"--overwrite: deleting the checkpoints in {self.run_dir}.")
-        for folder in folders:
-            discard(folder)
-        for name in (METRICS_FILE, FROZEN_FILE):
-            (self.run_dir / name).unlink(missing_ok=True)
-        self.record(cleared=True)
+            for folder in folders:
+                discard(folder)
+        _hand_frozen_weights_to_kept_steps(self.run_dir)
+        if self.clears:
+            for name in (METRICS_FILE, FROZEN_FILE):
+                (self.run_dir / name).unlink(missing_ok=True)
+            self.record(cleared=True)
 
     def refuse_restarts(self, reason: str) -> None:
         """torchrun restarts after any failure. After this one it would only pay for the same steps again."""
