@@ -6,7 +6,7 @@ import click
 
 from robostage.core import cli
 from robostage.core.flags import settings_flags
-from robostage.train.improve.settings import ImproveSettings
+from robostage.train.improve.settings import ImproveSettings, controls_need_a_simulator
 
 _TORCHRUN = ("python", "-m", "robostage.train.training.torchrun", "--standalone")
 
@@ -26,6 +26,8 @@ def command(
     """
     if processes != "gpu" and not (processes.isdecimal() and int(processes)):
         raise click.BadParameter("it must be a number above 0, or gpu.", param_hint="--processes")
+    if given.get("rollouts") and given.get("controls"):  # even the default one, which the settings cannot tell
+        raise controls_need_a_simulator()
     settings = ImproveSettings.from_dict(given | ({"controls": ()} if no_controls else {}))
     from robostage.core.files import write_text
     from robostage.train.improve.loop import advance

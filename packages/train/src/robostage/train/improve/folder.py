@@ -1,6 +1,7 @@
 """Where a loop keeps what it makes. Whether a step is finished is read from its output, and noted nowhere else.
 
 improve.json                     the settings, which a rerun must keep
+inputs.json                      digests of the datasets that it was given
 rollouts/<policy>/               a policy is `start` or `<variant>-<round>`, and a variant is the method or a control
 pairs/<policy>-<votes>[-demonstrations|-only-demonstrations]/
 checkpoints/<config>/<policy>/

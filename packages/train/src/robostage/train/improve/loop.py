@@ -6,6 +6,7 @@ from robostage.core.errors import SettingsError
 from robostage.core.outputs import claim_output
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.improve.folder import LoopFolder
+from robostage.train.improve.inputs import require_same_inputs
 from robostage.train.improve.plan import Step, remaining_steps
 from robostage.train.improve.results import Results
 from robostage.train.improve.settings import ImproveSettings
@@ -27,7 +28,9 @@ def advance(root: Path, settings: ImproveSettings) -> list[Step] | Results:
     remedy = "Use the same settings again, or choose another --project-root (for Make, OUT)."
     # The partial files here belong to the steps, one of which may be running. Each sweeps its own.
     with claim_output(loop.root, _RECORD_FILE, record, remedy=remedy, sweep=False):
-        if steps := remaining_steps(loop):
+        steps = remaining_steps(loop)
+        require_same_inputs(loop)
+        if steps:
             loop.report.unlink(missing_ok=True)
             loop.summary.unlink(missing_ok=True)
             return steps

@@ -4,11 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from robostage.core.errors import SettingsError
+from robostage.core.hub import local_dataset
 from robostage.core.settings import Settings, setting
 from robostage.train.evaluation.settings import NOISE_HELP
 
 type Method = Literal["clone_winners", "preference"]
 type Control = Literal["demonstrations", "best_demonstrations", "rewards", "successes", "clone_winners", "preference"]
+
+
+def controls_need_a_simulator() -> SettingsError:
+    return SettingsError(
+        "--controls cannot go with --rollouts: a control needs rollouts of its own, and a simulator to be scored in.",
+        "Leave out --controls.",
+    )
 
 
 @dataclass(frozen=True)
@@ -44,14 +53,15 @@ class ImproveSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.rollouts and self.controls not in ((), ImproveSettings.controls):
+            raise controls_need_a_simulator()
         controls = () if self.rollouts else (name for name in self.controls if name != self.method)
         object.__setattr__(self, "controls", tuple(dict.fromkeys(controls)))
-        object.__setattr__(self, "rollouts", tuple(path.expanduser().absolute() for path in self.rollouts))
+        object.__setattr__(self, "rollouts", tuple(map(local_dataset, self.rollouts)))
         if self.rollouts:
             object.__setattr__(self, "rounds", len(self.rollouts))
-        for name in ("policy", "data_root"):
-            if (path := getattr(self, name)) is not None:
-                object.__setattr__(self, name, path.expanduser().absolute())
+        object.__setattr__(self, "policy", self.policy and self.policy.expanduser().absolute())
+        object.__setattr__(self, "data_root", self.data_root and local_dataset(self.data_root))
         given = self.rollouts or self.data_root
         self.require("policy", self.policy is not None or not given, "the checkpoint to improve (for Make, POLICY)")
 
