@@ -90,7 +90,8 @@ def make_job(
     }
     launch = {
         "exp_name": experiment.exp_name,
-        "pytorch_weight_path": settings.pi05_base,
+        **(file.options if file else {}),
+        **({"pytorch_weight_path": settings.pi05_base} if settings.pi05_base else {}),
         "overwrite": settings.train_mode == "overwrite",
         "wandb_enabled": settings.wandb,
     }

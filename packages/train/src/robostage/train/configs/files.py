@@ -9,9 +9,11 @@ from typing import Any, Self
 
 import click
 
+from robostage.core.cli import ValueList
 from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.settings import Setting, Settings, declared_settings
 from robostage.core.toml_files import errors_in, read_toml
+from robostage.train.configs.options import RunOptions
 from robostage.train.configs.presets import preset
 from robostage.train.configs.settings import TrainConfig
 
@@ -20,6 +22,7 @@ type Changes = dict[str, Any]
 _SUFFIX = ".toml"
 _SHORT_KEYS = {"speeds": "data.online_sliding_speeds", "speed_range": "data.speed_range"}
 _PATHS = ("data.repo_id", "data.extra_repo_ids", "data.robot_file")
+_OPTIONS = ("pytorch_weight_path", "tokenizer")
 _NOT_IN_FILES = ("name", "extends", "data.robot", "data.chunk_steps", "model_kind")
 
 
@@ -42,6 +45,8 @@ class ConfigFile:
     changes: Changes
     seeds: tuple[int, ...] = ()
     experiments: Mapping[str, Changes] = field(default_factory=dict)
+    options: Changes = field(default_factory=dict)
+    """The base weights and the tokenizer, which a flag overrides."""
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
@@ -57,12 +62,15 @@ class ConfigFile:
             if not isinstance(experiments, Mapping) or not all(isinstance(e, Mapping) for e in experiments.values()):
                 raise SettingsError("`experiments` holds no tables.", "Start each with a line such as [experiments.a].")
             settings = replace(preset(extends), name=path.stem, extends=extends)
+            keys = {key: name for key in table if (name := key.replace("-", "_")) in _OPTIONS}
+            options = {name: _from_folder(table.pop(key), path.parent) for key, name in keys.items()}
+            RunOptions.from_dict({"exp_name": "-", **options})
             changes = _changes(table, settings, path.parent)
         own = {}
         for name, entries in experiments.items():
             with errors_in(f"{path}, experiment {name!r}"):
                 own[name] = _changes(entries, settings, path.parent)
-        return cls(path, settings, changes, tuple(dict.fromkeys(seeds)), own)
+        return cls(path, settings, changes, tuple(dict.fromkeys(seeds)), own, options)
 
 
 def _changes(table: Mapping[str, Any], settings: Settings, folder: Path) -> Changes:
@@ -70,6 +78,12 @@ def _changes(table: Mapping[str, Any], settings: Settings, folder: Path) -> Chan
     changes: Changes = {}
     for key, value in _flattened(table):
         key = _SHORT_KEYS.get(key, key)
+        if (name := key.rpartition(".")[2]) in _OPTIONS:
+            raise SettingsError(f"{name} holds for the whole file.", "Move it to the top, above any [table].")
+        if key not in known and key in (launch := _keys(RunOptions("-"))):
+            raise SettingsError(
+                f"{key} belongs to a launch, and not to a config.", f"Give it as {launch[key][1].flags[0]}."
+            )
         if key not in known:
             same_name = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
             misplaced = same_name or key.rpartition(".")[2] in ("seeds", "extends")
@@ -119,6 +133,13 @@ def _value(value: Any, declared: Setting, key: str) -> Any:
         return None
     if declared.is_list:
         items = value if isinstance(value, list) else [value]
+        if declared.kind is not str and isinstance(value, str):
+            try:
+                return ValueList(declared.kind).convert(value, None, None)
+            except click.BadParameter as error:
+                raise SettingsError(f"{key}: {error.message}") from error
+        if key.endswith(("_dims", "cameras")):  # a task or a path may itself hold a comma
+            items = [part.strip() for item in items for part in str(item).split(",")]
         return [str(item) for item in items] if declared.kind is str else items
     return value
 

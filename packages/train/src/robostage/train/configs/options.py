@@ -35,7 +35,9 @@ class RunOptions(Settings):
         "torch.compile's mode. auto compiles a full-size model on a GPU.",
         flags=["--model.pytorch-compile-mode"],
     )
-    num_workers: int | None = setting(None, "Loader threads in each process.", at_least=0, shown_default="by the cores")
+    num_workers: int | None = setting(
+        None, "Loader threads in each process.", at_least=0, at_most=1024, shown_default="by the cores"
+    )
     keep_checkpoints: int = setting(3, "How many checkpoints stay; 0 is all.", at_least=0)
     wandb_enabled: bool = setting(True, "With no login, wandb logs offline.")
     project_name: str = setting("robostage", "The wandb project.")

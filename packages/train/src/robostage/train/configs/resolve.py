@@ -112,6 +112,7 @@ def resolve_run(
     if is_config_file(config):
         file = ConfigFile.read(config)
         chosen.append(file.changes)
+        handed["options"] = file.options | handed["options"]
         if file.experiments or file.seeds:
             say(f"This leaves out the experiments and seeds of {config}. `robostage train ablate --study` runs them.")
     run_options = resolve_options(handed["options"] | options, *chosen, resume=resume)

@@ -15,17 +15,19 @@ from robostage.train.retime.settings import STOCK_ACTION_LIMIT
 
 _PANDA_ACTIONS = 7
 
+_LARGEST_FACTOR = 1e30  # a larger one overflows float32
+
 
 @dataclass(frozen=True)
 class LearningRate(Settings):
     """A linear warm-up to `peak_lr`, and then a cosine to `decay_lr` or, without that, a flat rate."""
 
     flag_prefix = "lr-schedule."
-    peak_lr: float = setting(5e-5, "The rate after the warm-up.", above=0)
+    peak_lr: float = setting(5e-5, "The rate after the warm-up.", above=0, at_most=_LARGEST_FACTOR)
     warmup_steps: int = setting(
         10_000, "Steps of linear warm-up.", at_least=0, shown_default="the preset's, up to a third of a new run"
     )
-    decay_lr: float | None = setting(None, "Fall to this rate along a cosine.", at_least=0)
+    decay_lr: float | None = setting(None, "Fall to this rate along a cosine.", at_least=0, at_most=_LARGEST_FACTOR)
     decay_steps: int | None = setting(None, "Where the cosine ends.", at_least=0, shown_default="with the run")
 
     def at(self, step: int, run_steps: int) -> float:
@@ -45,7 +47,7 @@ class AdamW(Settings):
     b1: float = 0.9
     b2: float = 0.95
     eps: float = 1e-8
-    weight_decay: float = setting(1e-10, "AdamW's weight decay.", at_least=0)
+    weight_decay: float = setting(1e-10, "AdamW's weight decay.", at_least=0, at_most=1000)
     clip_gradient_norm: float = setting(1.0, "The largest norm that a gradient keeps.", above=0)
 
 
@@ -73,18 +75,22 @@ class TrainConfig(Settings):
     data: DataConfig
     lr_schedule: LearningRate = LearningRate()
     optimizer: AdamW = AdamW()
-    batch_size: int = setting(64, "Samples in one update, over all processes.", at_least=1)
+    batch_size: int = setting(64, "Samples in one update, over all processes.", at_least=1, at_most=65_536)
     num_train_steps: int = setting(30_000, "Raise it to continue a finished run.", at_least=1)
     seed: int = setting(42, "Decides the samples, the noise and fresh weights.", at_least=0, below=2**63)
     ema_decay: float | None = setting(0.999, "The decay of the weights' EMA; 0 keeps none.", above=0, below=1)
     precision: Literal["mixed", "bfloat16", "float32"] = setting("mixed", "mixed is bf16 compute on float32 weights.")
     trainable: Trainable = setting("all", "What learns. lora and expert suit one small GPU.")
-    action_loss_weight: float = setting(1.0, "The action loss's share of the loss.", at_least=0)
-    track_loss_weight: float = setting(1.0, "The track loss's share, in the track configs.", at_least=0)
+    action_loss_weight: float = setting(
+        1.0, "The action loss's share of the loss.", at_least=0, at_most=_LARGEST_FACTOR
+    )
+    track_loss_weight: float = setting(
+        1.0, "The track loss's share, in the track configs.", at_least=0, at_most=_LARGEST_FACTOR
+    )
     log_interval: int = setting(100, "Steps between lines of metrics.", at_least=1)
     save_interval: int = setting(1000, "Steps between checkpoints.", at_least=1)
     eval_interval: int = setting(1000, "Steps between measurements of held-out loss.", at_least=1)
-    eval_samples: int = setting(256, "Held-out frames measured at each speed.", at_least=1)
+    eval_samples: int = setting(256, "Held-out frames measured at each speed.", at_least=1, at_most=10**6)
     eval_speed_set: tuple[float, ...] = setting(
         (), "Speeds for held-out loss and `eval`.", shown_default="those trained"
     )

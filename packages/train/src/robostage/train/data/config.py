@@ -58,10 +58,13 @@ class DataConfig(Settings):
     retime_scheme: Literal["anchored", "blocks"] = setting("anchored", "Ours (anchored), or the published one.")
     action_limit: float | None = setting(None, "Slow down where a retimed motion would exceed this.", above=0)
     gripper_dwell: int = setting(
-        RECOMMENDED_DWELL, "Source steps after a gripper switch that run no faster than 1x.", at_least=0
+        RECOMMENDED_DWELL, "Source steps after a gripper switch that run no faster than 1x.", at_least=0, at_most=10**6
     )
     catch_up: float = setting(
-        RECOMMENDED_CATCH_UP, "How much faster free motion may go to win back the dwell: 0.25 allows 25%.", at_least=0
+        RECOMMENDED_CATCH_UP,
+        "How much faster free motion may go to win back the dwell: 0.25 allows 25%.",
+        at_least=0,
+        at_most=100,
     )
     shared_prefix: bool = setting(False, "With modulation, train on a chunk at every speed from one prefix pass.")
     norm_source: Literal["1x", "retimed"] = setting(
@@ -105,7 +108,11 @@ class DataConfig(Settings):
     tasks: tuple[str, ...] | None = setting(None, "Use only episodes whose task has one of these texts in it.")
     extra_repo_ids: tuple[str, ...] = setting((), "More datasets of the same robot.")
     weights: tuple[float, ...] = setting(
-        (), "Each dataset's share of the samples, such as 2 1.", above=0, shown_default="by their frames"
+        (),
+        "Each dataset's share of the samples, such as 2 1.",
+        at_least=1e-9,
+        at_most=1e9,
+        shown_default="by their frames",
     )
     split_seed: int | None = setting(None, "Decides the held-out episodes.", at_least=0, shown_default=str(_SPLIT_SEED))
     tracking_lag: float | None = setting(

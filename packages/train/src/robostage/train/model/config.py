@@ -46,7 +46,7 @@ class ModelConfig(Settings):
 
     flag_prefix = "model."
     action_horizon: int = setting(10, "Steps in a chunk of actions.", at_least=1, at_most=1000)
-    action_dim: int = setting(32, at_least=1)
+    action_dim: int = setting(32, at_least=1, at_most=1024)
     """Actions are padded with zeros to this width."""
     max_tokens: int = setting(200, "The longest prompt, in tokens.", at_least=1, at_most=10_000)
     state_input: bool = setting(False, "Spell out the robot's state in the prompt. Absolute actions need it.")

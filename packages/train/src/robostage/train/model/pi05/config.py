@@ -12,7 +12,7 @@ PALIGEMMA_VOCAB_SIZE = 257_152
 
 
 def _size(default: int, at_least: int = 1) -> Any:
-    return setting(default, at_least=at_least)
+    return setting(default, at_least=at_least, at_most=2**20)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Pi05Config(ModelConfig):
 
     kind = "pi05"
     takes_several_chunks = True
-    soft_prompt_p: int = setting(8, "A soft prompt's learned tokens for each speed.", at_least=0)
+    soft_prompt_p: int = setting(8, "A soft prompt's learned tokens for each speed.", at_least=0, at_most=1024)
     soft_prompt_speeds: tuple[float, ...] = setting((), "The speeds that have such tokens.")
     track_head_dim: int = _size(0, at_least=0)
     """Numbers in one step of the point tracks, or 0 for no track head."""
