@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,7 +27,7 @@ from robostage.train.data import mixture, points
 from robostage.train.data.config import DATASET_STRIDE, DataConfig
 from robostage.train.data.conforming import conformed, match_dataset, named_like
 from robostage.train.data.conventions import robot_file_of, settle_conventions
-from robostage.train.data.reading import Demonstration, note_own_splits, read_episodes
+from robostage.train.data.reading import Demonstration, motion_digest, note_own_splits, read_episodes
 
 # Changing any of these changes what has to be read.
 READ_WITH = (
@@ -226,6 +225,12 @@ class Demonstrations:
             self.memo["columns"] = stream_fingerprint(map(np.ascontiguousarray, itertools.chain([shapes], arrays)))
         return self.memo["columns"]
 
+    def motions(self) -> dict[int, str]:
+        """Each episode's `motion_digest`, by its number. Episodes with the same one are twins."""
+        if "motions" not in self.memo:
+            self.memo["motions"] = {episode.number: motion_digest(episode) for episode in self.stored_episodes}
+        return self.memo["motions"]
+
     def fingerprint(self) -> dict[str, Any]:
         """What a resumed run must find unchanged. It holds no path, so the dataset may move."""
         return {
@@ -305,11 +310,7 @@ def _dataset_path(repo_id: str | None) -> Path:
         return sample_path("demos")
     if not repo_id.strip():
         raise SettingsError("The dataset's path is empty.", "Give a path, or leave the flag out to use the sample.")
-    path = Path(repo_id).expanduser()
-    hub_home = Path(os.environ.get("HF_HOME") or "~/.cache/huggingface")
-    downloaded = Path(os.environ.get("HF_LEROBOT_HOME") or hub_home / "lerobot").expanduser() / path
-    # A Hub id such as physical-intelligence/libero means the copy that lerobot downloaded.
-    return downloaded if not os.path.exists(path) and os.path.isdir(downloaded) else path
+    return Path(repo_id)
 
 
 def _read_episodes(source: EpisodeSource, config: DataConfig) -> tuple[tuple[Demonstration, ...], np.ndarray]:

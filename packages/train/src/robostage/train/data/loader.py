@@ -14,7 +14,7 @@ from robostage.train.data.config import DATASET_STRIDE
 from robostage.train.data.demonstrations import Demonstration, Demonstrations
 from robostage.train.data.samples import Sample, SampleMaker
 from robostage.train.data.speeds import DataSpeeds
-from robostage.train.data.split import FrameIndex, Split, split_episodes
+from robostage.train.data.split import FrameIndex, Split, split_episodes, without_leaks
 from robostage.train.data.transforms import Transforms
 from robostage.train.model.inputs import Observation, Targets
 
@@ -87,6 +87,7 @@ class Loader:
         if held_out_episodes is not None:
             held_out = prompts.keys() & held_out_episodes
             self.split = Split(tuple(sorted(prompts.keys() - held_out)), tuple(sorted(held_out)))
+        self.split = without_leaks(self.split, demos.motions(), is_begun=held_out_episodes is not None)
         self._training, self._held_out = FrameIndex(demos, self.split.train), FrameIndex(demos, self.split.held_out)
         self._weighted = _by_dataset(demos, self.split.train)
         self._order = functools.lru_cache(maxsize=2)(self._draw_order)

@@ -17,6 +17,12 @@ _EPISODE_LISTS = ("episodes", "exclude_episodes")
 
 def each_dataset(config: DataConfig) -> Iterator[DataConfig]:
     """A config for reading each dataset alone, with its own episode numbers."""
+    for name in _EPISODE_LISTS if config.extra_repo_ids else ():
+        if (last := max(getattr(config, name) or [0])) // DATASET_STRIDE > len(config.extra_repo_ids):
+            raise SettingsError(
+                f"--data.{name.replace('_', '-')} has {last}, and none of the datasets has that episode.",
+                f"Episode n of the k-th extra dataset has the number k * {DATASET_STRIDE} + n.",
+            )
     for place, repo_id in enumerate((config.repo_id, *config.extra_repo_ids)):
         own = replace(
             config, repo_id=repo_id, extra_repo_ids=(), weights=(), robot_file=None if place else config.robot_file

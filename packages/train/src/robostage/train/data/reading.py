@@ -8,6 +8,7 @@ import numpy as np
 
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, abridge, name_episodes
+from robostage.core.fingerprints import bytes_fingerprint
 from robostage.core.limits import require_within
 from robostage.core.scan import Scan, scan_dataset
 from robostage.train.data.config import DataConfig
@@ -94,6 +95,11 @@ def read_episodes(source: EpisodeSource, config: DataConfig) -> tuple[list[Demon
             "gaps", f"In {source.path}, the timestamps of {name_episodes(broken)} have gaps. No chunk spans one."
         )
     return episodes, states
+
+
+def motion_digest(episode: Demonstration) -> str:
+    """The same for every copy of an episode, whatever its number, its prompt or the encoding of its pictures."""
+    return bytes_fingerprint(episode.states.tobytes(), episode.actions.tobytes())[:16]
 
 
 def note_own_splits(source: EpisodeSource) -> None:

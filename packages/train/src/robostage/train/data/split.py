@@ -37,6 +37,15 @@ def split_episodes(tasks: Mapping[int, str], share: float, seed: int) -> Split:
     return Split(tuple(sorted(set(tasks) - held_out)), tuple(sorted(held_out)))
 
 
+def without_leaks(split: Split, motions: Mapping[int, str], *, is_begun: bool) -> Split:
+    """`split` with no held-out episode whose twin is trained on. A new run holds the twins out too, if it can."""
+    unseen = {motions[number] for number in split.held_out}
+    if is_begun or all(motions[number] in unseen for number in split.train):
+        unseen -= {motions[number] for number in split.train}
+    held_out = {number for number, motion in motions.items() if motion in unseen}
+    return Split(tuple(sorted(motions.keys() - held_out)), tuple(sorted(held_out)))
+
+
 class FrameIndex:
     """The frames of some episodes, numbered in a row."""
 

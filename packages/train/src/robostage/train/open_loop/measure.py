@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from robostage.core.client.request_values import SIMULATED
-from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.errors import DatasetError, SettingsError, name_episodes
 from robostage.core.outputs import claim_output
-from robostage.core.progress import track
+from robostage.core.progress import say, track
 from robostage.core.robot.description import Robot
-from robostage.train.checkpoint.episode_record import recorded_held_out
+from robostage.train.checkpoint.episode_record import listed_held_out, recorded_held_out, trained_on
 from robostage.train.data import Demonstrations
 from robostage.train.data.config import IMAGE_KEYS, DataConfig
 from robostage.train.data.demonstrations import Demonstration
 from robostage.train.data.samples import Sample, SampleMaker
-from robostage.train.data.split import FrameIndex, split_episodes
+from robostage.train.data.split import FrameIndex
 from robostage.train.evaluation.policies import OpenedPolicy, PolicySource, open_policy
 from robostage.train.evaluation.workers import InferBatch
 from robostage.train.open_loop.part_errors import part_errors, realised_speed, standing_still
@@ -80,7 +80,12 @@ def evaluate_open_loop(
 def _unseen_episodes(policy: OpenedPolicy, settings: OpenLoopSettings) -> tuple[Demonstrations, list[int]]:
     if settings.test_repo_id is not None:
         demos = _test_set(policy, settings.test_repo_id)
-        return demos, [episode.number for episode in demos.episodes]
+        seen = trained_on(policy.checkpoint, demos) if policy.checkpoint else set()
+        if len(seen) == len(demos.episodes):
+            raise SettingsError(f"{policy} was trained on every episode of {demos.source.path}.", "Name unseen data.")
+        if seen:
+            say(f"{policy} was trained on {name_episodes(sorted(seen))} of {demos.source.path}. They are left out.")
+        return demos, [episode.number for episode in demos.episodes if episode.number not in seen]
     if (saved := policy.checkpoint) is None or saved.published:
         raise SettingsError(f"{policy} does not record its training data.", "Name a dataset with --test-repo-id.")
     data = saved.config.data
@@ -91,14 +96,14 @@ def _unseen_episodes(policy: OpenedPolicy, settings: OpenLoopSettings) -> tuple[
     if data.exclude_episodes:
         held_out = set(recorded_held_out(saved, demos))
     elif demos.columns_fingerprint() == policy.info.training_data:
-        prompts = {episode.number: episode.prompt for episode in demos.episodes}
-        held_out = set(split_episodes(prompts, data.held_out_share or 0, data.held_out_seed).held_out)
+        held_out = set(listed_held_out(saved, demos))
     else:
         raise DatasetError(
             f"{demos.source.path} is not the data that {saved.path} was trained on, so its held-out part is unknown.",
             "Name the training dataset with --repo-id, or an unseen one with --test-repo-id.",
         )
-    if not (numbers := [episode.number for episode in demos.episodes if episode.number in held_out]):
+    trained = {motion for number, motion in demos.motions().items() if number not in held_out}
+    if not (numbers := [number for number, motion in demos.motions().items() if motion not in trained]):
         raise SettingsError(f"{saved.path} held no episodes out.", "Name an unseen dataset with --test-repo-id.")
     return demos, numbers
 

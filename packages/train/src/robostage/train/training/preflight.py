@@ -11,7 +11,7 @@ from robostage.core.errors import SettingsError
 from robostage.core.fingerprints import bytes_fingerprint, to_jsonable
 from robostage.core.outputs import require_same_settings
 from robostage.train.checkpoint import Checkpoint, migrations, saved_steps
-from robostage.train.checkpoint.episode_record import recorded_held_out, require_same_videos
+from robostage.train.checkpoint.episode_record import listed_held_out, recorded_held_out, require_same_videos
 from robostage.train.checkpoint.published import tokenizer_beside
 from robostage.train.configs import TrainConfig
 from robostage.train.configs.options import RunOptions
@@ -78,10 +78,12 @@ class Inputs:
     def notes(self) -> list[str]:
         """What the user should know of this run before it starts."""
         config, base, split = self.config, self.base, self.loader.split
+        twins = _twins(self.demos)
         notes = [
             f"Data: {self.demos.describe()}",
             f"Episodes held out: {len(split.held_out)}. Speed integration: {config.model.speed_integration}. "
             f"State input: {'on' if config.model.state_input else 'off'}.",
+            *([f"{twins} episodes repeat others. None is held out while its twin is trained on."] if twins else []),
             *([f"Speed of the retimed data: {self.loader.data_speeds.describe()}"] if config.data.retimes else []),
             *self.objective.notes(),
             _describe_warmup(config),
@@ -121,6 +123,10 @@ def training_device(config: TrainConfig, options: RunOptions) -> str:
     return device
 
 
+def _twins(demos: Demonstrations) -> int:
+    return len(demos.episodes) - len(set(demos.motions().values()))
+
+
 def check_batch(config: TrainConfig, processes: int) -> None:
     if config.batch_size % processes:
         fitting = processes * max(config.batch_size // processes, 1)
@@ -139,6 +145,8 @@ def check_inputs(data: RunData, options: RunOptions, statistics: Statistics) -> 
     found = (tokenizer_beside(saved.path) if saved else None) or (tokenizer_beside(base.file.parent) if base else None)
     tokenizer = load_tokenizer(config.model, options.tokenizer or found)
     held_out = recorded_held_out(saved, demos) if saved and config.data.exclude_episodes else None
+    if saved and held_out is None and _twins(demos):
+        held_out = listed_held_out(saved, demos)
     loader = Loader(
         demos,
         Transforms(config.data, config.model, statistics, tokenizer),
