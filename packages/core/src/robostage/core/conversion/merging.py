@@ -1,7 +1,7 @@
 """Several datasets of one robot as one source, under the names that a conversion gives them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from robostage.core.conversion.plan import SOURCE_TIMES, Plan
 from robostage.core.episodes import ColumnSpec, Episode, EpisodeSource, evenly_spread
 from robostage.core.errors import SettingsError
+from robostage.core.joining import DATASET_STRIDE, JoinedEpisode, Members
 from robostage.core.progress import say
 from robostage.core.robot.description import Robot
 from robostage.core.robot.file import usual_robot_file
@@ -18,19 +19,8 @@ from robostage.core.robot.measuring import measured
 from robostage.core.robot.reading import Reading, Told
 from robostage.core.robot.recording import Recording, time_columns
 
-STRIDE = 1_000_000  # episode n of the k-th later dataset has the number k * STRIDE + n, as in a training mixture
 _STATE, _ACTION = "observation.state", "action"
 _EPISODES_TO_COMPARE = 100
-
-
-@dataclass(frozen=True)
-class _Member:
-    """`names` go from the output's to the dataset's own, and `conversions` make a column like the first dataset's."""
-
-    source: EpisodeSource
-    names: Mapping[str, str]
-    conversions: Mapping[str, Conversion]
-    positions: Mapping[int, int]
 
 
 class MergedSource(EpisodeSource):
@@ -52,19 +42,19 @@ class MergedSource(EpisodeSource):
         self.columns = {name: _widest(name, sources, plans) for name in shared}
         if any(map(time_columns, sources)):
             self.columns = {**self.columns, "timestamp": ColumnSpec((), "float64")}
-        self.indices = [place * STRIDE + number for place, source in enumerate(sources) for number in source.indices]
-        self._members = [
-            _Member(
-                source,
-                own.columns | own.cameras | dict(zip(["timestamp"], time_columns(source), strict=False)),
-                {} if source is first else _conversions(first, plan, source, own, shared),
-                {number: place for place, number in enumerate(source.indices)},
-            )
+        self._members = Members(sources)
+        self.indices = self._members.indices
+        self._own_names = [
+            own.columns | own.cameras | dict(zip(["timestamp"], time_columns(source), strict=False))
             for source, own in zip(sources, plans, strict=True)
         ]
+        robot = _robot(first, plan) if _STATE in shared and _ACTION in shared else None
+        later = zip(sources[1:], plans[1:], strict=True)
+        self._conversions = [{}, *(_conversions(first, plan, robot, source, own, shared) for source, own in later)]
 
     def _episode(self, index: int) -> Episode:
-        return _MergedEpisode(self, index, self._members[index // STRIDE])
+        place, own = self._members.find(index)
+        return _MergedEpisode(self, index, own, self._own_names[place], self._conversions[place])
 
 
 def _require_alike(sources: Sequence[EpisodeSource], plans: Sequence[Plan]) -> None:
@@ -77,8 +67,10 @@ def _require_alike(sources: Sequence[EpisodeSource], plans: Sequence[Plan]) -> N
         if source.path.resolve() in seen:
             raise SettingsError(f"{source.path} is given twice.", "Name it once.")
         seen.add(source.path.resolve())
-        if max(source.indices) >= STRIDE:
-            raise SettingsError(f"{source.path} numbers its episodes past {STRIDE:,}.", "Convert it alone first.")
+        if max(source.indices) >= DATASET_STRIDE:
+            raise SettingsError(
+                f"{source.path} numbers its episodes past {DATASET_STRIDE:,}.", "Convert it alone first."
+            )
         if plan.fps != plans[0].fps:
             raise SettingsError(
                 f"{source.path} has {plan.fps:g} steps a second, and {first.path} has {plans[0].fps:g}.",
@@ -105,15 +97,16 @@ def _widest(name: str, sources: Sequence[EpisodeSource], plans: Sequence[Plan]) 
 
 
 def _conversions(
-    first: EpisodeSource, plan: Plan, source: EpisodeSource, own: Plan, shared: Sequence[str]
+    first: EpisodeSource, plan: Plan, robot: Robot | None, source: EpisodeSource, own: Plan, shared: Sequence[str]
 ) -> dict[str, Conversion]:
+    """`robot` is that of `first`, if the datasets have states and actions."""
     found = {}
     for name in shared:
         wanted, offered = first.names.get(plan.columns[name]), source.names.get(own.columns[name])
         if wanted and offered and wanted != offered:
             found[name] = Conversion.by_name(wanted, offered, (len(wanted), len(offered)), f"{name} of {source.path}")
-    if _STATE in shared and _ACTION in shared:
-        match = match_robots(_robot(first, plan), _robot(source, own), first.path, source.path)
+    if robot is not None:
+        match = match_robots(robot, _robot(source, own), first.path, source.path)
         if changes := match.describe():
             say(f"{source.path}: {changes}.")
         found |= {_STATE: match.state, _ACTION: match.action}
@@ -125,8 +118,7 @@ def _robot(source: EpisodeSource, plan: Plan) -> Robot:
     episodes = map(source.__getitem__, evenly_spread(len(source), _EPISODES_TO_COMPARE))
     recording = Recording.of((_rows(episode, state), _rows(episode, action)) for episode in episodes if episode.length)
     reading = Reading(source, Told(state, action, file=file if file.is_file() else None), recording)
-    robot = reading.robot if reading.space or not reading.doubts else replace(reading.robot, parts=())
-    return replace(measured(robot, recording), fps=plan.fps)
+    return replace(measured(reading.comparable_robot(), recording), fps=plan.fps)
 
 
 def _rows(episode: Episode, column: str) -> np.ndarray:
@@ -134,50 +126,45 @@ def _rows(episode: Episode, column: str) -> np.ndarray:
     return np.nan_to_num(episode.column(column).reshape(episode.length, -1).astype(np.float32), posinf=0, neginf=0)
 
 
-class _MergedEpisode(Episode):
-    def __init__(self, source: MergedSource, index: int, member: _Member) -> None:
-        self._member, self._own = member, member.source[member.positions[index % STRIDE]]
-        super().__init__(source, index, split=self._own.split)
+class _MergedEpisode(JoinedEpisode):
+    """`names` go from the output's to the dataset's own, and `conversions` make a column like the first dataset's."""
+
+    def __init__(
+        self,
+        source: MergedSource,
+        index: int,
+        own: Episode,
+        names: Mapping[str, str],
+        conversions: Mapping[str, Conversion],
+    ) -> None:
+        super().__init__(source, index, own, names)
+        self._names, self._conversions = names, conversions
 
     def __str__(self) -> str:
         return f"{self._own} ({self.index} for --episodes)"
 
-    @property
-    def length(self) -> int:
-        return self._own.length
-
-    @property
-    def task(self) -> str:
-        return self._own.task
-
     def step_tasks(self, column: str = "task_index") -> list[str] | None:
-        return self._own.step_tasks(self._member.names.get(column, column))
+        return self._own.step_tasks(self._names.get(column, column))
 
     @property
     def metadata(self) -> Mapping[str, Any]:
         return self._own.metadata
 
     def probe_camera(self, camera: str) -> int:
-        return self._own.probe_camera(self._member.names[camera])
+        return self._own.probe_camera(self._names[camera])
 
     def encoded_frames(self, camera: str) -> Iterator[bytes | memoryview] | None:
-        return self._own.encoded_frames(self._member.names[camera])
+        return self._own.encoded_frames(self._names[camera])
 
-    def missing_files(self, cameras: Any) -> list[Path]:
-        return self._own.missing_files([self._member.names[camera] for camera in cameras])
+    def missing_files(self, cameras: Iterable[str]) -> list[Path]:
+        return self._own.missing_files([self._names[camera] for camera in cameras])
 
     def _column(self, name: str) -> np.ndarray:
         spec = self.source.columns[name]
-        if name not in self._member.names:  # the timestamps, which only other datasets have
+        if name not in self._names:  # the timestamps, which only other datasets have
             return np.arange(self.length) / (self.source.fps or 1)
-        values = self._own.column(self._member.names[name]).astype(spec.dtype)
-        if conversion := self._member.conversions.get(name):
+        values = self._own.column(self._names[name]).astype(spec.dtype)
+        if conversion := self._conversions.get(name):
             rows = values.reshape(self.length, -1)
             values = conversion(rows) if conversion.rescales else rows[:, conversion.places]
         return values.reshape(self.length, *spec.shape)
-
-    def _frames(self, camera: str, indices: np.ndarray) -> Iterator[np.ndarray]:
-        return self._own.iter_frames(self._member.names[camera], indices)
-
-    def _camera_fingerprint(self, camera: str) -> str:
-        return self._own.camera_fingerprint(self._member.names[camera])

@@ -83,6 +83,10 @@ class Reading:
             self._file.rate or self._layout.rate or source.fps,
         )
 
+    def comparable_robot(self) -> Robot:
+        """The robot to match with another source's. It has no parts if even the kind of its motion is a guess."""
+        return self.robot if self.space or not self.doubts else replace(self.robot, parts=())
+
     def named(self, role: str) -> list[int]:
         return [column for column, (_, own) in enumerate(self._labels) if own == role]
 

@@ -17,7 +17,6 @@ type ImageResize = Literal["robostage", "openpi", "lerobot", "lerobot_0.4"]
 IMAGE_KEYS = ("observation/image", "observation/wrist_image", "observation/right_wrist_image")
 MAX_CAMERAS = len(IMAGE_KEYS)
 SPEED_COLUMN = "speed"  # of a recording: the speed that the policy was told
-DATASET_STRIDE = 1_000_000  # episode n of the k-th extra dataset has the number k * DATASET_STRIDE + n
 ONE_DATASET = LastOnly("To train on several datasets, give the others with --data.extra-repo-ids.")
 
 _SPLIT_SEED = 42

@@ -54,8 +54,7 @@ def match_dataset(
             f"The actions of {source.path} are {reading.space}, and those of {first_name} are {first.action_space}.",
             "Use data of one robot, whose actions are of one kind.",
         )
-    own = reading.robot if reading.space or not reading.doubts else replace(reading.robot, parts=())
-    match = match_robots(first.robot, measured(own, recording), first_name, source.path)
+    match = match_robots(first.robot, measured(reading.comparable_robot(), recording), first_name, source.path)
     if match.pace != 1 and not first.robot.parts:
         raise SettingsError(
             f"{source.path} has another rate than {first_name}, and resampling it needs to know what the actions mean.",

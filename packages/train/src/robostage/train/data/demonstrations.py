@@ -15,6 +15,7 @@ from robostage.core.devices import usable_cores
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import SettingsError, name_episodes
 from robostage.core.fingerprints import fingerprint, stream_fingerprint
+from robostage.core.joining import DATASET_STRIDE
 from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress, say
 from robostage.core.readers.rlds import RldsSource
@@ -24,7 +25,7 @@ from robostage.core.robot.recording import Recording
 from robostage.core.roles import choose_cameras, choose_column, unused_commands
 from robostage.core.sample import is_sample, sample_path
 from robostage.train.data import mixture, points
-from robostage.train.data.config import DATASET_STRIDE, DataConfig
+from robostage.train.data.config import DataConfig
 from robostage.train.data.conforming import conformed, match_dataset, named_like
 from robostage.train.data.conventions import robot_file_of, settle_conventions
 from robostage.train.data.reading import Demonstration, motion_digest, note_own_splits, read_episodes

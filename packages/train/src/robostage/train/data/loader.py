@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from robostage.core.errors import SettingsError
+from robostage.core.joining import DATASET_STRIDE
 from robostage.core.prefetch import prefetch
 from robostage.train.data import preflight
-from robostage.train.data.config import DATASET_STRIDE
 from robostage.train.data.demonstrations import Demonstration, Demonstrations
 from robostage.train.data.samples import Sample, SampleMaker
 from robostage.train.data.speeds import DataSpeeds

@@ -4,13 +4,12 @@ import fnmatch
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.fingerprints import fingerprint
+from robostage.core.joining import DATASET_STRIDE, JoinedEpisode, Members
 from robostage.core.robot.columns import Columns
-from robostage.train.data.config import DATASET_STRIDE, DataConfig
+from robostage.train.data.config import DataConfig
 
 _EPISODE_LISTS = ("episodes", "exclude_episodes")
 
@@ -78,40 +77,13 @@ class JoinedSource(EpisodeSource):
         self.format, self.path, self.columns, self.fps = first.format, first.path, first.columns, first.fps
         self.names, self.info = first.names, getattr(first, "info", {})
         self.cameras = {name: first.cameras[name] for name in cameras[0]}
-        self.indices = [place * DATASET_STRIDE + n for place, source in enumerate(sources) for n in source.indices]
-        self._sources = sources
+        self._members = Members(sources)
+        self.indices = self._members.indices
         self._cameras = [dict(zip(cameras[0], own, strict=True)) for own in cameras]
-        self._positions = [{number: place for place, number in enumerate(source.indices)} for source in sources]
 
     def fingerprint(self) -> str:
-        return fingerprint([source.fingerprint() for source in self._sources])
+        return fingerprint([source.fingerprint() for source in self._members.sources])
 
     def _episode(self, index: int) -> Episode:
-        place, number = divmod(index, DATASET_STRIDE)
-        return _JoinedEpisode(self, index, self._sources[place][self._positions[place][number]], self._cameras[place])
-
-
-class _JoinedEpisode(Episode):
-    def __init__(self, source: JoinedSource, index: int, own: Episode, cameras: dict[str, str]) -> None:
-        super().__init__(source, index, split=own.split)
-        self._own, self._cameras = own, cameras
-
-    def __str__(self) -> str:
-        return str(self._own)
-
-    @property
-    def length(self) -> int:
-        return self._own.length
-
-    @property
-    def task(self) -> str:
-        return self._own.task
-
-    def _column(self, name: str) -> np.ndarray:
-        return self._own.column(name)
-
-    def _frames(self, camera: str, indices: np.ndarray) -> Iterator[np.ndarray]:
-        return self._own.iter_frames(self._cameras[camera], indices)
-
-    def _camera_fingerprint(self, camera: str) -> str:
-        return self._own.camera_fingerprint(self._cameras[camera])
+        place, own = self._members.find(index)
+        return JoinedEpisode(self, index, own, self._cameras[place])
