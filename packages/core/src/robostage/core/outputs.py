@@ -42,11 +42,18 @@ def require_same_settings(where: object, saved: Any, wanted: Any, remedy: str = 
         raise SettingsError(f"{where} was made with other settings or data:{abridge(changes)}", remedy)
 
 
+def saved_record(file: Path, newest: int) -> dict[str, Any] | None:
+    """The record that `claim_output` left in an output, or None if there is none yet."""
+    if not file.is_file():
+        return None
+    saved = read_json(file)
+    check_version(file, saved.get("version") if isinstance(saved, dict) else None, newest)
+    return saved
+
+
 def check_record(folder: Path, name: str, record: Mapping[str, Any], remedy: str = _SAME_OR_ANOTHER) -> None:
     """Raise unless `folder` is new or empty, or its JSON file `name` equals `record`. Its "version" may be older."""
-    if (folder / name).is_file():
-        saved = read_json(folder / name)
-        check_version(folder / name, saved.get("version") if isinstance(saved, dict) else None, record["version"])
+    if (saved := saved_record(folder / name, record["version"])) is not None:
         require_same_settings(folder, {**saved, "version": record["version"]}, record, remedy)
     elif folder.is_file() or any(file.is_file() for file in folder.rglob("[!.]*")):
         raise SettingsError(f"{folder} already holds other files.", "Choose a new or empty folder.")

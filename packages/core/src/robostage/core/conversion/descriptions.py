@@ -7,11 +7,11 @@ from typing import Any
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError
 from robostage.core.files import read_json, write_json, write_text
+from robostage.core.robot.columns import MODALITY_COLUMNS, MODALITY_FILE
 from robostage.core.robot.file import usual_robot_file
 
-_MODALITY_FILE = "meta/modality.json"
 # The column that an entry describes unless it has an `original_key`.
-_USUAL_KEYS = {"state": "observation.state", "action": "action", "video": "observation.images.{}"}
+_USUAL_KEYS = MODALITY_COLUMNS | {"video": "observation.images.{}"}
 
 
 def copy_descriptions(source: EpisodeSource, out: Path, renamed: Mapping[str, str]) -> None:
@@ -21,7 +21,7 @@ def copy_descriptions(source: EpisodeSource, out: Path, renamed: Mapping[str, st
     """
     if (robot_file := usual_robot_file(source.path)).is_file() and not usual_robot_file(out).exists():
         write_text(usual_robot_file(out), robot_file.read_text(encoding="utf-8"))
-    if not (file := source.path / _MODALITY_FILE).is_file() or (out / _MODALITY_FILE).exists():
+    if not (file := source.path / MODALITY_FILE).is_file() or (out / MODALITY_FILE).exists():
         return
     kept: dict[str, Any] = {}
     try:
@@ -33,4 +33,4 @@ def copy_descriptions(source: EpisodeSource, out: Path, renamed: Mapping[str, st
                     kept[role][name] = entry if renamed[key] == key else entry | {"original_key": renamed[key]}
     except AttributeError as error:
         raise DatasetError(f"{file} does not list named parts.", "Mend that file, or move it away.") from error
-    write_json(out / _MODALITY_FILE, kept)
+    write_json(out / MODALITY_FILE, kept)

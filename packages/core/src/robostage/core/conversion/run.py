@@ -17,7 +17,7 @@ from robostage.core.conversion.shards import KEYFRAME_INTERVAL, STEPS_CHECKSUM, 
 from robostage.core.episodes import EpisodeSource, evenly_spread
 from robostage.core.errors import DatasetError, SettingsError, abridge, name_episodes
 from robostage.core.files import read_json, write_json
-from robostage.core.outputs import check_version, claim_output
+from robostage.core.outputs import claim_output, saved_record
 from robostage.core.progress import Progress, say
 from robostage.core.readers import open_dataset, selection
 from robostage.core.readers.lerobot_tables import read_tasks
@@ -49,7 +49,9 @@ def convert_dataset(
 
 def convert_source(source: EpisodeSource, out: Path, settings: ConvertSettings) -> Path:
     _require_apart(source, out)
-    plan = make_plan(source, settings, _begun_plan(out))
+    saved = saved_record(out / RECORD_FILE, _FORMAT_VERSION)
+    begun = Plan(**saved["plan"]) if saved else None
+    plan = make_plan(source, settings, begun)
     _check_source(source, plan)
     features = plan.features(source)
     # The record lists no episodes. Finished ones are compared one by one, so a rerun may leave out a later, broken one.
@@ -92,14 +94,6 @@ def _require_apart(source: EpisodeSource, out: Path) -> None:
     here, there = source.path.resolve(), out.resolve()
     if here.is_relative_to(there) or (there.is_relative_to(here) and source.format.startswith(("lerobot", "zarr"))):
         raise SettingsError(f"The output {out} overlaps the source {source.path}.", "Choose a folder apart from it.")
-
-
-def _begun_plan(out: Path) -> Plan | None:
-    if not (file := out / RECORD_FILE).is_file():
-        return None
-    saved = read_json(file)
-    check_version(file, saved.get("version") if isinstance(saved, dict) else None, _FORMAT_VERSION)
-    return Plan(**saved["plan"])
 
 
 def _has_metadata(out: Path, settings: ConvertSettings) -> bool:

@@ -12,7 +12,8 @@ from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, choices_hint
 from robostage.core.files import read_json
 
-_DEFAULT_COLUMNS = {"state": "observation.state", "action": "action"}  # those that GR00T's groups are of
+MODALITY_FILE = "meta/modality.json"
+MODALITY_COLUMNS = {"state": "observation.state", "action": "action"}  # those that GR00T's groups are of
 
 
 @dataclass(frozen=True)
@@ -73,14 +74,14 @@ def spell_places(places: Iterable[int]) -> str:
 
 
 def _groups(source: EpisodeSource, column: str, role: str, width: int) -> dict[str, tuple[int, ...]]:
-    path = Path(source.path) / "meta" / "modality.json"
+    path = Path(source.path) / MODALITY_FILE
     if not path.is_file():
         return {}
     try:
         groups = {
             name: tuple(range(entry["start"], entry["end"]))
             for name, entry in read_json(path).get(role, {}).items()
-            if (entry.get("original_key") or _DEFAULT_COLUMNS[role]) == column
+            if (entry.get("original_key") or MODALITY_COLUMNS[role]) == column
         }
     except (AttributeError, KeyError, TypeError) as error:
         problem = f"In {path}, `{role}` does not give each part a `start` and an `end`."

@@ -125,23 +125,24 @@ def _value(value: Any, declared: Setting, key: str) -> Any:
     """TOML has no null, and a flag may take words, such as a range of episodes, so text is read as the flag's is."""
     if declared.flag_type is not None:
         words = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-        try:
-            return declared.flag_type.convert(words, None, None) if words else ()
-        except click.BadParameter as error:
-            raise SettingsError(f"{key}: {error.message}") from error
+        return _as_a_flag(words, declared.flag_type, key) if words else ()
     if value == "none" and declared.is_optional and "none" not in declared.choices:
         return None
     if declared.is_list:
         items = value if isinstance(value, list) else [value]
         if declared.kind is not str and isinstance(value, str):
-            try:
-                return ValueList(declared.kind).convert(value, None, None)
-            except click.BadParameter as error:
-                raise SettingsError(f"{key}: {error.message}") from error
+            return _as_a_flag(value, ValueList(declared.kind), key)
         if key.endswith(("_dims", "cameras")):  # a task or a path may itself hold a comma
             items = [part.strip() for item in items for part in str(item).split(",")]
         return [str(item) for item in items] if declared.kind is str else items
     return value
+
+
+def _as_a_flag(words: str, flag_type: click.ParamType, key: str) -> Any:
+    try:
+        return flag_type.convert(words, None, None)
+    except click.BadParameter as error:
+        raise SettingsError(f"{key}: {error.message}") from error
 
 
 def _from_folder(value: Any, folder: Path) -> Any:

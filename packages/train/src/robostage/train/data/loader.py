@@ -85,8 +85,7 @@ class Loader:
         prompts = {episode.number: episode.prompt for episode in demos.episodes}
         self.split = split_episodes(prompts, demos.config.held_out_share or 0, demos.config.held_out_seed)
         if held_out_episodes is not None:
-            held_out = prompts.keys() & held_out_episodes
-            self.split = Split(tuple(sorted(prompts.keys() - held_out)), tuple(sorted(held_out)))
+            self.split = Split.holding_out(prompts, held_out_episodes)
         self.split = without_leaks(self.split, demos.motions(), is_begun=held_out_episodes is not None)
         self._training, self._held_out = FrameIndex(demos, self.split.train), FrameIndex(demos, self.split.held_out)
         self._weighted = _by_dataset(demos, self.split.train)

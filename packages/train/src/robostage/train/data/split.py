@@ -1,8 +1,9 @@
 """Which episodes are kept out of training."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -15,6 +16,12 @@ class Split:
 
     train: tuple[int, ...]
     held_out: tuple[int, ...]
+
+    @classmethod
+    def holding_out(cls, episodes: Iterable[int], held_out: Iterable[int]) -> Self:
+        """`held_out` may name others than `episodes`, such as those that were excluded since."""
+        every, unseen = set(episodes), set(held_out)
+        return cls(tuple(sorted(every - unseen)), tuple(sorted(every & unseen)))
 
 
 def split_episodes(tasks: Mapping[int, str], share: float, seed: int) -> Split:
@@ -33,8 +40,7 @@ def split_episodes(tasks: Mapping[int, str], share: float, seed: int) -> Split:
         for place, episodes in enumerate(by_task.values())
         for turn, episode in enumerate(episodes)
     )
-    held_out = {episode for *_, episode in queue[:count]}
-    return Split(tuple(sorted(set(tasks) - held_out)), tuple(sorted(held_out)))
+    return Split.holding_out(tasks, (episode for *_, episode in queue[:count]))
 
 
 def without_leaks(split: Split, motions: Mapping[int, str], *, is_begun: bool) -> Split:
@@ -42,8 +48,7 @@ def without_leaks(split: Split, motions: Mapping[int, str], *, is_begun: bool) -
     unseen = {motions[number] for number in split.held_out}
     if is_begun or all(motions[number] in unseen for number in split.train):
         unseen -= {motions[number] for number in split.train}
-    held_out = {number for number, motion in motions.items() if motion in unseen}
-    return Split(tuple(sorted(motions.keys() - held_out)), tuple(sorted(held_out)))
+    return Split.holding_out(motions, (number for number, motion in motions.items() if motion in unseen))
 
 
 class FrameIndex:

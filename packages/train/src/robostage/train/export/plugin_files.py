@@ -15,14 +15,7 @@ from robostage.train.checkpoint.files import (
 from robostage.train.checkpoint.migrations import record_robot
 from robostage.train.export.lerobot_files import processor_step
 from robostage.train.model.config import FROZEN_FILE, WEIGHTS_FILE
-from robostage.train.model.weight_files import (
-    changed_base_error,
-    checksum,
-    find_frozen_file,
-    frozen_checksums,
-    read_tensors,
-    require_disk_space,
-)
+from robostage.train.model.weight_files import find_frozen_file, frozen_checksums, read_frozen, require_disk_space
 
 # Whatever else lies in a step's folder is the optimiser's, or the user's own.
 _CHECKPOINT_FILES = (DESCRIPTION_FILE, WEIGHTS_FILE, STATISTICS_FILE, EPISODES_FILE, CALIBRATION_FILE)
@@ -35,10 +28,9 @@ def write_plugin_files(checkpoint: Checkpoint, folder: Path, speed: float, datas
     )
     files = {file.relative_to(checkpoint.path): file for file in own if file.is_file()}
     if checksums := frozen_checksums(checkpoint.weights_path):
-        files[Path(FROZEN_FILE)] = frozen = find_frozen_file(checkpoint.weights_path)
-        for name, tensor in read_tensors(frozen, list(checksums)):
-            if checksum(tensor) != checksums[name]:
-                raise changed_base_error(frozen, checkpoint.weights_path, name)
+        files[Path(FROZEN_FILE)] = find_frozen_file(checkpoint.weights_path)
+        for _ in read_frozen(checkpoint.weights_path, checksums):
+            pass  # reading refuses the weights of another base
     needed = sum(file.stat().st_size for file in files.values())
     require_disk_space(folder.parent, needed, "Free some space, or choose another folder.")
     for place, file in files.items():

@@ -97,6 +97,15 @@ def find_frozen_file(file: Path) -> Path:
     )
 
 
+def read_frozen(file: Path, checksums: Mapping[str, int]) -> Iterator[tuple[str, Tensor]]:
+    """These of the tensors that `file` leaves to its run's frozen weights, each checked against its checksum."""
+    frozen_file = find_frozen_file(file)
+    for key, tensor in read_tensors(frozen_file, list(checksums)):
+        if checksum(tensor) != checksums[key]:
+            raise changed_base_error(frozen_file, file, key)
+        yield key, tensor
+
+
 def changed_base_error(frozen_file: Path, file: Path, name: str) -> WeightsError:
     return WeightsError(
         f"{frozen_file} is not the base that {file} was trained on: {name} has changed.",

@@ -69,12 +69,8 @@ class BaseWeights:
     def _read_supplied(self) -> Iterator[tuple[str, Tensor]]:
         keys = self.keys.values()
         yield from self._read(self.file, [key for key in keys if key not in self.frozen_checksums])
-        if frozen := [key for key in keys if key in self.frozen_checksums]:
-            frozen_file = weight_files.find_frozen_file(self.file)
-            for key, tensor in weight_files.read_tensors(frozen_file, frozen):
-                if weight_files.checksum(tensor) != self.frozen_checksums[key]:
-                    raise weight_files.changed_base_error(frozen_file, self.file, key)
-                yield key, tensor
+        if frozen := {key: self.frozen_checksums[key] for key in keys if key in self.frozen_checksums}:
+            yield from weight_files.read_frozen(self.file, frozen)
 
     @staticmethod
     def _read(file: Path, keys: list[str]) -> Iterator[tuple[str, Tensor]]:

@@ -17,7 +17,7 @@ from robostage.train.data import Demonstrations
 from robostage.train.data.config import IMAGE_KEYS, DataConfig
 from robostage.train.data.demonstrations import Demonstration
 from robostage.train.data.samples import Sample, SampleMaker
-from robostage.train.data.split import FrameIndex
+from robostage.train.data.split import FrameIndex, Split, without_leaks
 from robostage.train.evaluation.policies import OpenedPolicy, PolicySource, open_policy
 from robostage.train.evaluation.workers import InferBatch
 from robostage.train.open_loop.part_errors import part_errors, realised_speed, standing_still
@@ -102,8 +102,8 @@ def _unseen_episodes(policy: OpenedPolicy, settings: OpenLoopSettings) -> tuple[
             f"{demos.source.path} is not the data that {saved.path} was trained on, so its held-out part is unknown.",
             "Name the training dataset with --repo-id, or an unseen one with --test-repo-id.",
         )
-    trained = {motion for number, motion in demos.motions().items() if number not in held_out}
-    if not (numbers := [number for number, motion in demos.motions().items() if motion not in trained]):
+    held_out = set(without_leaks(Split.holding_out(demos.motions(), held_out), demos.motions(), is_begun=True).held_out)
+    if not (numbers := [episode.number for episode in demos.episodes if episode.number in held_out]):
         raise SettingsError(f"{saved.path} held no episodes out.", "Name an unseen dataset with --test-repo-id.")
     return demos, numbers
 
