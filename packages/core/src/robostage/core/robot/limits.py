@@ -25,6 +25,9 @@ class StepLimiter:
         self._lead, self._sag = (np.array([getattr(one, name) for one in robot.motions]) for name in ("lead", "sag"))
         # An arm that arrives within a step has no reason to be away from its command after a pause.
         self._is_prompt = (robot.lag or 0) <= 1
+        self._deltas, self._targets = robot.columns_of("delta"), robot.columns_of("target")
+        self._fingers = sorted({*robot.relative_columns} - {*self._targets})
+        self._ranges, self._limits_at_1x = action_ranges(robot), self.limits(1)
         self.reset()
 
     def reset(self) -> None:
@@ -57,17 +60,16 @@ class StepLimiter:
     ) -> np.ndarray:
         start, held = self.start_of_step(state, limits, after_pause=after_pause), self._held(state)
         self._require_known(start)
-        command, deltas = action.astype(np.float64), self._robot.columns_of("delta")
+        command, deltas = action.astype(np.float64), self._deltas
         command[deltas] = command[deltas].clip(-_ROUNDING * limits[deltas], _ROUNDING * limits[deltas])
         if not self._robot.is_estimate:
             # Relative targets can drift without end. One that starts outside is left there, and goes no further.
-            own, (low, high) = self._robot.columns_of("target"), action_ranges(self._robot)
+            own, (low, high) = self._targets, self._ranges
             margin = _MARGIN * (high - low)
             command[own] = command.clip(np.fmin(low - margin, start), np.fmax(high + margin, start))[own]
-            fingers = sorted({*self._robot.relative_columns} - {*own})
-            command[fingers] = command.clip(low, high)[fingers]
+            command[self._fingers] = command.clip(low, high)[self._fingers]
         # A blocked arm must not fall far behind its command, or it would snap there once it is free.
-        ahead = HEADROOM * self._lead + _STEPS_AHEAD * np.maximum(limits, self.limits(1))
+        ahead = HEADROOM * self._lead + _STEPS_AHEAD * np.maximum(limits, self._limits_at_1x)
         if after_pause and self._is_prompt:
             ahead = _ROUNDING * limits + self._sag
         for part in self._poses:

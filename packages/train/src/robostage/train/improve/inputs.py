@@ -20,15 +20,16 @@ def require_same_inputs(loop: LoopFolder) -> None:
         return
     file, rounds = loop.root / _FILE, range(1, loop.settings.rounds + 1)
     saved = read_versioned(file, _VERSION)["inputs"] if file.is_file() else {}
-    given = {"the demonstrations": (loop.demonstrations, any(_has_begun(loop, number) for number in rounds))}
+    given = {"the demonstrations": (loop.demonstrations, rounds)}
     for number, path in enumerate(loop.settings.rollouts, 1):
-        given[f"the rollouts of round {number}"] = path, _has_begun(loop, number)
-    for name, (path, is_used) in given.items():
+        given[f"the rollouts of round {number}"] = path, range(number, number + 1)
+    for name, (path, its_rounds) in given.items():
         stamp = tree_stamp([path]) if path.is_dir() else path.exists() and str(file_stamp(path))
         if not stamp or stamp == saved.get(name, {}).get("stamp"):  # the step that needs a missing one says so
             continue
         content = _content(path)
-        if is_used and content != saved.get(name, {}).get("content", content):
+        has_changed = content != saved.get(name, {}).get("content", content)
+        if has_changed and any(_has_begun(loop, number) for number in its_rounds):
             raise SettingsError(
                 f"{path} has other episodes than those that {loop.root} has used as {name}.",
                 "Put those back, and add any new rollouts as a further round. Or choose another --project-root (for "
