@@ -210,6 +210,15 @@ def test_datasets_of_one_robot_are_merged_by_name(tmp_path):
     assert "already complete" in CliRunner().invoke(main, ["convert", str(first), str(second), str(merged.path)]).output
 
 
+def test_a_merge_keeps_the_timestamps_that_earlier_conversions_kept(tmp_path):
+    times = (3 + np.arange(24) / FPS).astype(np.float32)
+    sources = [write_lerobot(tmp_path / name, "v2.1", rows=[rows_of(0, timestamp=times)]) for name in "ab"]
+    converted = [convert_dataset(source, tmp_path / f"{source.name}-converted") for source in sources]
+    for name, given in (("direct", sources), ("again", converted)):
+        merged = open_dataset(convert_dataset(given, tmp_path / name))
+        np.testing.assert_array_equal([episode.column("source.timestamp") for episode in merged], [times, times])
+
+
 @pytest.mark.parametrize(
     ("other", "cause"),
     [

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from robostage.core.conversion.plan import SOURCE_TIMES, Plan
+from robostage.core.conversion.plan import Plan
 from robostage.core.episodes import ColumnSpec, Episode, EpisodeSource, evenly_spread
 from robostage.core.errors import SettingsError
 from robostage.core.joining import DATASET_STRIDE, JoinedEpisode, Members
@@ -31,7 +31,7 @@ class MergedSource(EpisodeSource):
     def __init__(self, sources: Sequence[EpisodeSource], plans: Sequence[Plan]) -> None:
         first, plan = sources[0], plans[0]
         _require_alike(sources, plans)
-        every = dict.fromkeys(name for each in plans for name in each.columns if name != SOURCE_TIMES)
+        every = dict.fromkeys(name for each in plans for name in each.columns)
         shared = [name for name in every if all(name in each.columns for each in plans)]
         if lost := [name for name in every if name not in shared]:
             say(f"Warning: these columns are not in every dataset, and are left out: {', '.join(lost)}.")

@@ -1,7 +1,7 @@
 """What each column and camera of the source becomes."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from robostage.core.readers.video import VideoSource
 from robostage.core.robot.recording import time_columns
 from robostage.core.roles import LIBERO_FPS, ColumnRole, choose_column, find_column
 
-SOURCE_TIMES = "source.timestamp"
+_SOURCE_TIMES = "source.timestamp"
 _SAME_TIME = 1e-4  # seconds; lerobot's own tolerance
 # The writer makes these afresh, since episodes and rows are numbered anew.
 BOOKKEEPING = {
@@ -84,10 +84,15 @@ def make_plan(source: EpisodeSource, settings: ConvertSettings, begun: Plan | No
         if name in images | videos:
             raise SettingsError(f"Two cameras of {source.path} would be {name}.", "Leave one out with --cameras.")
         (videos if is_video else images)[name] = camera
-    columns, fps = _columns(source, settings), _rate(source, settings, begun)
-    if fps and (SOURCE_TIMES in begun.columns if begun else _has_own_times(source, fps)):
-        columns.setdefault(SOURCE_TIMES, "timestamp")
-    return Plan(columns, images, videos, fps)
+    return Plan(_columns(source, settings), images, videos, _rate(source, settings, begun))
+
+
+def with_source_times(plan: Plan, source: EpisodeSource, begun: Plan | None) -> Plan:
+    """`plan` with a column for the source's own timestamps, if it needs one. Finding that out reads them all."""
+    if not plan.fps or _SOURCE_TIMES in plan.columns:
+        return plan
+    is_needed = _SOURCE_TIMES in begun.columns if begun else _has_own_times(source, plan.fps)
+    return replace(plan, columns=plan.columns | {_SOURCE_TIMES: "timestamp"}) if is_needed else plan
 
 
 def _has_own_times(source: EpisodeSource, fps: float) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from robostage.core.conversion.descriptions import copy_descriptions
 from robostage.core.conversion.finished import drop_later_files, finished_shards
 from robostage.core.conversion.merging import MergedSource
-from robostage.core.conversion.plan import Plan, make_plan
+from robostage.core.conversion.plan import Plan, make_plan, with_source_times
 from robostage.core.conversion.settings import ConvertSettings
 from robostage.core.conversion.shards import KEYFRAME_INTERVAL, STEPS_CHECKSUM, ShardWriter, sample_pixels
 from robostage.core.episodes import EpisodeSource, evenly_spread
@@ -51,7 +51,7 @@ def convert_source(source: EpisodeSource, out: Path, settings: ConvertSettings) 
     _require_apart(source, out)
     saved = saved_record(out / RECORD_FILE, _FORMAT_VERSION)
     begun = Plan(**saved["plan"]) if saved else None
-    plan = make_plan(source, settings, begun)
+    plan = with_source_times(make_plan(source, settings, begun), source, begun)
     _check_source(source, plan)
     features = plan.features(source)
     # The record lists no episodes. Finished ones are compared one by one, so a rerun may leave out a later, broken one.
