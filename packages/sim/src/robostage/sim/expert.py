@@ -1,8 +1,9 @@
-"""A scripted policy for `lift` and `pick_place`, with optional noise, grasp errors and failures.
+"""A scripted policy for our tasks, with optional noise, grasp errors and failures.
 
 Within a stage its action is a smooth function of the hand's and the objects' poses, which cameras show, so a policy
 can learn it. It slows before each gripper switch as a person does, holds still for 8 steps after it, and goes on for
-about 15 steps past success.
+about 15 steps past success. In `insert` it carries and inserts the cube at one steady pace, so its own speed does not
+show where the task needs care.
 """
 
 from enum import Enum, auto
@@ -10,6 +11,7 @@ from enum import Enum, auto
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from robostage.sim.envs.insert import SEATED
 from robostage.sim.envs.lift import LIFT_HEIGHT
 from robostage.sim.envs.tabletop_model import CUBE_HALF, TABLE_HEIGHT
 
@@ -21,6 +23,7 @@ _ACCELERATION = 0.15  # action units a step
 _FINGER_STEPS = 8  # how long the fingers take to close or open
 _NOISE_MEMORY = 0.8  # the correlation between one step's noise and the next
 _CARRY_HEIGHT = 0.09
+_STEADY_PACE = 0.45  # action units
 _RESTING = TABLE_HEIGHT + CUBE_HALF
 _DOWN = Rotation.from_rotvec([np.pi, 0, 0])
 
@@ -50,7 +53,9 @@ class Expert:
         twist: float = 0.0,
         off_centre: tuple[float, float] = (0.0, 0.0),
         mistake: str | None = None,
+        inserts: bool = False,
     ) -> None:
+        self._inserts = inserts
         self._rng, self._noise, self._pace, self._mistake = rng, noise, pace, mistake
         self._twist, self._off_centre = twist, np.array([*off_centre, 0])
         self._stage, self._steps_in_stage = _Stage.REACH, 0
@@ -78,6 +83,10 @@ class Expert:
         else:
             self._steps_in_stage += 1
             offset = self._offset(hand, cube, tray)
+            if self._inserts and self._stage is not _Stage.REACH:
+                # A clumsy grip leaves the cube turned in the fingers, and it is the cube that must fit.
+                hand_yaw = (Rotation.from_rotvec(state[3:6]) * _DOWN.inv()).as_rotvec()[2]
+                self._yaw = hand_yaw - (_yaw_of(cube) if self._stage is _Stage.CARRY else 0)
             self._dropped |= self._mistake == "drop" and self._is_time_to_drop(cube, tray)
 
         turn = (Rotation.from_rotvec([0, 0, self._yaw]) * _DOWN * Rotation.from_rotvec(state[3:6]).inv()).as_rotvec()
@@ -100,7 +109,7 @@ class Expert:
     def _offset(self, hand: np.ndarray, cube: np.ndarray, tray: np.ndarray | None) -> np.ndarray:
         """The vector from the hand to its present target. On arrival, this advances to the next stage."""
         if self._stage is _Stage.REACH:
-            self._yaw = (2 * np.arctan2(cube[6], cube[3]) + np.pi / 4) % (np.pi / 2) - np.pi / 4 + self._twist
+            self._yaw = _yaw_of(cube) + self._twist
             offset = cube[:3] + self._aim + self._off_centre - hand
             self._advance_if(np.linalg.norm(offset) < self._tolerance, _Stage.GRIP)
             return _from_above(offset, 0.08)
@@ -114,6 +123,8 @@ class Expert:
             return np.array([0, 0, rise])
         if self._stage is _Stage.CARRY and tray is not None:
             self._yaw = 0.0
+            if self._inserts:
+                return self._into_socket(cube, tray)
             offset = np.array([tray[0], tray[1], _RESTING + 0.012]) - hand
             self._advance_if(np.linalg.norm(offset) < self._tolerance + 0.002, _Stage.RELEASE)
             # Sideways motion starts as the cube clears the table, and lasts while it comes down into the tray.
@@ -124,6 +135,16 @@ class Expert:
         self._advance_if(rise < 0.04, _Stage.DONE)
         return np.array([0, 0, rise])
 
+    def _into_socket(self, cube: np.ndarray, socket: np.ndarray) -> np.ndarray:
+        across, height = socket[:2] - cube[:2], cube[2] - _RESTING
+        aside = float(np.linalg.norm(across))
+        self._advance_if(height < SEATED and aside < 0.01, _Stage.RELEASE)
+        # It aims below the table once it is centred, so it does not slow down as it arrives.
+        wanted_height = -0.02 + 0.09 * np.tanh(max(aside - 0.0015, 0) / 0.008)
+        clearance = min(max((height - 0.005) / 0.04, 1 - aside / 0.05, 0), 1)
+        direction = np.append(_limit(3 * across, 0.1 * clearance), wanted_height - height)
+        return direction / max(float(np.linalg.norm(direction)), 0.02) * _STEADY_PACE / _GAIN
+
     def _advance_if(self, arrived: bool | np.bool_, stage: _Stage) -> None:
         if arrived:
             self._stage, self._steps_in_stage = stage, 0
@@ -132,6 +153,11 @@ class Expert:
     def _is_time_to_drop(self, cube: np.ndarray, tray: np.ndarray | None) -> bool:
         # Early enough that the cube, which leaves the fingers a few steps later, falls short of the goal.
         return bool(cube[2] - _RESTING > 0.02 + self._mistake_time * (0.08 if tray is None else 0.045))
+
+
+def _yaw_of(cube: np.ndarray) -> float:
+    """The least turn that is between the cube's faces and the table's axes."""
+    return (2 * np.arctan2(cube[6], cube[3]) + np.pi / 4) % (np.pi / 2) - np.pi / 4
 
 
 def _limit(vector: np.ndarray, peak: float) -> np.ndarray:

@@ -15,6 +15,7 @@ IMAGE_SIZES = range(16, 2049)
 ACTION_LIMITS = {"stock": 1.0, "widened": 5.0}
 LOOPS = ("fast", "robosuite")
 OWN_SUITE = "robostage"
+USUAL_TASKS = ("lift", "pick_place")  # what the suite's name stands for
 LIBERO_STEP_CAPS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 _LIBERO_STARTS = 50
 
@@ -45,6 +46,7 @@ class Task:
 _OWN = [
     ("lift", "pick up the red cube", 180, "robostage.sim.envs.lift:LiftEnv"),
     ("pick_place", "put the red cube in the blue tray", 280, "robostage.sim.envs.pick_place:PickPlaceEnv"),
+    ("insert", "insert the red cube in the green socket", 320, "robostage.sim.envs.insert:InsertEnv"),
 ]
 OWN_TASKS = {name: Task(name, text, OWN_SUITE, cap, "widened", entry_point=env) for name, text, cap, env in _OWN}
 
@@ -95,7 +97,7 @@ def expand_tasks(names: Iterable[str]) -> tuple[Task, ...]:
         if name in LIBERO_STEP_CAPS:
             tasks += libero_suite(name)
         else:
-            tasks += OWN_TASKS.values() if name == OWN_SUITE else [get_task(name)]
+            tasks += map(get_task, USUAL_TASKS if name == OWN_SUITE else [name])
     return tuple(dict.fromkeys(tasks))
 
 

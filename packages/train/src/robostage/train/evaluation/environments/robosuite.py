@@ -178,7 +178,7 @@ def _trained_tasks(policy: PolicyInfo) -> tuple["sim.Task", ...]:
             return package.expand_tasks(_BENCHMARK_SUITES)
         raise SettingsError(f"{policy.run} does not record its tasks.", _NAME_TASKS)
     unmatched = {_normalised(prompt) for prompt in policy.prompts}
-    suites = [package.expand_tasks([OWN_SUITE])]
+    suites = [package.expand_tasks(package.tasks.OWN_TASKS)]
     if not unmatched <= {_normalised(task.text) for task in suites[0]}:
         try:
             suites += [package.expand_tasks([suite]) for suite in package.tasks.LIBERO_STEP_CAPS]
