@@ -2,7 +2,7 @@
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help setup demo demo-eval preprocess train eval report inspect pbrl improve study doctor images \
+.PHONY: help setup demo demo-eval review preprocess train eval report inspect pbrl improve study doctor images \
         test test-containers test-cluster test-install lint lint-containers bench gpu-check parity pins
 
 OUT ?= outputs
@@ -30,6 +30,8 @@ endif
 # What is made from the sample stays apart, so that it never meets a real run.
 out := $(call arg,OUT)
 sample_out := $(out)/sample
+# Marks are kept here unless they lie beside their dataset, which a container sees read-only.
+export ROBOSTAGE_LABELS := $(or $(value ROBOSTAGE_LABELS),$(call expanded,OUT)/labels)
 using_sample = @echo "No $(1) was given, so this uses the bundled sample."
 
 help: ## List the targets and the variables
@@ -41,7 +43,7 @@ setup: ## Install everything into .venv (PYTHON, TORCH_BACKEND). Other targets d
 demo: ## Run all three stages on the bundled sample, then evaluate and report
 	@$(RUN) train python tools/demo_summary.py --project-root $(sample_out)
 demo: preprocess train pbrl demo-eval report
-$(foreach name,RLDS_DIR SVD_PATH DATA_ROOT PI05_BASE CONFIG STUDY DATASET_1 DATASET_2 EXPERT ARGS,$(eval demo: override $(name) :=))
+$(foreach name,RLDS_DIR SVD_PATH DATA_ROOT PI05_BASE CONFIG STUDY DATASET_1 DATASET_2 EXPERT ROLLOUTS ARGS,$(eval demo: override $(name) :=))
 demo: default_rlds :=
 demo: project := $(sample_out)
 
@@ -49,6 +51,11 @@ demo-eval:
 	@if [ "$$(tools/engine.sh)" != local ] || tools/renderer.sh; then \
 	  $(RUN) train robostage train eval --project-root $(project) --only $(call arg,EXP) --tasks lift --speeds 0.75 1 1.5 --starts 4; \
 	else echo "Leaving out the evaluation. With a renderer, run: make eval"; fi
+
+review: ## Watch and mark a dataset's episodes, or a robot's trials, in a local page (DATA_ROOT, ROLLOUTS, PAIRS, PORT)
+	$(if $(value DATA_ROOT)$(value ROLLOUTS),,$(call using_sample,DATA_ROOT))
+	@$(RUN) train robostage review $(if $(value ROLLOUTS),$(call flag,--dataset,DATA_ROOT),--dataset $(data)) \
+	  $(call flag,--rollouts,ROLLOUTS) $(call flag,--pairs,PAIRS) $(call flag,--port,PORT) $(ARGS)
 
 default_rlds := $(wildcard raw_data/modified_libero_rlds)
 own_rlds = $(value RLDS_DIR)$(default_rlds)
@@ -85,8 +92,8 @@ trained_runs = $(only) --project-root $(project) \
 eval: ## Roll trained policies out in the simulator at each speed (EXP, CONFIG, STUDY), or one folder (POLICY)
 	@$(RUN) train robostage train eval $(if $(value POLICY),--checkpoint $(call arg,POLICY) --project-root $(out),$(trained_runs)) $(ARGS)
 
-report: ## One HTML page across all runs and evaluations
-	@$(RUN) train robostage train report --project-root $(project) $(ARGS)
+report: ## One HTML page across all runs and evaluations, and a robot's marked trials (ROLLOUTS)
+	@$(RUN) train robostage train report --project-root $(if $(value ROLLOUTS),$(out),$(project)) $(call flag,--trials,ROLLOUTS) $(ARGS)
 
 inspect: ## Check a config's loader before paying for a run (CONFIG, DATA_ROOT)
 	$(if $(value DATA_ROOT)$(own_file),,$(call using_sample,DATA_ROOT))

@@ -125,6 +125,25 @@ services:
       - { <<: *input, source: "${DATASET_2:-./docker}", target: "/inputs/2/${DATASET_2:-}" }
       - { <<: *input, source: "${EXPERT:-./docker}", target: "/inputs/expert/${EXPERT:-}" }
 
+  # `docker compose run --rm --service-ports review`. It needs no GPU.
+  review:
+    image: robostage-train
+    build: { <<: *build, target: train }
+    init: true
+    user: ${HOST_UID:-1000}:${HOST_GID:-1000}
+    security_opt: [label=disable]
+    profiles: [review]
+    command: [make, review]
+    ports: ["127.0.0.1:${PORT:-8765}:${PORT:-8765}"]
+    environment:
+      <<: *environment
+      ROBOSTAGE_PUBLISHED_PORT: ${PORT:-8765}
+      DATA_ROOT: ${DATA_ROOT:+/inputs/data/${DATA_ROOT}}
+    volumes:
+      - *cache
+      - *outputs
+      - { <<: *input, source: "${DATA_ROOT:-./docker}", target: "/inputs/data/${DATA_ROOT:-}" }
+
 volumes:
   cache:
     name: ${CACHE_VOLUME:-robostage-cache}

@@ -4,6 +4,7 @@
 
 mounts=()
 mounted=$'\n'
+writes_labels=${writes_labels:-false}
 
 bind() { # SOURCE TARGET [,readonly]
   case "$mounted" in *$'\n'"$2"$'\n'*) return ;; esac
@@ -27,7 +28,11 @@ bind_path() { # PATH [,readonly]
 }
 
 bind_input() {
-  local target
+  local target labels
+  labels=$(realpath --no-symlinks -- "$1" 2>/dev/null || echo "$1").labels.json
+  # Labels are replaced by a rename, which needs their folder.
+  if [ -f "$labels" ] && $writes_labels; then bind_path "$(dirname -- "$labels")"; fi
+  if [ -f "$labels" ] && ! $writes_labels; then bind_path "$labels" ,readonly; fi
   bind_path "$1" ,readonly
   case "$1" in *.hdf5 | *.h5 | *.zarr | *.zarr/ | *.zip)
     [ ! -d "$(dirname -- "$1")/videos" ] || bind_path "$(dirname -- "$1")/videos" ,readonly ;;
@@ -55,18 +60,25 @@ mount_arguments() {
     case "$word" in --extra[-_]train[-_]arg=*) word=${word#*=} ;; esac
     case "$word" in --*=*) flag=${word%%=*} word=${word#*=} ;; --*) flag=$word && continue ;; esac
     case "${flag//_/-}" in --out | --picture) case "$word" in *.html | *.png | *.jpg) word=$(dirname -- "$word") ;; esac ;; esac
+    if $writes_labels && [ "$flag" = --labels ]; then flag=--output-dir word=$(dirname -- "$word"); fi
     case "${flag//_/-}" in
       --output-dir | --project-root | --meta-dir | --log-dir | --cache-dir | --out | --picture)
         make_output "$word" "$owner"
         bind_path "$word" ;;
-      --rollouts | --pairs.folders | --pairs.datasets) # lists, with commas between
+      --rollouts | --trials | --pairs.folders | --pairs.datasets) # lists, with commas between
         while IFS= read -r -d , word; do [ ! -e "$word" ] || inputs+=("$word"); done <<<"$word," ;;
       ?*) [ ! -e "$word" ] || inputs+=("$word") ;;
     esac
     flag=""
   done
+  if [ -n "${ROBOSTAGE_LABELS:-}" ] && $writes_labels; then
+    make_output "$ROBOSTAGE_LABELS" "$owner"
+    bind_path "$ROBOSTAGE_LABELS"
+  elif [ -d "${ROBOSTAGE_LABELS:-}" ]; then
+    inputs+=("$ROBOSTAGE_LABELS")
+  fi
   # Preprocessing looks here when no VAE is named.
   [ ! -e checkpoints/svd ] || inputs+=(checkpoints/svd)
-  bind "$PWD" "$PWD" ,readonly
   for word in ${inputs[@]+"${inputs[@]}"}; do bind_input "$word"; done
+  bind "$PWD" "$PWD" ,readonly
 }

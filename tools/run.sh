@@ -28,6 +28,8 @@ if [ "$engine" = local ]; then
 fi
 
 tools/image.sh "$stage"
+writes_labels=false
+[ "${command[*]:0:2}" != "robostage review" ] || writes_labels=true
 # shellcheck source=tools/mounts.sh
 source tools/mounts.sh
 user=$(tools/user.sh)
@@ -41,6 +43,11 @@ cache=${CACHE_VOLUME:-robostage-cache}
   "$engine" volume create --label com.docker.compose.project=robostage --label com.docker.compose.volume=cache "$cache" >/dev/null
 flags+=(--volume "$cache:/home/robostage/.cache")
 [ ! -t 0 ] || [ ! -t 1 ] || flags+=(--interactive --tty)
+if $writes_labels && [[ ! "${RUN_ARGS:-}" =~ --net(work)?[=\ ]host ]]; then
+  port=8765
+  [[ ! " ${command[*]} " =~ \ --port[=\ ]([0-9]+)\  ]] || port=${BASH_REMATCH[1]}
+  flags+=(--publish "127.0.0.1:$port:$port" --env "ROBOSTAGE_PUBLISHED_PORT=$port")
+fi
 
 rootless=false
 if [ "$engine" = podman ]; then
@@ -55,7 +62,7 @@ flags+=(--user "$user")
 # shellcheck source=tools/devices.sh
 source tools/devices.sh
 # The doctor goes on, to report the rest. Any other stage would crawl on the CPU of a machine that is paid for its GPUs.
-device_arguments "$engine" "robostage-$stage" "$rootless" || [ "${command[*]:0:2}" = "robostage doctor" ] || exit 1
+device_arguments "$engine" "robostage-$stage" "$rootless" || [ "${command[*]:0:2}" = "robostage doctor" ] || $writes_labels || exit 1
 flags+=(${devices[@]+"${devices[@]}"})
 
 # By name, so that no token's value is ever on a command line.

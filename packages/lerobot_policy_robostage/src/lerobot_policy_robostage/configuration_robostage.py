@@ -19,8 +19,8 @@ def refuse_training() -> NoReturn:
 @PreTrainedConfig.register_subclass("robostage")
 @dataclass
 class RobostageConfig(PreTrainedConfig):
-    # How fast to move, where 1 is the demonstrations' pace. It is read anew for each chunk.
-    speed: float = 1.0
+    # How fast to move, where 1 is the demonstrations' pace, or auto. It is read anew for each chunk.
+    speed: float | str = 1.0
     # The address of `robostage train serve`, such as ws://127.0.0.1:8000. With it, no weights are loaded here.
     server: str | None = None
     # Seconds to wait for the server.
@@ -47,6 +47,8 @@ class RobostageConfig(PreTrainedConfig):
     limits: bool | None = None
     # Whether to resample the actions when lerobot-rollout's --fps is not the dataset's.
     resample: bool = False
+    # The ceiling of the speed auto. By default it is the highest that the policy has learnt.
+    max_speed: float | None = None
 
     @property
     def observation_delta_indices(self) -> None:

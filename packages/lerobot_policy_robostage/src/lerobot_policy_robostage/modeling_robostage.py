@@ -21,11 +21,12 @@ from lerobot_policy_robostage.configuration_robostage import RobostageConfig, re
 from lerobot_policy_robostage.rollout import guard_rollouts, is_loaded_by_lerobot_eval
 from robostage.core.client import PolicyClient
 from robostage.core.client.guard import ESTIMATE_NOTICE, ArmGuard, served_robot
-from robostage.core.client.request_values import DELAY, GUARDED, LEFT_OVER, SIMULATED, joint_order
+from robostage.core.client.request_values import DELAY, GUARDED, LEFT_OVER, SIMULATED, joint_order, request_speed
 from robostage.core.errors import SettingsError
 from robostage.core.files import read_json
 from robostage.core.progress import say
-from robostage.core.robot.speeds import SpeedCheck
+from robostage.core.recorded_policy import RecordedPolicy
+from robostage.core.robot.speeds import Speed, SpeedCheck
 from robostage.train.checkpoint.files import DESCRIPTION_FILE
 from robostage.train.data.images import resize_to_fit
 from robostage.train.model.config import STAND_IN
@@ -46,15 +47,15 @@ class RobostagePolicy(PreTrainedPolicy):
             refuse_training()
         self.policy = PolicyClient(config.server, timeout=config.timeout) if config.server else _load(config)
         self.metadata = self.policy.metadata
+        self._names: dict[str, Any] | None = None  # the robot's, once lerobot-rollout has connected it
         self._check_speed = SpeedCheck(self.metadata)
         # lerobot connects the robot after this, so a mistake stops it before anything can move.
         self._has_limits = not is_loaded_by_lerobot_eval() if config.limits is None else config.limits
-        self._check_speed(config.speed, drives_an_arm=self._has_limits)
+        self.checked_speed()
         self._check_fit()
         if self._has_limits and served_robot(self.metadata).is_estimate and config.max_step is None:
             say(ESTIMATE_NOTICE)
         self._guards: list[ArmGuard] = []  # one for each row of a batch
-        self._names: dict[str, Any] | None = None  # the robot's, once lerobot-rollout has connected it
         guard_rollouts()
         if self.metadata["stand_in"]:
             say(f"This policy is {STAND_IN}.")
@@ -69,6 +70,14 @@ class RobostagePolicy(PreTrainedPolicy):
         config = config or PreTrainedConfig.from_pretrained(pretrained_name_or_path)
         config.pretrained_path = Path(pretrained_name_or_path)
         return cls(config).eval()
+
+    @property
+    def recorded(self) -> RecordedPolicy:
+        told = self.metadata[METADATA_KEY]
+        return RecordedPolicy(told["run"], told["run_id"], told["step"])
+
+    def checked_speed(self) -> Speed:
+        return self._check_speed(request_speed(self._request_without_images(None)), drives_an_arm=self._has_limits)
 
     def reset(self) -> None:
         self._queue: deque[np.ndarray] = deque()
@@ -144,7 +153,7 @@ class RobostagePolicy(PreTrainedPolicy):
         return torch.from_numpy(chunks)
 
     def _chunks(self, requests: list[dict[str, Any]]) -> np.ndarray:
-        self._check_speed(self.config.speed, drives_an_arm=self._has_limits)
+        self.checked_speed()
         if isinstance(self.policy, Policy):
             replies = self.policy.infer_batch(requests)
         else:
@@ -191,7 +200,11 @@ class RobostagePolicy(PreTrainedPolicy):
         return requests
 
     def _request_without_images(self, state: np.ndarray | None) -> dict[str, Any]:
-        settings = {"speed": self.config.speed, "max_step": self.config.max_step}
+        settings: dict[str, Any] = {
+            "speed": self.config.speed,
+            "max_speed": self.config.max_speed,
+            "max_step": self.config.max_step,
+        }
         settings[GUARDED if self._has_limits else SIMULATED] = True
         return settings | (self._names or {}) | {self.metadata["state_column"]: state}
 

@@ -9,10 +9,16 @@ import numpy as np
 import torch
 from lerobot.utils.constants import ACTION, OBS_STATE
 
+from lerobot_policy_robostage.recording import add_columns_to_the_next_recording, fill_columns
+
 
 def is_loaded_by_lerobot_eval() -> bool:
     """That command only ever runs a simulator."""
     return any(frame.f_code.co_filename.endswith("lerobot_eval.py") for frame, _ in traceback.walk_stack(None))
+
+
+def _is_loaded_for_a_rollout() -> bool:
+    return any(frame.f_code.co_name == "build_rollout_context" for frame, _ in traceback.walk_stack(None))
 
 
 @functools.cache
@@ -25,6 +31,8 @@ def _patch_strategies() -> None:
     def start_guarded_engine(strategy: Any, context: Any) -> None:
         if context.policy.policy.name == "robostage":
             _guard_engine(context)
+            if context.data.dataset is not None:
+                fill_columns(context.data.dataset, context.policy.policy.recorded, context.policy.policy.checked_speed)
         start_engine(strategy, context)
 
     RolloutStrategy._init_engine = start_guarded_engine
@@ -37,6 +45,8 @@ def guard_rollouts() -> None:
     """
     if "lerobot.rollout" in sys.modules:
         _patch_strategies()
+    if _is_loaded_for_a_rollout():
+        add_columns_to_the_next_recording()
 
 
 def _guard_engine(context: Any) -> None:

@@ -6,7 +6,7 @@ import threading
 import time
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,18 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get(FOLDER_VARIABLE) or usual, name)
 
 
+@contextlib.contextmanager
+def in_turn(lock: Path) -> Iterator[None]:
+    """One process at a time. With no cache folder, or no locks on its disk, each goes ahead by itself."""
+    import filelock
+
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError, NotImplementedError):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(filelock.FileLock(lock))
+        yield
+
+
 def load_arrays(path: Path) -> dict[str, np.ndarray] | None:
     """What `save_arrays` wrote, or None if it is absent or fails the archive's checksums."""
     try:
@@ -76,10 +88,10 @@ def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
         np.savez(partial, allow_pickle=False, **arrays)
 
 
-def drop_unused(folder: Path, keep: int | None = None) -> None:
+def drop_unused(folder: Path, keep: int | None = None, pattern: str = "*.npz") -> None:
     """Delete the cached files that have not been used for a month, and all but the `keep` latest."""
     with contextlib.suppress(OSError):
-        by_age = sorted(((file.stat().st_mtime, file) for file in folder.glob("*.npz")), reverse=True)
+        by_age = sorted(((file.stat().st_mtime, file) for file in folder.glob(pattern)), reverse=True)
         for place, (used, file) in enumerate(by_age):
             if used < time.time() - _DAYS_KEPT * 86400 or (keep is not None and place >= keep):
                 file.unlink()

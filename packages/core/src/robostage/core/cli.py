@@ -51,6 +51,24 @@ class ValueList(click.ParamType):
         return is_number or not word.startswith("-")
 
 
+class SpeedList(ValueList):
+    """Speeds, among which may be `auto` or `auto:3`."""
+
+    def __init__(self) -> None:
+        super().__init__(str)
+        self.name = "speeds..."
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[Any, ...]:
+        parts = super().convert(value.replace(" ", ",") if isinstance(value, str) else value, param, ctx)
+        return tuple(part if self._is_auto(part) else click.FLOAT.convert(part, param, ctx) for part in parts)
+
+    def _continues_with(self, word: str) -> bool:
+        return self._is_auto(word) or ValueList(float)._continues_with(word)
+
+    def _is_auto(self, word: str) -> bool:
+        return re.fullmatch(r"([\d.,]+,)?auto(:[\d.]+)?(,.*)?", word.lower()) is not None
+
+
 class EpisodeList(ValueList):
     """Episode numbers and inclusive ranges, such as `0-39 45`."""
 

@@ -184,6 +184,11 @@ class EpisodeSource(ABC):
     quiet = False  # whether notes are only kept, and not printed
     random_access = True  # whether one frame can be had without reading its whole episode
 
+    @cached_property
+    def all_indices(self) -> Sequence[int]:
+        """The numbers of all the dataset's episodes. `open_dataset` notes them before any are selected."""
+        return self.indices
+
     def __len__(self) -> int:
         return len(self.indices)
 

@@ -179,6 +179,10 @@ def file_stamp(path: str | Path) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+def path_stamp(path: Path) -> str:
+    return tree_stamp([path]) if path.is_dir() else str(file_stamp(path))
+
+
 def tree_stamp(folders: Iterable[Path]) -> str:
     """A digest that changes when any file under `folders` is added, removed, rewritten or replaced. It reads none."""
     digest = hashlib.sha256()

@@ -13,10 +13,11 @@ from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError
 from robostage.core.files import read_json
 from robostage.core.fingerprints import bytes_fingerprint, file_fingerprint
+from robostage.core.labels.trimming import TrimmedEpisode, trimmed
 from robostage.core.outputs import check_version
 from robostage.core.roles import find_column
 
-FORMAT, VERSION = "robostage-pbrl", 1
+FORMAT, VERSION = "robostage-pbrl", 2  # version 1 is still written where no episode is trimmed
 MANIFEST = "manifest.json"
 FILES = ("pairs.npz", "val_pairs.npz", "queries.npz", "val_queries.npz", "episodes.npz", "previews.npz")
 TIE = -1
@@ -33,7 +34,7 @@ class Segments:
 
     pools: np.ndarray  # 0 or 1
     episodes: np.ndarray  # the datasets' own numbers
-    starts: np.ndarray
+    starts: np.ndarray  # the datasets' own rows, whatever was trimmed
     lengths: np.ndarray  # real steps, which are fewer than the sequence length in a short episode
 
     def __len__(self) -> int:
@@ -76,7 +77,8 @@ class SavedPairs:
         """The preferred segment of each kept pair, and the other. Ties state no preference, and are left out."""
         pairs = self.arrays("val_pairs.npz" if validation else "pairs.npz")
         rows = np.flatnonzero(pairs["label"] != TIE)
-        starts, lengths = pairs["indices"][:, 1::2], np.concatenate([pairs["length"], pairs["length_2"]], axis=1)
+        starts = pairs["indices"][:, 1::2] + self.first_rows(pairs["source_episodes"])
+        lengths = np.concatenate([pairs["length"], pairs["length_2"]], axis=1)
         preferred = pairs["label"][rows].astype(np.int64)
         winners, losers = (
             Segments(side, pairs["source_episodes"][rows, side], starts[rows, side], lengths[rows, side])
@@ -84,9 +86,20 @@ class SavedPairs:
         )
         return winners, losers
 
+    def trims(self, pool: int) -> dict[int, tuple[int, int]]:
+        return {number: (start, end) for number, start, end in self.manifest["pools"][pool].get("trims", ())}
+
+    def first_rows(self, episodes: np.ndarray) -> np.ndarray:
+        """For (pairs, 2) numbers of episodes, the rows at which those start in their pools."""
+        firsts = np.zeros_like(episodes)
+        for pool in (0, 1):
+            for number, (start, _) in self.trims(pool).items():
+                firsts[episodes[:, pool] == number, pool] = start
+        return firsts
+
     def require_unchanged(self, pool: int, source: EpisodeSource, action_column: str) -> None:
         """Refuse `source` unless it still holds the episodes of pool 0 or 1. It may have moved, or gained episodes."""
-        if change := self._change(pool, source, action_column):
+        if change := self._change(pool, trimmed(source, self.trims(pool)), action_column):
             raise DatasetError(
                 f"{source.path} is not as it was when the pairs in {self.folder} were labelled: {change}.",
                 "Restore the dataset, or label it again with `robostage pbrl build --overwrite`.",
@@ -102,6 +115,8 @@ class SavedPairs:
             if number not in positions:
                 return f"episode {number} is gone"
             episode = source[positions[number]]
+            if isinstance(episode, TrimmedEpisode) and episode.whole.length < episode.rows.stop:
+                return f"episode {number} has become shorter"
             if episode.length != len(labelled):
                 return f"episode {number} has {episode.length} steps, and had {len(labelled)}"
             if not _same_actions(episode.column(action_column).reshape(len(labelled), -1), labelled):

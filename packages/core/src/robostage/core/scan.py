@@ -14,13 +14,11 @@ import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Self
 
-import filelock
 import numpy as np
 
-from robostage.core.cache import cache_folder, drop_unused, load_arrays, save_arrays
+from robostage.core.cache import cache_folder, drop_unused, in_turn, load_arrays, save_arrays
 from robostage.core.devices import usable_cores
 from robostage.core.episodes import EpisodeSource, Note
 from robostage.core.errors import DatasetError
@@ -66,7 +64,8 @@ def scan_dataset(source: EpisodeSource, columns: Sequence[str], cameras: Sequenc
     else:
         name = fingerprint([_CACHE_VERSION, source.path, stamp, list(source.indices), columns, cameras])
         saved = cache_folder("scans") / f"{name}.npz"
-        with _in_turn(saved):
+        # Of the ranks that start together, one scans, and the others wait for its result.
+        with contextlib.nullcontext() if saved.exists() else in_turn(saved.with_suffix(".lock")):
             arrays = load_arrays(saved)
             scan = Scan.from_arrays(arrays) if arrays else _scan(source, columns, cameras)
             if not arrays and not scan.faults:
@@ -77,17 +76,6 @@ def scan_dataset(source: EpisodeSource, columns: Sequence[str], cameras: Sequenc
     source.expect_columns(())
     source.expect_lengths(dict(zip(scan.numbers, scan.lengths, strict=True)))
     return scan
-
-
-@contextlib.contextmanager
-def _in_turn(saved: Path) -> Iterator[None]:
-    """Of the ranks that start together, one scans, and the others wait for its result."""
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError, NotImplementedError):  # with no cache, or no locks, each scans for itself
-            if not saved.exists():
-                saved.parent.mkdir(parents=True, exist_ok=True)
-                held.enter_context(filelock.FileLock(saved.with_suffix(".lock")))
-        yield
 
 
 def _scan(source: EpisodeSource, columns: Sequence[str], cameras: Sequence[str]) -> Scan:

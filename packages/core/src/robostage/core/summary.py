@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from robostage.core.checks.flags import Findings, describe_flags
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, abridge, name_episodes
 from robostage.core.fingerprints import to_jsonable
@@ -26,6 +27,7 @@ class Summary:
     missing_files: list[Path] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     without_task: list[int] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
 
     @property
     def contradictions(self) -> list[str]:
@@ -49,6 +51,8 @@ class Summary:
                 "notes": [note.message for notes in self.source.notes.values() for note in notes],
                 "missing_files": self.missing_files,
                 "faults": self.faults,
+                "flags": self.findings.flags,
+                "notes_of_checks": self.findings.notes,
             }
         )
 
@@ -71,6 +75,11 @@ class Summary:
             ),
             f"tasks     {len(self.tasks)}" + abridge([f"{n:4d} x {task!r}" for task, n in self.tasks.most_common()], 8),
         ]
+        faults = self.findings.faults()
+        doubts = {number: own for number, own in self.findings.flags.items() if number not in faults}
+        lines = ["\n".join(lines).rstrip(), *(f"note      {note}" for note in self.findings.notes)]
+        if doubts:
+            lines.append(f"in doubt  {len(doubts)}{abridge(describe_flags(doubts))}")
         text = "\n".join(lines).rstrip()
         return text + (f"\nno task   {name_episodes(self.without_task)}" if self.without_task else "")
 
@@ -112,4 +121,8 @@ def summarise(source: EpisodeSource, cameras: Sequence[str] | None = None, *, re
             summary.faults.append(str(error))
     summary.missing_files = list(dict.fromkeys(summary.missing_files))
     summary.faults = list(dict.fromkeys(summary.faults))
+    if read_everything and not (summary.missing_files or summary.faults):
+        from robostage.core.checks.survey import check_dataset  # which loads OpenCV and scipy
+
+        summary.findings = check_dataset(source, summary.cameras, doubts=True)
     return summary

@@ -1,5 +1,6 @@
 """Ctrl-World's dataset format: where each file lies, and what its loader takes for granted."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterable
@@ -29,6 +30,8 @@ POSE = "observation.state.cartesian_position"
 GRIPPER = "observation.state.gripper_position"
 JOINT_POSITION = "observation.state.joint_position"
 # Our own key: a digest of the source episode. The annotation is written last, so it also marks the episode as finished.
+_SET_ASIDE = ".left_out"
+TRIM_KEY = "robostage_trim"
 SOURCE_KEY = "source_fingerprint"
 
 
@@ -49,6 +52,15 @@ class Entry:
 
     def video_name(self, view: int) -> str:
         return f"videos/{self.split}/{self.id}/{view}.mp4"
+
+    def set_aside(self) -> None:
+        """Take the episode out of the dataset, but keep what was paid for. Only annotated episodes are listed."""
+        with contextlib.suppress(FileNotFoundError):
+            self.annotation.rename(self.annotation.with_suffix(_SET_ASIDE))
+
+    def list_again(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.annotation.with_suffix(_SET_ASIDE).rename(self.annotation)
 
     def latent_path(self, view: int) -> Path:
         return self.root / self.latent_name(view)

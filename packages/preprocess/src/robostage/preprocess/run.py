@@ -90,10 +90,11 @@ def preprocess_with(
 ) -> Summary:
     """`preprocess`, for a caller that loads the VAE in its own way, or that has made the plan already."""
     context = DistributedContext(settings.device, _RANK_TIMEOUT)
-    jobs, failures = plan or context.on_all(lambda: make_plan(settings, is_rank_0=context.is_rank_0))
+    planned, failures = plan or context.on_all(lambda: make_plan(settings, is_rank_0=context.is_rank_0))
+    jobs = [job for job in planned if not job.is_left_out]
     vae = context.on_all(lambda: load(settings.svd_path))
     with contextlib.ExitStack() as locks:
-        manifest, finished = context.on_rank_0(lambda: _begin(settings, jobs, vae, context, locks))
+        manifest, finished = context.on_rank_0(lambda: _begin(settings, planned, vae, context, locks))
         context.on_all(lambda: _await_manifest(settings.output_dir))
         mine = share_jobs(jobs, finished, context.rank, context.world_size)
         ranks = context.gather(_convert(settings, mine, vae, manifest, context))
@@ -144,8 +145,13 @@ def _begin(
         remove_partials(folder)
     for leftover in root.glob(".partial-*.json"):
         leftover.unlink()
+    for job in jobs:
+        job.entry.list_again()
     if has_source_frame_poses(saved) and settings.preset:
         move_poses_to_the_flange(root, manifest)
+    for job in jobs:
+        if job.is_left_out:
+            job.entry.set_aside()
     write_manifest(root, manifest)
     say(f"Encoding with {STAND_IN_NOTICE}." if vae.stand_in else f"Encoding with the VAE of {vae.name}.")
     if context.device.type == "cpu" and not vae.stand_in:

@@ -12,6 +12,7 @@ import click
 from robostage.core.cli import EpisodeList, ValueList
 from robostage.core.devices import require_device_name
 from robostage.core.hub import is_hub_name
+from robostage.core.labels.settings import LeftOut, labels_setting, leave_out_setting
 from robostage.core.settings import Settings, setting
 
 type Fit = Literal["crop", "pad"]
@@ -78,6 +79,8 @@ class PreprocessSettings(Settings):
     precision: Literal["auto", "float32"] = setting("auto", "auto is float16 on CUDA, if within 1% of float32.")
     compile: bool = setting(True, "Compile the encoder on CUDA, which a small job does not repay.")
     workers: int | None = setting(None, "Decoding threads in each process. Default: a core each, up to 8.", at_least=1)
+    labels: str | None = labels_setting()
+    leave_out: tuple[LeftOut, ...] = leave_out_setting("faults")
 
     def __post_init__(self) -> None:
         super().__post_init__()

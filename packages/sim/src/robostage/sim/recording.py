@@ -127,7 +127,15 @@ def _run_expert(
     pace = rng.uniform(settings.min_pace, 1)
     twist = math.radians(rng.uniform(-settings.twist, settings.twist)) if settings.twist else 0.0
     x, y = rng.uniform(-1, 1, 2) * settings.off_centre / 1000 if settings.off_centre else (0.0, 0.0)
-    expert = Expert(rng, noise=settings.noise, pace=pace, twist=twist, off_centre=(x, y), mistake=mistake, inserts=env.task.name == "insert")
+    expert = Expert(
+        rng,
+        noise=settings.noise,
+        pace=pace,
+        twist=twist,
+        off_centre=(x, y),
+        mistake=mistake,
+        inserts=env.task.name == "insert",
+    )
     rows: list[dict[str, Any]] = []
     reward = env.reward()
     while not expert.done and len(rows) < env.task.max_steps:

@@ -17,7 +17,9 @@ Mistake = Literal["drop", "stall", "miss"]
 class RecordSettings(Settings):
     """The tasks take turns, and an episode does not depend on how many there are."""
 
-    tasks: tuple[ScriptedTask, ...] = setting(USUAL_TASKS, "Recorded in turn: lift, pick_place or insert.", flag_type=ValueList())
+    tasks: tuple[ScriptedTask, ...] = setting(
+        USUAL_TASKS, "Recorded in turn: lift, pick_place or insert.", flag_type=ValueList()
+    )
     episodes: int = setting(50, "Episodes of each task. Raise it to extend a dataset.", at_least=1, at_most=1_000_000)
     seed: int = setting(0, "Decides the starts, the noise and the mistakes.", at_least=0, below=2**32)
     cameras: tuple[Camera, ...] = setting(get_args(Camera), "The views to record.", flag_type=ValueList())

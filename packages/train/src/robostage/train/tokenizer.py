@@ -13,6 +13,7 @@ from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.files import atomic_file, refuse_lfs_pointer
 from robostage.core.fingerprints import bytes_fingerprint
 from robostage.core.progress import say
+from robostage.core.robot.speeds import AUTO, Auto, Speed, top_speed
 from robostage.train.model.config import LEVELS_PER_UNIT, NUMBER_LEVELS, ModelConfig
 
 __all__ = ["Tokenizer", "TokenizerError", "load_tokenizer", "speed_prompt"]
@@ -22,7 +23,7 @@ TOKENIZER_FILE = "tokenizer.model"
 
 _STATE_BINS = 256
 _BIN_EDGES = np.linspace(-1, 1, _STATE_BINS + 1)[:-1]
-_SPEED_SENTENCE = re.compile(r"Perform the task at (\d+(?:\.\d+)?(?:e[+-]\d{1,2})?)x speed\.")
+_SPEED_SENTENCE = re.compile(r"Perform the task at (up to )?(\d+(?:\.\d+)?(?:e[+-]\d{1,2})?)x speed\.")
 _LONGEST_PROMPT = 20_000
 _LARGEST_FILE = 64 * 2**20
 _GIVE_A_FILE = f"pass --tokenizer with PaliGemma's {TOKENIZER_FILE} (openpi calls it paligemma_tokenizer.model)."
@@ -32,8 +33,10 @@ class TokenizerError(RobostageError):
     """The tokenizer cannot be had, or a prompt does not fit it."""
 
 
-def speed_prompt(task: str, speed: float) -> str:
+def speed_prompt(task: str, speed: Speed) -> str:
     """The prompt of `text` conditioning."""
+    if isinstance(speed, Auto):
+        return f"Perform the task at up to {top_speed(speed):g}x speed. {task}"
     return f"Perform the task at {speed:g}x speed. {task}"
 
 
@@ -52,11 +55,11 @@ class Tokenizer:
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
 
-    def prompt(self, task: str, speed: float = 1.0) -> str:
+    def prompt(self, task: str, speed: Speed = 1.0) -> str:
         """`task` as the model is told it: with the speed, under `text` conditioning."""
         return speed_prompt(task, speed) if self.config.speed_integration == "text" else task
 
-    def encode(self, task: str, speed: float = 1.0, state: ArrayLike | None = None) -> list[int]:
+    def encode(self, task: str, speed: Speed = 1.0, state: ArrayLike | None = None) -> list[int]:
         """Unpadded ids. `state` is normalised, at its own width, and ignored by a model without state input."""
         self.config.check_speed(speed)
         text = clean(self.prompt(task.strip(), speed))
@@ -133,9 +136,9 @@ class TinyTokenizer(Tokenizer):
 
     def _encode(self, text: str, state_bins: list[int] | None) -> list[int]:
         tokens = [self._START]
-        if (sentence := _SPEED_SENTENCE.match(text)) and float(sentence[1]) > 0:
-            tokens.append(self._number(0, round(math.log2(float(sentence[1])) * LEVELS_PER_UNIT)))
-            text = text[sentence.end() :]
+        if (sentence := _SPEED_SENTENCE.match(text)) and float(sentence[2]) > 0:
+            tokens.append(self._number(0, round(math.log2(float(sentence[2])) * LEVELS_PER_UNIT)))
+            text = (f"{AUTO} " if sentence[1] else "") + text[sentence.end() :]
         buckets = self.config.vocab_size - self._FIRST_WORD
         tokens += [self._FIRST_WORD + word % buckets for word in _word_hashes(text)]
         if state_bins is not None and len(state_bins) >= self.config.number_slots:

@@ -12,7 +12,7 @@ from robostage.core.errors import SettingsError
 from robostage.core.robot.description import Robot
 from robostage.core.robot.limits import StepLimiter
 from robostage.core.robot.matching import pace_between, require_near
-from robostage.core.robot.speeds import SpeedCheck
+from robostage.core.robot.speeds import SpeedCheck, top_speed
 
 ESTIMATE_NOTICE = (
     "This policy does not record its demonstrations' steps, so the limit on each step is a cautious guess, and may "
@@ -97,7 +97,7 @@ class ArmGuard:
 
     def _check(self, request: Mapping[str, Any]) -> tuple[np.ndarray | None, np.ndarray]:
         """The measured state in the policy's order, and this tick's limits."""
-        self._check_speed(speed := request_speed(request), drives_an_arm=True)
+        speed = top_speed(self._check_speed(request_speed(request), drives_an_arm=True))
         if (state := request_state(request, self.robot, self._state_column)) is not None:
             require_near(self.robot, state, is_under_way=self._limiter.last is not None)
         if self._limiter.last is None and request.get("last_action") is not None:

@@ -10,7 +10,7 @@ import numpy as np
 from robostage.core.errors import SettingsError
 from robostage.core.robot.description import Robot
 from robostage.core.robot.matching import JointOrder
-from robostage.core.robot.speeds import check_speed
+from robostage.core.robot.speeds import AUTO, Auto, Speed, as_speed, check_speed
 
 STATE = "observation/state"
 DROID_STATE = ("observation/joint_position", "observation/gripper_position")
@@ -47,11 +47,30 @@ def finite_array(value: Any, key: str) -> np.ndarray:
     return array
 
 
-def request_speed(request: Mapping[str, Any]) -> float:
-    """The speed that a request asks for, as `speed` or as a `speed_label` such as "0p75x". With neither it is 1."""
+def request_speed(request: Mapping[str, Any]) -> Speed:
+    """The speed that a request asks for, as `speed` or as a `speed_label` such as "0p75x". With neither it is 1.
+
+    "auto" leaves the speed to the policy, up to the request's `max_speed`.
+    """
+    speed, most = _named_speed(request), scalar(request.get("max_speed"))
+    if most is None:
+        return speed
+    if isinstance(most, bool) or not isinstance(most, numbers.Real):
+        raise SettingsError(f"max_speed is {most!r:.60}.", "Send a number such as 2.")
+    ceiling = check_speed(float(most))
+    if isinstance(speed, Auto):
+        return Auto(min(ceiling, speed.ceiling or ceiling))
+    if speed > ceiling:
+        raise SettingsError(f"The speed {speed:g} is above max_speed, which is {ceiling:g}.", "Lower the speed.")
+    return speed
+
+
+def _named_speed(request: Mapping[str, Any]) -> Speed:
     speed, label = scalar(request.get("speed")), scalar(request.get("speed_label"))
+    if label is None and (isinstance(speed, Auto) or (isinstance(speed, str) and speed.lower().startswith(AUTO))):
+        return as_speed(speed)
     if speed is not None and (isinstance(speed, bool) or not isinstance(speed, numbers.Real)):
-        raise SettingsError(f"The speed {speed!r:.60} is not a number.", "Send one such as 1.5.")
+        raise SettingsError(f"The speed {speed!r:.60} is not a number.", 'Send one such as 1.5, or "auto" alone.')
     if label is None:
         return 1.0 if speed is None else check_speed(float(speed))
     match = _SPEED_LABEL.fullmatch(label.strip().lower()) if isinstance(label, str) else None

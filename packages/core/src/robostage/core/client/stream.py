@@ -135,7 +135,8 @@ class ActionStream:
             self._receive(self._coming)
         if self._running is not None and (not len(self._running.left_over) or self._lag(self._running) > self._max_lag):
             self._running = None
-        running, speed = self._running, np.asarray([request.get("speed"), request.get("speed_label")], object).tolist()
+        running = self._running
+        speed = np.asarray([request.get(key) for key in ("speed", "speed_label", "max_speed")], object).tolist()
         if self._coming is None and (not running or running.position >= self._replan_steps or running.speed != speed):
             self._coming = self._ask(request, speed, start)
 

@@ -10,7 +10,7 @@ from robostage.core import cli
 @click.argument("path", type=Path)
 @click.option("--episodes", type=cli.EpisodeList(), help="Describe only these, such as 0-39 45.")
 @click.option("--cameras", type=cli.ValueList(), help="Describe only these.")
-@click.option("--check", is_flag=True, help="Also read every column, decode every frame, and fail on wrong metadata.")
+@click.option("--check", is_flag=True, help="Also read everything, check each episode, and fail on any fault.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
     path: Path, episodes: tuple[int, ...] | None, cameras: tuple[str, ...] | None, check: bool, as_json: bool
@@ -19,6 +19,7 @@ def command(
 
     Exits non-zero, naming them, if files are missing or damaged.
     """
+    from robostage.core.checks.flags import describe_flags
     from robostage.core.errors import DatasetError, abridge
     from robostage.core.readers import open_dataset
     from robostage.core.summary import summarise
@@ -33,6 +34,11 @@ def command(
         )
     if summary.faults:
         raise DatasetError(f"{source.path} cannot be read in full:{abridge(summary.faults)}")
+    if faults := summary.findings.faults():
+        raise DatasetError(
+            f"{source.path} has faults in {len(faults)} episodes:{abridge(describe_flags(faults), 50)}",
+            "`robostage review` shows them. Each stage leaves out the episodes with a fault in a camera that it uses.",
+        )
     if check and summary.contradictions:
         is_uneven = "frame size" in source.notes  # which convert refuses
         advice = "Leave those episodes out." if is_uneven else "`robostage convert` writes a consistent copy."

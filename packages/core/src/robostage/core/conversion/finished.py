@@ -42,7 +42,7 @@ def finished_shards(source: EpisodeSource, out: Path, plan: Plan) -> list[Entrie
     if changed:
         raise SettingsError(
             f"{out} holds {name_episodes(changed)} from other data than is now selected of {source.path}.",
-            "Use the same source and --episodes again, or choose another output.",
+            "Use the same source, --episodes and labels again, or choose another output.",
         )
     if mistaken:
         say(f"An earlier release lost tasks or gaps in time from {out}, so that part is converted again.")

@@ -17,6 +17,11 @@ from robostage.core.conversion.shards import KEYFRAME_INTERVAL, STEPS_CHECKSUM, 
 from robostage.core.episodes import EpisodeSource, evenly_spread
 from robostage.core.errors import DatasetError, SettingsError, abridge, name_episodes
 from robostage.core.files import read_json, write_json
+from robostage.core.joining import Members
+from robostage.core.labels.file import NO_LABELS
+from robostage.core.labels.matching import read_labels
+from robostage.core.labels.selection import select_by_checks, select_by_labels
+from robostage.core.labels.trimming import selected
 from robostage.core.outputs import claim_output, saved_record
 from robostage.core.progress import Progress, say
 from robostage.core.readers import open_dataset, selection
@@ -28,6 +33,7 @@ from robostage.core.writers import lerobot_v3 as v3
 RECORD_FILE, INFO_FILE = "meta/conversion.json", "meta/info.json"
 _FORMAT_VERSION = 2
 _SAMPLED_EPISODES = 32
+_USUALLY_LEFT_OUT = ("faults", "failures")
 
 
 def convert_dataset(
@@ -36,27 +42,53 @@ def convert_dataset(
     """Write the dataset at `path`, or several of one robot, to the folder `out` as LeRobot v3.0, and return `out`."""
     settings, out = settings or ConvertSettings(), Path(out).expanduser().absolute()
     first, *others = [path] if isinstance(path, str | Path) else path
-    if not others:
-        return convert_source(open_dataset(first, settings.episodes), out, settings)
-    sources = [open_dataset(each) for each in (first, *others)]
+    settings.require("labels", not others or settings.labels in (None, NO_LABELS), "left out with several datasets")
+    sources = [open_dataset(each, None if others else settings.episodes) for each in (first, *others)]
     for source in sources:
         _require_apart(source, out)
-    merged = MergedSource(sources, [make_plan(source, settings) for source in sources])
+    saved = saved_record(out / RECORD_FILE, _FORMAT_VERSION)
+    if settings.leave_out is None:  # an earlier release left nothing out, and its output goes on as it began
+        settings = settings.updated({"leave_out": saved.get("leave_out") if saved else _USUALLY_LEFT_OUT})
+    if not others:
+        return _convert(_cleaned(sources[0], settings, saved), out, settings)
+    every = Members(sources).indices
+    cleaned = [_cleaned(source, settings, None) for source in sources]
+    merged = MergedSource(cleaned, [make_plan(source, settings) for source in cleaned])
     if settings.episodes is not None:
-        merged.indices = selection(merged, list(settings.episodes))
-    return convert_source(merged, out, replace(settings, cameras=None, state_column=None, action_column=None))
+        left_out = set(every).difference(merged.indices)
+        merged.indices = selection(merged, [number for number in settings.episodes if number not in left_out])
+    return _convert(merged, out, replace(settings, cameras=None, state_column=None, action_column=None))
+
+
+def _cleaned(source: EpisodeSource, settings: ConvertSettings, saved: dict[str, Any] | None) -> EpisodeSource:
+    """`source` as its labels and the checks leave it."""
+    labels, leave_out = read_labels(source, settings.labels), settings.leave_out or ()
+    chosen = select_by_labels(source, labels, leave_out)
+    selected(source, chosen)
+    # What would stop the conversion is found before any time goes on decoding.
+    plan = make_plan(source, settings, Plan(**saved["plan"]) if saved else None)
+    _check_source(source, plan)
+    columns = plan.columns.get("observation.state"), plan.columns.get("action")
+    cameras = list(plan.cameras.values())
+    return selected(source, select_by_checks(source, chosen, labels, leave_out, cameras, columns, "--leave-out"))
 
 
 def convert_source(source: EpisodeSource, out: Path, settings: ConvertSettings) -> Path:
+    """Write every selected episode of `source`, whatever its labels say."""
     _require_apart(source, out)
+    _check_source(source, make_plan(source, settings))
+    return _convert(source, out, settings)
+
+
+def _convert(source: EpisodeSource, out: Path, settings: ConvertSettings) -> Path:
     saved = saved_record(out / RECORD_FILE, _FORMAT_VERSION)
     begun = Plan(**saved["plan"]) if saved else None
     plan = with_source_times(make_plan(source, settings, begun), source, begun)
-    _check_source(source, plan)
     features = plan.features(source)
     # The record lists no episodes. Finished ones are compared one by one, so a rerun may leave out a later, broken one.
     record = {"version": _FORMAT_VERSION, "source": source.format, "plan": plan, "features": features}
     record |= {"instruction": settings.instruction, "crf": settings.crf if plan.videos else None}
+    record |= {"leave_out": settings.leave_out and sorted(settings.leave_out)}
     with claim_output(out, RECORD_FILE, record):
         finished = finished_shards(source, out, plan)
         shards, entries = len(finished), list(itertools.chain(*finished))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from robostage.core.cli import EpisodeList
+from robostage.core.labels.settings import LEAVE_OUT_HELP, LeftOut, labels_setting
 from robostage.core.settings import Settings, setting
 
 
@@ -21,3 +22,5 @@ class ConvertSettings(Settings):
     crf: int = setting(18, "The quality of H.264 video: lower is better and larger.", at_least=0, at_most=51)
     verbatim: bool = False
     """Keep the source's names and episode numbers, and assume no rate. Only robostage can read such a copy."""
+    labels: str | None = labels_setting()
+    leave_out: tuple[LeftOut, ...] | None = setting(None, LEAVE_OUT_HELP, shown_default="faults failures")

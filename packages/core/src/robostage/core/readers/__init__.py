@@ -53,6 +53,7 @@ def open_dataset(path: str | Path, episodes: Iterable[int] | None = None) -> Epi
     limits.require_within(limits.EPISODES, len(source), "episodes", source.path)
     for name, size in source.cameras.items():
         limits.require_frame_size(size, f"Camera {name!r} of {source.path}")
+    source.all_indices = source.indices
     if episodes is not None:
         source.indices = selection(source, [int(index) for index in episodes])
     return source

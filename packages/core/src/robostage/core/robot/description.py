@@ -74,7 +74,9 @@ class Robot(Settings):
         """What decides the samples that training makes, for comparing two runs."""
         parts = [[part.kind, part.columns, part.degrees, part.axes, part.turn] for part in self.parts]
         relative = [(column, self.matching_state[column]) for column in self.relative_columns]
-        return {"parts": parts, "relative": relative, "action_dims": self.action_dims, "state_dims": self.state_dims}
+        limits = [[part.columns, part.max_velocity, part.max_acceleration] for part in self.parts if part.has_limits]
+        dims = {"action_dims": self.action_dims, "state_dims": self.state_dims}
+        return {"parts": parts, "relative": relative, **dims, **({"limits": limits} if limits else {})}
 
     @property
     def moving_parts(self) -> tuple[ActionPart, ...]:

@@ -11,7 +11,19 @@ from robostage.core.robot.parts import ActionPart
 from robostage.core.toml_files import errors_in, read_toml
 
 _KEYS = ("parts", "rate", "cameras")
-_PART_KEYS = ("kind", "columns", "state", "degrees", "axes", "unit", "turn", "open", "closed")
+_PART_KEYS = (
+    "kind",
+    "columns",
+    "state",
+    "degrees",
+    "axes",
+    "unit",
+    "turn",
+    "open",
+    "closed",
+    "max_velocity",
+    "max_acceleration",
+)
 
 
 def usual_robot_file(dataset: Path) -> Path:

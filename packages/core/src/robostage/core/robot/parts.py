@@ -33,6 +33,9 @@ class ActionPart(Settings):
     turn: float | None = setting(None, above=0)  # of an angle that is neither in degrees nor in radians
     open: float | None = None  # a gripper's command for each of its ends
     closed: float | None = None
+    # What retiming may ask of it: the length of one step, and of the change from one step to the next.
+    max_velocity: float | None = setting(None, above=0)
+    max_acceleration: float | None = setting(None, above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +48,13 @@ class ActionPart(Settings):
         self.require("turn", self.turn is None or (self.kind == "angle" and not self.degrees), "only for a plain angle")
         has_ends = self.is_gripper and None not in (self.open, self.closed) and self.open != self.closed
         self.require("closed", has_ends or self.open is self.closed is None, "given with another `open`, for a gripper")
+        for name in ("max_velocity", "max_acceleration"):
+            can_move = self.is_pose or self.kind == "delta"
+            self.require(name, can_move or getattr(self, name) is None, "left out for a gripper or a flag")
+
+    @property
+    def has_limits(self) -> bool:
+        return self.max_velocity is not None or self.max_acceleration is not None
 
     @property
     def is_pose(self) -> bool:

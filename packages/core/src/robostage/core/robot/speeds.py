@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from robostage.core.errors import SettingsError
 from robostage.core.progress import say
 
 SLOWEST, FASTEST = 0.05, 20.0
+AUTO = "auto"
+USUAL_CEILING = 4.0
 LONGEST_LAG = 20  # steps
 # Between trained speeds, 0.6 came out within 5% beside 0.5 and 0.75, and 1.4 was 20% off between 1 and 2.
 _FAR_RATIO = 1.21
@@ -21,6 +24,78 @@ def check_speed(speed: float) -> float:
             f"A speed is a positive multiple of the demonstrations' own, from {SLOWEST:g} to {FASTEST:g}.",
         )
     return float(speed)
+
+
+@dataclass(frozen=True)
+class Auto:
+    """The policy chooses its own speed, up to `ceiling`. With none, that is the highest that it was trained under."""
+
+    ceiling: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.ceiling is not None:
+            if not 1 <= self.ceiling <= FASTEST:
+                raise SettingsError(f"The ceiling of auto is {self.ceiling}.", f"It must be from 1 to {FASTEST:g}.")
+            object.__setattr__(self, "ceiling", float(self.ceiling))
+
+    def __str__(self) -> str:
+        return AUTO if self.ceiling is None else f"{AUTO}:{self.ceiling:.12g}"
+
+
+type Speed = Auto | float
+
+
+def as_speed(value: Any) -> Speed:
+    """A speed from a number, from text such as "1.5", "auto" or "auto:3", or from its stored form."""
+    if isinstance(value, Auto):
+        return value
+    try:
+        if isinstance(value, Mapping):
+            return Auto(**value)
+        word, colon, ceiling = str(value).strip().lower().partition(":")
+        return Auto(float(ceiling) if colon else None) if word == AUTO else check_speed(float(value))
+    except SettingsError:
+        raise
+    except (TypeError, ValueError):
+        raise SettingsError(
+            f"The speed {value!r:.60} is not a number.", "Give one such as 1.5, or auto, or auto:3 for up to 3x."
+        ) from None
+
+
+def top_speed(speed: Speed) -> float:
+    """The fastest that a policy may go when it is told `speed`, whose ceiling has been settled."""
+    if not isinstance(speed, Auto):
+        return speed
+    assert speed.ceiling is not None
+    return speed.ceiling
+
+
+def speed_order(speed: Speed) -> tuple[bool, float]:
+    """A key that sorts constant speeds first."""
+    return (True, speed.ceiling or math.inf) if isinstance(speed, Auto) else (False, speed)
+
+
+def spell_speed(speed: Speed) -> str:
+    if not isinstance(speed, Auto):
+        return f"{speed:g}x"
+    return AUTO if speed.ceiling is None else f"{AUTO} up to {speed.ceiling:g}x"
+
+
+def settled(speed: Speed, trained_ceiling: float | None) -> Speed:
+    """`speed` with its ceiling, or an error if the policy has not learnt to choose its speed that far."""
+    if not isinstance(speed, Auto):
+        return speed
+    if trained_ceiling is None:
+        raise SettingsError(
+            "This policy has not learnt to choose its own speed.",
+            "Give a number, or train with `auto` among --data.online-sliding-speeds.",
+        )
+    if (speed.ceiling or 0) > trained_ceiling:
+        raise SettingsError(
+            f"This policy has learnt to choose its speed up to {trained_ceiling:g}x, and not {speed.ceiling:g}x.",
+            "Lower the ceiling, or train with a higher --data.max-speed.",
+        )
+    return Auto(speed.ceiling or trained_ceiling)
 
 
 def spell_speeds(speeds: Sequence[float], is_range: bool) -> str:
@@ -47,7 +122,10 @@ class SpeedCheck:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata, self._warned = metadata, False
 
-    def __call__(self, speed: float, *, drives_an_arm: bool = False) -> None:
+    def __call__(self, speed: Speed, *, drives_an_arm: bool = False) -> Speed:
+        """Return `speed`, with its ceiling if it is automatic."""
+        if isinstance(speed, Auto):
+            return settled(speed, self._metadata.get("max_speed"))
         check_speed(speed)
         if self._metadata["speed_integration"] == "none" and speed != 1:
             raise SettingsError(
@@ -60,3 +138,4 @@ class SpeedCheck:
         if warning and not self._warned:
             self._warned = True
             say(f"Warning: {warning}")
+        return speed

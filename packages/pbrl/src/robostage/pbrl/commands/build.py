@@ -1,11 +1,12 @@
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from robostage.core import cli
 from robostage.core.errors import SettingsError
 from robostage.core.flags import settings_flags
+from robostage.core.labels.settings import LABELS_HELP, LEAVE_OUT_HELP, LeftOut
 from robostage.pbrl.settings import COMMAND_ENCODER, PUBLISHED_MARGIN, PairSettings, VideoSettings
 
 _PATH = click.Path(path_type=Path)
@@ -36,6 +37,11 @@ _DO_NOT_IMPLY_VIDEO = ("camera", "device", "cache_dir")
     "--abs-action/--no-abs-action",
     help="Actions of 7 numbers an arm are absolute poses: give them 6-D rotations. Otherwise they are kept as stored.",
 )
+@click.option("--labels", "--labels-1", help=f"For dataset 1: {LABELS_HELP.lower()}  [default: its own, if it has any]")
+@click.option("--labels-2", help="The same for dataset 2.")
+@click.option(
+    "--leave-out", type=cli.ValueList(click.Choice(get_args(LeftOut.__value__))), default="faults", help=LEAVE_OUT_HELP
+)
 @click.option("--task-name", default="", help="A name for the manifest and the report.")
 @click.option("--dense-reward/--no-dense-reward", expose_value=False, help="Accepted, and has no effect.")
 def command(pair_flags: dict[str, Any], video_flags: dict[str, Any], **flags: Any) -> None:
@@ -47,16 +53,23 @@ def command(pair_flags: dict[str, Any], video_flags: dict[str, Any], **flags: An
     from robostage.pbrl.saving.build import build_pairs
 
     columns = {name: flags[name] for name in ("obs_keys", "action_key", "reward_key", "abs_action")}
-    pool_1 = ReplayBuffer.open(flags["dataset_1"], episodes=flags["episodes_1"], **columns)
+    checks = {"leave_out": flags["leave_out"], "camera": video_flags.get("camera")}
+    pool_1 = ReplayBuffer.open(
+        flags["dataset_1"], episodes=flags["episodes_1"], labels=flags["labels"], **columns, **checks
+    )
     pool_2 = expert = None
     if flags["dataset_2"] or flags["episodes_2"] or flags["obs_keys_2"]:
         pool_2 = ReplayBuffer.open(
             flags["dataset_2"] or flags["dataset_1"],
             episodes=flags["episodes_2"] or (None if flags["dataset_2"] else flags["episodes_1"]),
+            labels=flags["labels_2"] or (None if flags["dataset_2"] else flags["labels"]),
+            **checks,
             **columns | {"obs_keys": flags["obs_keys_2"] or flags["obs_keys"]},
         )
     if flags["expert"] or flags["expert_episodes"]:
-        expert = ReplayBuffer.of_videos(flags["expert"] or flags["dataset_1"], flags["expert_episodes"])
+        path = flags["expert"] or flags["dataset_1"]
+        labels = flags["labels"] if path == flags["dataset_1"] else None
+        expert = ReplayBuffer.of_videos(path, flags["expert_episodes"], labels=labels, **checks)
     if flags["pseudo_preference"] is None and not all(pool.has_columns for pool in (pool_1, pool_2) if pool):
         flags["pseudo_preference"] = True  # a folder of videos has nothing else to be labelled from
     settings, video = _settings(pair_flags, _with_encoder_and_scorer(video_flags, flags), flags)

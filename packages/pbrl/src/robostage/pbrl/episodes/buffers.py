@@ -1,5 +1,7 @@
 """Low-dimensional episodes, read from a dataset or taken from a caller's own buffer."""
 
+import contextlib
+import copy
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,9 +12,14 @@ import numpy as np
 from robostage.core import open_dataset
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError
+from robostage.core.labels.marks import Label
+from robostage.core.labels.matching import Labels, read_labels
+from robostage.core.labels.selection import select_episodes
+from robostage.core.labels.trimming import selected, spans_of
 from robostage.core.prefetch import prefetch
 from robostage.core.progress import track
-from robostage.core.roles import choose_column, find_column
+from robostage.core.roles import choose_cameras, choose_column, find_column
+from robostage.pbrl.settings import camera_names
 
 _KEYS = ("obs", "action", "reward")
 _AXIS_ANGLE_ARM = 7  # position, axis-angle and gripper
@@ -28,8 +35,9 @@ class ReplayBuffer:
         tasks: Sequence[str] | None = None,
         source: EpisodeSource | None = None,
         name: str = "the buffer",
+        labels: Labels | None = None,
     ) -> None:
-        self.name = name
+        self.name, self.labels = name, labels or Labels()
         self.source = source  # where the frames are, when the buffer was read from a dataset
         self.episodes = [self._tidy(position, episode) for position, episode in enumerate(episodes)]
         self.tasks = [""] * len(self) if tasks is None else list(tasks)
@@ -49,14 +57,17 @@ class ReplayBuffer:
         reward_key: str | None = None,
         abs_action: bool = False,
         episodes: Sequence[int] | None = None,
+        labels: str | Path | None = None,
+        leave_out: Sequence[str] = ("faults",),
+        camera: str | None = None,
     ) -> Self:
-        """Read any dataset that `robostage info` knows, without decoding pixels.
+        """Read any dataset that `robostage info` knows, as its labels and the checks of `camera` leave it.
 
         With `abs_action`, actions of 7 numbers an arm are taken as absolute poses and given 6-D rotations.
         """
-        source = open_dataset(path, episodes)
+        source, marks = _reviewed(path, episodes, labels, leave_out, camera)
         if not (source.columns or obs_keys or action_key or reward_key):
-            return cls._without_columns(source)
+            return cls._without_columns(source, marks)
         if not obs_keys:
             obs_keys = ["obs" if "obs" in source.columns else choose_column(source, "state", None, "--obs-keys")]
         action = choose_column(source, "action", action_key, "--action-key")
@@ -75,18 +86,26 @@ class ReplayBuffer:
         results = prefetch(read, source, workers=2, ahead=4)
         found = list(track(results, f"Reading {source.path}", len(source), "episodes"))
         tasks = [task for _, task in found]
-        return cls((arrays for arrays, _ in found), tasks=tasks, source=source, name=str(source.path))
+        return cls((arrays for arrays, _ in found), tasks=tasks, source=source, name=str(source.path), labels=marks)
 
     @classmethod
-    def of_videos(cls, path: str | Path, episodes: Sequence[int] | None = None) -> Self:
+    def of_videos(
+        cls,
+        path: str | Path,
+        episodes: Sequence[int] | None = None,
+        *,
+        labels: str | Path | None = None,
+        leave_out: Sequence[str] = ("faults",),
+        camera: str | None = None,
+    ) -> Self:
         """A buffer with no columns, of which only the frames and tasks are ever read."""
-        return cls._without_columns(open_dataset(path, episodes))
+        return cls._without_columns(*_reviewed(path, episodes, labels, leave_out, camera))
 
     @classmethod
-    def _without_columns(cls, source: EpisodeSource) -> Self:
+    def _without_columns(cls, source: EpisodeSource, labels: Labels) -> Self:
         found = [(np.empty((episode.length, 0)), episode.task) for episode in source]
         empty = ({"obs": steps, "action": steps} for steps, _ in found)
-        return cls(empty, tasks=[task for _, task in found], source=source, name=str(source.path))
+        return cls(empty, tasks=[task for _, task in found], source=source, name=str(source.path), labels=labels)
 
     @classmethod
     def adopt(cls, buffer: Any, name: str) -> "ReplayBuffer":
@@ -110,6 +129,13 @@ class ReplayBuffer:
     def number(self, position: int) -> int:
         """The dataset's own number for an episode, which is not its position when only some were read."""
         return position if self.source is None else int(self.source.indices[position])
+
+    def label(self, position: int) -> Label:
+        return self.labels.of(self.number(position))
+
+    def first_row(self, position: int) -> int:
+        """The dataset's row at which an episode starts once it is trimmed."""
+        return spans_of(self.source).get(self.number(position), (0, 0))[0]
 
     @property
     def numbers(self) -> list[int]:
@@ -163,6 +189,24 @@ class ReplayBuffer:
                         f"{self._where(position)} has {key} of shape {shape}, and the first has {first}.",
                         "A pool's episodes must be alike: select those of one kind.",
                     )
+
+
+def _reviewed(
+    path: str | Path,
+    episodes: Sequence[int] | None,
+    labels: str | Path | None,
+    leave_out: Sequence[str],
+    camera: str | None,
+) -> tuple[EpisodeSource, Labels]:
+    source = open_dataset(path, episodes)
+    marks = read_labels(source, labels)
+    # A policy that trains on the pairs looks through the usual cameras, whichever of them is scored.
+    cameras = [name for name in camera_names(camera) if name in source.cameras]
+    with contextlib.suppress(DatasetError):
+        quiet = copy.copy(source)
+        quiet.quiet, quiet.notes = True, {}
+        cameras += choose_cameras(quiet, None, "--camera")
+    return selected(source, select_episodes(source, marks, leave_out, list(dict.fromkeys(cameras)))), marks
 
 
 def with_6d_rotations(actions: np.ndarray) -> np.ndarray:

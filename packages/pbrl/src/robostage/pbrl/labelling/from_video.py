@@ -14,6 +14,7 @@ from robostage.pbrl.episodes.pools import EpisodePool, distinct
 from robostage.pbrl.episodes.videos import Video
 from robostage.pbrl.labelling import self_check
 from robostage.pbrl.labelling.familiarity import UNFAMILIAR, unfamiliarity
+from robostage.pbrl.labelling.marks import marked_curves
 from robostage.pbrl.labelling.references import Candidates
 from robostage.pbrl.scorers import SCORERS, Features, Scorer, curves_on_threads, segment_scores
 from robostage.pbrl.segments.sampling import look_up, segments
@@ -132,12 +133,17 @@ class VideoLabeller:
                 if camera == len(weights) - 1:
                     results[key] = self._per_step(totals.pop(key), videos[0])
                     progress.advance()
-        self._scored |= {(side, place): results[_content(pools[side].videos(place))] for side, place in episodes}
+        for side, place in episodes:
+            buffer = pools[side].buffer
+            curves = results[_content(pools[side].videos(place))]
+            self._scored[side, place] = self._segments(
+                marked_curves(curves, buffer.label(place), buffer.first_row(place))
+            )
         for side, pool in enumerate(distinct(pools)):
             places = [place for of_side, place in episodes if of_side == side]
             others = [place for place in places if _content(pool.videos(place)) not in references]
             self._compare(task, pool, others, by_camera)
-        if self._video.scorer == "progress" and max(result.curve.max() for result in results.values()) < _HALFWAY:
+        if self._video.scorer == "progress" and max(curves[:, 1:].max() for curves in results.values()) < _HALFWAY:
             self._warn(
                 f"No episode{self._of(task)} gets halfway through what the references of {self.expert.name} do. "
                 "Either they all fail early, or the references are of another task: see --expert."
@@ -158,11 +164,14 @@ class VideoLabeller:
                 found.self_check = self_check.judged_pairs(clips, joined, self._video.target, segment)
         return found.camera_weights
 
-    def _per_step(self, curves: np.ndarray, video: Video) -> _Scored:
-        """Interpolate the curves between the encoded frames, and score the segment that starts at each step."""
+    def _per_step(self, curves: np.ndarray, video: Video) -> np.ndarray:
+        """The curves, interpolated between the encoded frames."""
         numbers = self.cache.frame_numbers(video)
         if len(numbers) <= numbers[-1]:
             curves = np.stack([[row[0], *np.interp(np.arange(numbers[-1] + 1), numbers, row[1:])] for row in curves])
+        return curves
+
+    def _segments(self, curves: np.ndarray) -> _Scored:
         per_start = segment_scores(curves, self._video.target, self._settings.sequence_length, self._settings.gamma)
         return _Scored(per_start, curves[:, 1:].max(axis=0).astype(np.float32))
 
@@ -187,12 +196,16 @@ class VideoLabeller:
             say(f"Warning: {message}")
 
     def _candidates_among(self, places: Sequence[int], task: str) -> Candidates:
-        video, lengths = self._video, self.expert.buffer.episode_lengths
+        video, lengths, label = self._video, self.expert.buffer.episode_lengths, self.expert.buffer.label
+        if marked := [place for place in places if label(place).reference and lengths[place] >= _FEWEST_FRAMES]:
+            say(f"The references{self._of(task)} are the {len(marked)} episodes that are marked as such.")
+            return Candidates.among(np.array(marked), lengths[marked], len(marked), screen=False)
+        places = [place for place in places if label(place).success is not False]
         usable = np.array([place for place in places if lengths[place] >= _FEWEST_FRAMES], np.int64)
         if not len(usable):
             raise DatasetError(
                 f"{self.expert.name} has no episode to serve as a reference{self._of(task)}: "
-                f"one needs {_FEWEST_FRAMES} frames or more, and must not be held out.",
+                f"one needs {_FEWEST_FRAMES} frames or more, and must be neither held out nor marked as a failure.",
                 "Give demonstrations with --expert" + (", or ignore task texts with --any-task." if task else "."),
             )
         if skipped := [self.expert.buffer.number(place) for place in places if lengths[place] < _FEWEST_FRAMES]:

@@ -11,9 +11,11 @@ from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.progress import say
 from robostage.pbrl.episodes.pools import EpisodePool
 from robostage.pbrl.labelling.from_video import VideoLabeller
+from robostage.pbrl.labelling.marks import UNMARKED, MarkedPairs
 from robostage.pbrl.segments import sampling, selection
 from robostage.pbrl.settings import DEFAULT_KEEP, PairSettings, VideoSettings
 
+_LEAST_LEAD = 1e-3
 TRUTHS = {"gain": "reward gained", "level": "discounted return"}  # what each target is measured against
 
 
@@ -57,6 +59,11 @@ class PairMaker:
         self.has_rewards = self._check_rewards()
         self.by_task = settings.same_task and _has_several_tasks(*pools)
         self.partners = self._training_partners()
+        self.marked = MarkedPairs([pool.buffer for pool in pools], settings.sequence_length)
+        if self.marked.unusable:
+            say(
+                f"{self.marked.unusable} marked pairs are not used, being of other episodes or lengths."
+            )
         self.labeller = None
         if video is not None:
             expert = pools[0] if expert is None else expert
@@ -79,7 +86,10 @@ class PairMaker:
             count = min(math.ceil(count * held_out / sum(self.counts)), count) if partners else 0
         first, second = (pool.buffer.episode_lengths.tolist() for pool in self.pools)
         seed = settings.seed + 1 if validation else settings.seed
-        return sampling.draw_pairs(partners, first, second, count=count, length=settings.sequence_length, seed=seed)
+        drawn = sampling.draw_pairs(partners, first, second, count=count, length=settings.sequence_length, seed=seed)
+        known = set(map(tuple, drawn.tolist())) if self.marked.preferred else set()
+        marked = [row for row in self.marked.preferred if row not in known and row[2] in partners.get(row[0], ())]
+        return np.concatenate([drawn, marked]) if marked else drawn
 
     def label(self, indices: np.ndarray) -> Queries:
         true_votes, reward_gained = self._truths(indices) if self.has_rewards else (None, None)
@@ -89,11 +99,16 @@ class PairMaker:
             scores = reward_gained if self.settings.reward_target == "gain" else true_votes
         else:
             scores, curves = self.labeller.score(self.pools, indices)
+        winners = self.marked.winners(indices)
+        scores = _with_winners(scores, winners)
         keep, margin, floor = self.settings.keep, self.settings.seg_margin, self.settings.min_progress
         if keep is None and margin is None and floor is None:
             kept = np.ones(len(indices), bool)
         else:
             kept = selection.select(scores, keep=keep, margin=margin, floor=floor)
+        if self.labeller is not None:
+            kept &= ~self.marked.contradicted(indices, scores)
+        kept |= winners != UNMARKED
         return Queries(indices, scores, kept, true_votes, reward_gained, curves)
 
     def training_pairs(self, indices: np.ndarray) -> Queries:
@@ -198,6 +213,16 @@ class PairMaker:
             trained_tasks = {tasks[first] for first in self.partners}
             firsts = [first for first in firsts if tasks[first] in trained_tasks]
         return self._partners(firsts, seconds)
+
+
+def _with_winners(scores: np.ndarray, winners: np.ndarray) -> np.ndarray:
+    """The two votes change places where the wrong one is ahead, and a tie is broken."""
+    rows = np.flatnonzero(winners != UNMARKED)
+    low, high = np.sort(scores[rows], axis=1).T
+    scores = scores.copy()
+    scores[rows, 1 - winners[rows]] = low
+    scores[rows, winners[rows]] = np.maximum(high, low + _LEAST_LEAD * np.maximum(np.abs(low), 1))
+    return scores
 
 
 def _training_count(pool: EpisodePool, val_ratio: float) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from robostage.core.errors import DatasetError, RobostageError
 from robostage.core.files import remove_partials
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint, to_jsonable
+from robostage.core.labels.trimming import spans_of
 from robostage.core.outputs import LOCK_FILE, claim_output, require_same_settings
 from robostage.core.pairs import FILES, MANIFEST, Arrays
 from robostage.core.progress import say
@@ -101,6 +102,10 @@ def _describe(maker: PairMaker, task_name: str) -> dict[str, Any]:
     for pool, count in zip(maker.pools, maker.counts, strict=True):
         buffer = pool.buffer
         pools.append({"path": pool.name, "training_episodes": count, "episodes": buffer.numbers, "tasks": buffer.tasks})
+        if trims := spans_of(buffer.source):
+            pools[-1]["trims"] = [[number, *span] for number, span in sorted(trims.items())]
+        if buffer.labels.file is not None:
+            pools[-1]["labels"] = buffer.labels.fingerprint()
         if buffer.source is not None and buffer.source.format == "videos":
             pools[-1]["files"] = [episode.metadata["file"] for episode in buffer.source]
     settings = {"pairs": maker.settings, "video": video}
@@ -159,6 +164,8 @@ def _paths(manifest: dict[str, Any]) -> dict[str, str | None]:
 def _inputs_fingerprint(maker: PairMaker, episodes: Arrays, drawn: np.ndarray) -> str:
     parts: list[object] = [(name, array.shape, bytes_fingerprint(array.tobytes())) for name, array in episodes.items()]
     parts += [(pool.buffer.tasks, pool.buffer.numbers) for pool in maker.pools]
+    pools = [*maker.pools, *([maker.labeller.expert] if maker.labeller else [])]
+    parts += [pool.buffer.labels.fingerprint() for pool in pools if pool.buffer.labels.file is not None]
     if maker.video is not None and (labeller := maker.labeller) is not None:
         scored = labeller.every_episode(maker.pools)
         if migration.digests_only_drawn_episodes(maker.video):

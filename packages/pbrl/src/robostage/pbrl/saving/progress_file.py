@@ -15,7 +15,7 @@ PROGRESS_FILES = ("progress_1.parquet", "progress_2.parquet")
 def progress_parquet(buffer: ReplayBuffer, curves: Mapping[int, np.ndarray]) -> bytes:
     """`curves` are by position in the buffer. An episode without one gets NaN, which lerobot gives a neutral weight."""
     lengths = buffer.episode_lengths
-    frames = np.concatenate([np.arange(length) for length in lengths])
+    frames = np.concatenate([buffer.first_row(place) + np.arange(length) for place, length in enumerate(lengths)])
     progress = [curves.get(place, np.full(length, np.nan))[:length] for place, length in enumerate(lengths)]
     table = {
         "index": np.repeat(_first_frames(buffer), lengths) + frames,
@@ -31,7 +31,7 @@ def progress_parquet(buffer: ReplayBuffer, curves: Mapping[int, np.ndarray]) -> 
 def _first_frames(buffer: ReplayBuffer) -> np.ndarray:
     """Where each episode starts among the frames. lerobot counts the whole dataset's, even if only some are used."""
     if buffer.source is None or not buffer.source.format.startswith("lerobot"):
-        return buffer.episode_ends - buffer.episode_lengths
+        return buffer.episode_ends - buffer.episode_lengths - [*map(buffer.first_row, range(len(buffer)))]
     whole = open_dataset(buffer.source.path)
     starts = dict(zip(whole.indices, np.cumsum([0, *(episode.length for episode in whole)]), strict=False))
     return np.array([starts[number] for number in buffer.source.indices])

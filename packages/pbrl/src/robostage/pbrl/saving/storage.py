@@ -76,7 +76,8 @@ def save(folder: Path, manifest: Mapping[str, Any], files: Mapping[str, Mapping[
                 else:
                     np.savez(partial, **content)
         digests = {file: file_fingerprint(staging / file) for file in files}
-        write_json(staging / MANIFEST, {"format": FORMAT, "version": VERSION, **manifest, "files": digests})
+        version = VERSION if any("trims" in pool for pool in manifest["pools"]) else 1
+        write_json(staging / MANIFEST, {"format": FORMAT, "version": version, **manifest, "files": digests})
         for outdated in {REPORT, *PROGRESS_FILES} - files.keys():
             (folder / outdated).unlink(missing_ok=True)
         for file in (*files, MANIFEST):

@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from robostage.core.devices import usable_cores
 from robostage.core.prefetch import prefetch
+from robostage.pbrl.scorers.dead_frames import without_dead_progress
 from robostage.pbrl.segments.sampling import discounted_sums, gains
 
 _MOST_THREADS, _FRAMES_AT_ONCE = 8, 192
@@ -63,11 +64,16 @@ class Scorer(ABC):
 
 def curves_on_threads(scorer: Scorer, episodes: Iterable[tuple[Features, int | None]]) -> Iterator[np.ndarray]:
     """The curves of each (episode, without), in order. Only a few episodes are taken from `episodes` at a time."""
+
+    def live_curves(group: Sequence[tuple[Features, int | None]]) -> list[np.ndarray]:
+        found = zip(scorer.curves_of_each(group), group, strict=True)
+        return [without_dead_progress(curves, episode.maps.get("pixels")) for curves, (episode, _) in found]
+
     workers = min(usable_cores(), _MOST_THREADS)
     groups = itertools.batched(episodes, scorer.episodes_at_once)
     # BLAS's threads spin between matrix products, which would take cores from these workers.
     with threadpool_limits(1, "blas"):
-        for curves in prefetch(scorer.curves_of_each, groups, workers=workers, ahead=workers):
+        for curves in prefetch(live_curves, groups, workers=workers, ahead=workers):
             yield from curves
 
 

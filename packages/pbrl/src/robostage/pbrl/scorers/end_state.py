@@ -9,12 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.ndimage import uniform_filter
 
+from robostage.core.patch_distances import cell_distances, evenly_lit_patches, worst_cells
 from robostage.pbrl.scorers.base import Features
-from robostage.pbrl.scorers.patch_matching import as_grid, patches
+from robostage.pbrl.scorers.patch_matching import as_grid
 
 END, START = (1.0, 0.96), (0.0, 0.08)  # the phases of a reference whose frames show its end, and its start
-_WORST_CELLS = 4
-_REACH = 1 / 8  # of a side: how far from a cell its match may lie
 _ON_THE_WAY = 0.8  # the share of a reference that is taken to be short of its end
 _NEGLIGIBLE = 0.02  # the least scale, as a share of the distances on the way, since references can end almost alike
 # The end state is ignored if the references' ends beat their earlier frames only 80% of the time, and trusted from 95%.
@@ -26,33 +25,7 @@ def cell_map(features: Features) -> np.ndarray:
     """The encoder's finest map, as (frames, side, side, channels). Without it, patches of the evenly lit picture."""
     if "shallow" in features.maps:
         return as_grid(features.maps["shallow"])
-    pixels = features.maps["pixels"].astype(np.float32) + 1
-    return patches(np.sqrt(pixels / np.median(pixels, axis=1, keepdims=True)))
-
-
-def cell_distances(frames: np.ndarray, bank: np.ndarray) -> np.ndarray:
-    """Each cell's squared distance to its nearest match in each group, as (frames, cells, groups).
-
-    `frames` is (frames, side, side, channels), and `bank` is (groups, frames, side, side, channels).
-    """
-    side = frames.shape[1]
-    reach = round(_REACH * side)
-    known = np.concatenate([-2 * bank, (bank**2).sum(axis=-1, keepdims=True)], axis=-1)
-    known = np.ascontiguousarray(known.transpose(2, 3, 1, 0, 4))
-    # With a 1 appended to the query, one product gives the squared distance less the query's own norm.
-    queries = np.ascontiguousarray(np.concatenate([frames, np.ones_like(frames[..., :1])], -1).transpose(1, 2, 3, 0))
-    near = [slice(max(place - reach, 0), place + reach + 1) for place in range(side)]
-    found = np.empty((side, side, len(bank), len(frames)), np.float32)
-    for row, column in np.ndindex(side, side):
-        products = known[near[row], near[column]].reshape(-1, known.shape[-1]) @ queries[row, column]
-        products.reshape(-1, len(bank), len(frames)).min(axis=0, out=found[row, column])
-    norms = (frames**2).sum(axis=-1).reshape(len(frames), -1, 1)
-    return np.maximum(found.reshape(side**2, len(bank), -1).transpose(2, 0, 1) + norms, 0)
-
-
-def worst_cells(distances: np.ndarray) -> np.ndarray:
-    """The mean of the largest few along the last axis."""
-    return np.partition(distances, -_WORST_CELLS, axis=-1)[..., -_WORST_CELLS:].mean(axis=-1)
+    return evenly_lit_patches(as_grid(features.maps["pixels"]))
 
 
 class EndState:

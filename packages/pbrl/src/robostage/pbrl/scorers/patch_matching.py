@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 _COMPONENTS = 23  # PCA components; with the norm appended they are 24, which suits SIMD
 _FRAMES_AT_ONCE = 96
@@ -36,15 +35,6 @@ def as_grid(cells: np.ndarray) -> np.ndarray:
     """(..., cells, channels) as float32 (..., side, side, channels)."""
     side = math.isqrt(cells.shape[-2])
     return cells.astype(np.float32, copy=False).reshape(*cells.shape[:-2], side, side, -1)
-
-
-def patches(pixels: np.ndarray) -> np.ndarray:
-    """Overlapping 4x4 patches of (..., cells, 3) pictures, on a grid of half the side."""
-    grid = as_grid(pixels)
-    padded = np.pad(grid, [(0, 0)] * (grid.ndim - 3) + [(1, 1), (1, 1), (0, 0)], mode="edge")
-    # numpy documents a tuple of axes, which its stubs leave out.
-    windows = sliding_window_view(padded, (4, 4), axis=(-3, -2))[..., ::2, ::2, :, :, :]  # type: ignore[call-overload]
-    return windows.reshape(*windows.shape[:-3], -1)
 
 
 class PatchBank:

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
+from robostage.core.patch_distances import patches
 from robostage.pbrl.scorers.base import Features, Scorer
 from robostage.pbrl.scorers.goal import Goal, goal_error
 from robostage.pbrl.scorers.hmm import UsualDistances, forward_backward, step_weights, transitions
-from robostage.pbrl.scorers.patch_matching import Match, PatchBank, as_grid, patches
+from robostage.pbrl.scorers.patch_matching import Match, PatchBank, as_grid
 from robostage.pbrl.segments.sampling import with_initial_value
 
 _FRAMES_PER_PHASE, _PHASE_RANGE = 5, (16, 40)
@@ -76,7 +77,7 @@ class PhaseScorer(Scorer):
         return pixels / (255 * np.median(pixels / (self._usual_picture + 1), axis=1, keepdims=True))
 
     def _views(self, features: Features) -> tuple[np.ndarray, np.ndarray]:
-        return patches(self._picture(features)), as_grid(features.maps["deep"])
+        return patches(as_grid(self._picture(features))), as_grid(features.maps["deep"])
 
     def _match(self, features: Features, without: int | None) -> list[Match]:
         return [bank.match(view, without) for bank, view in zip(self._banks, self._views(features), strict=True)]

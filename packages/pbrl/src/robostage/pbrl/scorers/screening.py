@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from robostage.core.patch_distances import cell_distances
 from robostage.pbrl.scorers.base import Features
-from robostage.pbrl.scorers.end_state import END, cell_distances, cell_map
+from robostage.pbrl.scorers.end_state import END, cell_map
 
 _FEWEST_PEERS = 4  # fewer videos than this have no clear majority
 _EARLIER = np.linspace(0, 0.85, 10)

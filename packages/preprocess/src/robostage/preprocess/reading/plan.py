@@ -1,8 +1,13 @@
 """What a run will convert. This imports no torch, so a dataset that does not fit is refused at once."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
 
 from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.labels.file import NO_LABELS
+from robostage.core.labels.matching import read_labels
+from robostage.core.labels.selection import select_episodes
 from robostage.core.progress import say
 from robostage.preprocess.reading.mapping import EPISODES_TO_TRY, describe_mapping
 from robostage.preprocess.reading.matching import match_states
@@ -27,7 +32,21 @@ def make_plan(settings: PreprocessSettings, *, is_rank_0: bool = True) -> Plan:
         is_root = all(path.parent.parent == settings.rlds_dir for path in paths.values())
         if is_root and not settings.suites and 0 < len(absent) < len(LIBERO_SUITES):
             say(f"Note: {settings.rlds_dir} lacks {', '.join(absent)}; converting the suites that it has.")
-    return [job for own in jobs for job in own], failures
+    settings.require("labels", len(suites) == 1 or settings.labels in (None, NO_LABELS), "left out with several suites")
+    return [job for own in jobs for job in _reviewed(own, settings)], failures
+
+
+def _reviewed(jobs: Sequence[Job], settings: PreprocessSettings) -> list[Job]:
+    """One suite's jobs, as its labels and the checks leave them. Ids and splits stay as they are."""
+    suite, source = jobs[0].suite, copy.copy(jobs[0].suite.source)
+    source.indices = [source.indices[job.position] for job in jobs]
+    labels, columns = read_labels(source, settings.labels), (suite.mapping.state_column[0], None)
+    selection = select_episodes(source, labels, settings.leave_out, suite.mapping.cameras, columns)
+    left_out, trims = set(selection.left_out), selection.kept_spans
+    return [
+        replace(job, trim=trims.get(number), is_left_out=number in left_out)
+        for job, number in zip(jobs, source.indices, strict=True)
+    ]
 
 
 def check_first_episode(jobs: Sequence[Job], settings: PreprocessSettings) -> None:

@@ -10,6 +10,7 @@ from robostage.core import open_dataset
 from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge, choices_hint
 from robostage.core.hub import local_dataset
+from robostage.core.labels.trimming import trimmed
 from robostage.core.readers.rlds import RldsSource, find_rlds
 from robostage.core.roles import LIBERO_FPS
 from robostage.preprocess.layout import Entry, episode_id
@@ -44,9 +45,12 @@ class Job:
     entry: Entry
     weight: int
     split_is_known: bool = True
+    trim: tuple[int, int] | None = None
+    is_left_out: bool = False
 
     def open(self) -> Episode:
-        episode = self.suite.source[self.position]
+        source = self.suite.source
+        episode = trimmed(source, {source.indices[self.position]: self.trim} if self.trim else {})[self.position]
         if not self.split_is_known and episode.length:  # reading the length raises first if the episode is lost
             raise DatasetError(
                 f"Whether {episode} is held out depends on how many episodes the damaged last shard had.",

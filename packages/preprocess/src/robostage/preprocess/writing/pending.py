@@ -11,10 +11,11 @@ from robostage.core.episodes import Episode
 from robostage.core.errors import DatasetError
 from robostage.core.files import write_json
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint
+from robostage.core.labels.trimming import TrimmedEpisode
 from robostage.core.video import video_index
 from robostage.preprocess.encoding.vae import sample_latents
 from robostage.preprocess.latents import blank_latents, read_latents, write_latents
-from robostage.preprocess.layout import SOURCE_KEY, VIEWS, Entry, make_annotation
+from robostage.preprocess.layout import SOURCE_KEY, TRIM_KEY, VIEWS, Entry, make_annotation
 from robostage.preprocess.reading.suites import Job
 from robostage.preprocess.settings import PreprocessSettings
 from robostage.preprocess.writing.moments import StoredMoments
@@ -64,8 +65,9 @@ def prepare_episode(job: Job, episode: Episode, settings: PreprocessSettings, *,
         message = f"{episode} has no instruction, so its text is empty. --instruction gives one to all such."
         episode.source.note("no instruction", message)
     columns = filter(None, [*mapping.state_column, mapping.joints_column])
-    numbers = bytes_fingerprint(*(episode.column(name).tobytes() for name in columns))
-    source = fingerprint([text, numbers, *(episode.camera_fingerprint(camera) for camera in mapping.cameras)])
+    whole = episode.whole if isinstance(episode, TrimmedEpisode) else episode
+    numbers = bytes_fingerprint(*(whole.column(name).tobytes() for name in columns))
+    source = fingerprint([text, numbers, *(whole.camera_fingerprint(camera) for camera in mapping.cameras)])
 
     saved: dict[str, Any] = {}
     with contextlib.suppress(DatasetError):
@@ -78,8 +80,14 @@ def prepare_episode(job: Job, episode: Episode, settings: PreprocessSettings, *,
     ours = SOURCE_KEY in saved
     had_videos = ours and bool(saved.get("videos"))
     videos = settings.videos or had_videos
+    if saved.get(TRIM_KEY) != (trim := job.trim and list(job.trim)):
+        # Files of the other trim may be just as long, and would pass for this one's.
+        for view in VIEWS:
+            entry.latent_path(view).unlink(missing_ok=True)
+            entry.video_path(view).unlink(missing_ok=True)
+        entry.annotation.unlink(missing_ok=True)
     annotation = make_annotation(entry, text, states, joints, settings.rows_per_frame, videos=videos)
-    annotation[SOURCE_KEY] = source
+    annotation |= {SOURCE_KEY: source, **({TRIM_KEY: trim} if trim else {})}
     return PendingEpisode(
         job,
         annotation,

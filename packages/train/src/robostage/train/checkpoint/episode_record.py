@@ -81,7 +81,7 @@ def recorded_held_out(checkpoint: Checkpoint, demos: Demonstrations) -> list[int
         )
     record, excluded, found = (
         read_json(checkpoint.path / EPISODES_FILE),
-        demos.config.exclude_episodes,
+        demos.config.excluded,
         _checksums(demos),
     )
     kept = {number: checksum for number, checksum in record["checksums"].items() if int(number) not in excluded}

@@ -13,11 +13,12 @@ import numpy as np
 from robostage.core.errors import DatasetError, RobostageError
 from robostage.core.files import read_json, read_json_lines, write_json, write_text
 from robostage.core.fingerprints import fingerprint
+from robostage.core.labels.file import NO_LABELS
 from robostage.core.progress import say
+from robostage.core.retime.settings import STOCK_ACTION_LIMIT, RetimeSettings
 from robostage.core.robot.description import Robot
-from robostage.train.checkpoint.files import FORMAT_VERSION
+from robostage.train.checkpoint.files import EPISODES_FILE, FORMAT_VERSION
 from robostage.train.data.config import DataConfig
-from robostage.train.retime.settings import STOCK_ACTION_LIMIT, RetimeSettings
 
 if TYPE_CHECKING:
     from robostage.train.data import Demonstrations
@@ -31,7 +32,7 @@ _DARKENED_SUITE = "libero_object"
 def checkpoint_description(stored: Stored) -> Stored:
     """A checkpoint.json in today's form. `from_first_release` marks a run that has yet to be corrected."""
     config = stored["config"]
-    data = {"relative_actions": False, "tracking_lag": 1} | config["data"]
+    data = {"relative_actions": False, "tracking_lag": 1, "selection": {"is_checked": False}} | config["data"]
     is_first = data.pop("version", 1 if stored["format_version"] == 1 else 2) == 1
     if is_first and data.get("split_seed") is None:
         data["split_seed"] = config["seed"]  # the training seed chose the held-out episodes
@@ -61,6 +62,23 @@ def corrected_run(data: DataConfig, digests: Stored, demos: "Demonstrations") ->
     if data.retimes and _retimes_differently(data.retime_settings(), demos):
         notes.append("retimed its grippers, rotations or targets wrongly, and now retimes them correctly")
     return replace(data, **filled), digests, [f"Corrected: this run began in release 0.1, which {n}." for n in notes]
+
+
+def checked_run(saved: Path, demos: "Demonstrations") -> tuple["Demonstrations", list[str]]:
+    """The data of a run that began before there were checks, less the episodes whose cameras have certain faults."""
+    from robostage.train.data import Demonstrations
+
+    if demos.config.selection is None or demos.config.selection.is_checked:
+        return demos, []
+    if not (saved / EPISODES_FILE).is_file():
+        return demos, []  # the first release did not record its episodes, so none can be left out
+    checked = Demonstrations.open(replace(demos.config, selection=None, labels=NO_LABELS), demos.project_root)
+    if checked.config.excluded == demos.config.excluded:
+        return demos, []
+    checked = replace(checked, config=replace(checked.config, labels=demos.config.labels))
+    return checked, [
+        "Corrected: an earlier release trained this run on episodes with faulty cameras. They are left out."
+    ]
 
 
 def has_guessed_parts(data: DataConfig) -> bool:

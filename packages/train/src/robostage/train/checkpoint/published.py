@@ -12,6 +12,7 @@ from typing import Any
 
 from robostage.core.files import read_json
 from robostage.core.outputs import check_version
+from robostage.core.retime.settings import STOCK_ACTION_LIMIT
 from robostage.core.robot.description import NO_STATE, Robot
 from robostage.core.robot.parts import ActionPart
 from robostage.core.toml_files import errors_in
@@ -21,7 +22,6 @@ from robostage.train.checkpoint.sizes import model_sizes
 from robostage.train.configs import TrainConfig, get_config
 from robostage.train.data.statistics import Statistics
 from robostage.train.model.config import WEIGHTS_FILE
-from robostage.train.retime.settings import STOCK_ACTION_LIMIT
 from robostage.train.tokenizer import TOKENIZER_FILE
 
 type Changes = dict[str, Any]

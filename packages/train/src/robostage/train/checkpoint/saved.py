@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from robostage.core.files import read_json, write_json
 from robostage.core.fingerprints import file_fingerprint, fingerprint
 from robostage.core.outputs import check_version
+from robostage.core.recorded_policy import RecordedPolicy
 from robostage.core.robot.description import Robot
 from robostage.train.checkpoint import migrations
 from robostage.train.checkpoint.files import (
@@ -147,6 +148,11 @@ class Checkpoint:
     def controller(self) -> str | None:
         """The range of actions that the policy was trained for: "stock" or "widened". Only seven deltas have one."""
         return self.config.controller
+
+    @property
+    def recorded(self) -> RecordedPolicy:
+        """How a recording of its rollouts names it."""
+        return RecordedPolicy(self.run_name, self.run_id, self.step)
 
     @property
     def eval_speeds(self) -> tuple[float, ...]:

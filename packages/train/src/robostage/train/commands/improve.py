@@ -47,4 +47,5 @@ def command(
         click.echo("\n".join(shlex.join(words) for _, words in commands))
     if not isinstance(outcome, list):
         report = f"Report: {project_root / 'report.html'}"
-        click.echo("\n".join([*outcome.verdict, f"The policy to use: {outcome.policy}", report]))
+        untried = [f"The policy to try next: {outcome.untried}"] if outcome.untried else []
+        click.echo("\n".join([*outcome.verdict, f"The policy to use: {outcome.policy}", *untried, report]))

@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from robostage.core.errors import SettingsError, choices_hint
+from robostage.core.retime.settings import STOCK_ACTION_LIMIT
 from robostage.train.configs.settings import AdamW, LearningRate, TrainConfig
 from robostage.train.data.config import DataConfig
 from robostage.train.model.config import import_installed_models
 from robostage.train.model.pi05.config import Pi05Config, VisionConfig
-from robostage.train.retime.settings import STOCK_ACTION_LIMIT
 
 _TRACK_NUMBERS = 78  # x and y of 39 points
 # At full size these add 1% to 4% to a step's arithmetic. In the tiny model they cost more than they teach.

@@ -11,6 +11,7 @@ from typing import Any
 
 from robostage.core.errors import SettingsError
 from robostage.core.progress import say
+from robostage.core.retime.settings import STOCK_ACTION_LIMIT
 from robostage.core.toml_files import errors_in
 from robostage.train.configs.files import Changes, ConfigFile, is_config_file
 from robostage.train.configs.options import RunOptions
@@ -18,7 +19,6 @@ from robostage.train.configs.presets import find_preset, preset
 from robostage.train.configs.settings import TrainConfig
 from robostage.train.data.config import DataConfig
 from robostage.train.model.pi05.config import Pi05Config
-from robostage.train.retime.settings import STOCK_ACTION_LIMIT
 
 RETIME_SWITCH = "online_sliding_chunks"
 
@@ -140,7 +140,7 @@ def as_started(config: TrainConfig, options: RunOptions, recorded: TrainConfig |
         config = replace(config, lr_schedule=replace(schedule, warmup_steps=steps))
     if recorded is None or recorded.model_kind != config.model_kind:
         return config
-    left_open = ["split_seed", "held_out_share", "relative_actions", "tracking_lag"]
+    left_open = ["split_seed", "held_out_share", "relative_actions", "tracking_lag", "selection"]
     if recorded.data.statistics_from is not None:  # the run began from a published policy
         config = with_settings_of(recorded, with_sizes_of(recorded, config), options)
         left_open.append("statistics_from")

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
+from robostage.core.retime.settings import STOCK_ACTION_LIMIT
 from robostage.core.robot.speeds import check_speed
 from robostage.core.settings import Settings, setting
 from robostage.train.configs.pairs import PairsConfig
 from robostage.train.data.config import DataConfig
 from robostage.train.model.config import ModelConfig, Trainable, config_class
 from robostage.train.model.pi05.config import Pi05Config
-from robostage.train.retime.settings import STOCK_ACTION_LIMIT
 
 _PANDA_ACTIONS = 7
 
@@ -127,6 +127,11 @@ class TrainConfig(Settings):
         self.require("objective", not ignores_pairs, "clone_winners or preference, for the --pairs flags to count")
         for speed in (*self.data.speeds, *self.eval_speeds):
             self.model.check_speed(check_speed(speed))
+        for automatic in self.data.automatic_speeds:
+            self.model.require(
+                "speed_integration", self.model.speed_integration != "none", "text or modulation for auto"
+            )
+            self.model.check_speed(automatic)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:

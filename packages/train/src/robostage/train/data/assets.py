@@ -17,10 +17,11 @@ from robostage.core.outputs import check_version
 from robostage.core.progress import say
 from robostage.core.robot.matching import range_difference
 from robostage.core.robot.names import read_name
+from robostage.core.robot.speeds import Speed
 from robostage.train.data import points
 from robostage.train.data.config import DataConfig
 from robostage.train.data.demonstrations import Demonstration, Demonstrations, read_each
-from robostage.train.data.reading import EpisodeRetimer
+from robostage.train.data.profiles import examples_fingerprint, retimer_for
 from robostage.train.data.statistics import ColumnStatistics, Statistics
 
 _PROVENANCE_FILE = "provenance.json"
@@ -122,28 +123,27 @@ def _relative_actions(demos: Demonstrations) -> np.ndarray:
     """The steps of evenly spread chunks, retimed and then measured from each chunk's state."""
     config, pieces = demos.config, []
     assert config.robot is not None
-    settings, speeds = config.retime_settings(), sorted(config.statistics_speeds or (1.0,))
+    speeds: list[Speed] = [*sorted(config.statistics_speeds or (1.0,)), *config.automatic_speeds]
     stride, passed = -(-demos.frame_count * len(speeds) // _RELATIVE_CHUNKS), 0
     for episode in demos.episodes:
         frames = range(-passed % stride, len(episode.actions), stride)
         passed += len(episode.actions)
         if not frames:
             continue
-        retimer = EpisodeRetimer(episode, settings)
+        retimers = {speed: retimer_for(demos, episode, speed) for speed in speeds}
         for frame, speed in itertools.product(frames, speeds):
-            chunk = retimer.chunk(frame, speed, config.chunk_steps or _DEFAULT_CHUNK_STEPS, episode.number)
+            chunk = retimers[speed].chunk(frame, speed, config.chunk_steps or _DEFAULT_CHUNK_STEPS, episode.number)
             pieces.append(chunk.actions[chunk.valid] - config.robot.origins(episode.states[chunk.start]))
     return np.concatenate(pieces)
 
 
 def _retimed_actions(demos: Demonstrations) -> np.ndarray:
-    speeds = demos.config.statistics_speeds
-    settings, pieces = demos.config.retime_settings(), []
-    for episode in demos.episodes:
-        for retimer, speed in itertools.product(EpisodeRetimer(episode, settings).stretches, sorted(speeds)):
-            retimed = retimer.episode(speed, episode.number)
+    speeds: list[Speed] = [*sorted(demos.config.statistics_speeds), *demos.config.automatic_speeds]
+    pieces = []
+    for episode, speed in itertools.product(demos.episodes, speeds):
+        for retimed in retimer_for(demos, episode, speed).whole(speed, episode.number):
             # A sample draws its frame and its speed evenly, so each frame counts once at each speed.
-            steps = np.searchsorted(retimed.times, np.arange(retimer.length) + 0.5, side="right") - 1
+            steps = np.searchsorted(retimed.times, np.arange(round(retimed.times[-1])) + 0.5, side="right") - 1
             pieces.append(retimed.actions[steps])
     return np.concatenate(pieces)
 
@@ -171,6 +171,9 @@ def _origin(demos: Demonstrations) -> dict[str, Any]:
     if sparse := _sparse_columns(demos):
         origin["sparse_columns"] = sparse
     extras = {
+        "auto": speeds
+        and config.max_speed
+        and [config.max_speed, config.sample_settings()["auto"], examples_fingerprint(demos)],
         "still_states": _still_states(demos),
         "conversions": list(demos.conversions),
         "gaps": sum(len(episode.gaps) for episode in demos.episodes) if speeds or config.relative_actions else 0,
@@ -185,10 +188,12 @@ def _origin(demos: Demonstrations) -> dict[str, Any]:
 def _retiming(config: DataConfig) -> dict[str, Any]:
     """The retiming's settings, without those that change nothing."""
     settings = dataclasses.asdict(config.retime_settings())
-    if all(part["kind"] in ("delta", "binary_gripper") for part in settings["parts"] or ()):
+    parts = config.retime_settings().parts or ()
+    if all(part.kind in ("delta", "binary_gripper") and not part.has_limits for part in parts):
         del settings["parts"]  # the action space and the gripper's columns say as much
     for part in settings.get("parts", ()):
-        for name in ("unit", "open", "closed", *(["turn"] if part["turn"] is None else [])):
+        unset = [name for name in ("turn", "max_velocity", "max_acceleration") if part[name] is None]
+        for name in ("unit", "open", "closed", *unset):
             del part[name]
     if settings["tracking_lag"] == 1:
         del settings["tracking_lag"]

@@ -3,27 +3,46 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from robostage.core.cli import EpisodeList, LastOnly, ValueList
+from robostage.core.cli import EpisodeList, LastOnly, SpeedList, ValueList
 from robostage.core.errors import SettingsError
 from robostage.core.fingerprints import to_jsonable
+from robostage.core.labels.settings import LeftOut, Selection, labels_setting, leave_out_setting
+from robostage.core.retime.settings import (
+    RECOMMENDED_CATCH_UP,
+    RECOMMENDED_DWELL,
+    STOCK_ACTION_LIMIT,
+    ProfileSettings,
+    RetimeSettings,
+)
 from robostage.core.robot.description import Robot
-from robostage.core.robot.speeds import FASTEST, LONGEST_LAG, SLOWEST, far_speed_warning, spell_speeds
+from robostage.core.robot.speeds import (
+    AUTO,
+    FASTEST,
+    LONGEST_LAG,
+    SLOWEST,
+    USUAL_CEILING,
+    Auto,
+    Speed,
+    as_speed,
+    far_speed_warning,
+    spell_speed,
+    spell_speeds,
+)
 from robostage.core.settings import Settings, setting
-from robostage.train.retime.settings import RECOMMENDED_CATCH_UP, RECOMMENDED_DWELL, STOCK_ACTION_LIMIT, RetimeSettings
 
 type ImageResize = Literal["robostage", "openpi", "lerobot", "lerobot_0.4"]
 
 # The key of each camera in a request, in the order of `DataConfig.cameras`.
 IMAGE_KEYS = ("observation/image", "observation/wrist_image", "observation/right_wrist_image")
 MAX_CAMERAS = len(IMAGE_KEYS)
-SPEED_COLUMN = "speed"  # of a recording: the speed that the policy was told
 ONE_DATASET = LastOnly("To train on several datasets, give the others with --data.extra-repo-ids.")
 
 _SPLIT_SEED = 42
 _MOST_DATASETS = 10
+_AUTO_SHARE = 0.5
 _SPEED_DECIMALS = 2  # of a speed drawn from a range, so that the prompt spells it exactly and briefly
 # These say where things are kept and how fast they load, or only help to settle other settings. They change no sample.
-_INCIDENTAL = ("repo_id", "extra_repo_ids", "asset_id", "cache_mb", "robot_file", "limits_only_deltas")
+_INCIDENTAL = ("repo_id", "extra_repo_ids", "asset_id", "cache_mb", "robot_file", "limits_only_deltas", "labels")
 
 
 class _ColumnsOrNone(ValueList):
@@ -52,7 +71,11 @@ class DataConfig(Settings):
         None, "Places in an action, from 0, of its grippers; or none.", flag_type=_ColumnsOrNone(int)
     )
     online_sliding_speeds: tuple[float, ...] = setting(
-        (), "The speeds that samples draw from. With none, nothing is retimed.", at_least=SLOWEST, at_most=FASTEST
+        (),
+        "The speeds that samples draw from, and perhaps auto. With none, nothing is retimed.",
+        flag_type=SpeedList(),
+        at_least=SLOWEST,
+        at_most=FASTEST,
     )
     retime_scheme: Literal["anchored", "blocks"] = setting("anchored", "Ours (anchored), or the published one.")
     action_limit: float | None = setting(None, "Slow down where a retimed motion would exceed this.", above=0)
@@ -135,9 +158,29 @@ class DataConfig(Settings):
     joint_velocities: bool = False
     """Whether the deltas are velocities of the joints. They add up over time as other deltas do."""
     relative_fingers: bool = setting(False, "With relative actions, make a hand's fingers relative too.")
+    max_speed: float | None = setting(
+        None,
+        "Also learn the speed auto, under every ceiling up to this one.",
+        above=1,
+        at_most=FASTEST,
+        shown_default=f"{USUAL_CEILING:g} where auto is among the speeds",
+    )
+    auto: ProfileSettings = setting(ProfileSettings())
+    labels: str | None = labels_setting()
+    leave_out: tuple[LeftOut, ...] = leave_out_setting("faults", "failures")
+    selection: Selection | None = None
+    """What `Demonstrations.open` made of the labels and the checks. A run that has begun keeps its own."""
 
     def __post_init__(self) -> None:
+        self._take_auto_from_the_speeds()
         super().__post_init__()
+        if self.max_speed is None:
+            self.require(
+                "max_speed", self.auto == ProfileSettings(), "given, or auto be a speed, for the --data.auto flags"
+            )
+        else:
+            self.require("shared_prefix", not self.shared_prefix, "off to learn the speed auto")
+            self.require("retime_scheme", self.retime_scheme == "anchored", "anchored to learn the speed auto")
         for name in ("online_sliding_speeds", "norm_speeds", "cameras"):
             values = getattr(self, name) or ()
             self.require(name, len(set(values)) == len(values), "a list that has nothing more than once")
@@ -161,6 +204,14 @@ class DataConfig(Settings):
                 "Use --data.retime-scheme anchored, or drop --data.shared-prefix.",
             )
 
+    def _take_auto_from_the_speeds(self) -> None:
+        given = self.online_sliding_speeds if isinstance(self.online_sliding_speeds, list | tuple) else ()
+        if automatic := [each for each in given if str(each).lower().startswith(AUTO)]:
+            ceilings = [speed.ceiling for speed in map(as_speed, automatic) if isinstance(speed, Auto)]
+            highest = max(filter(None, ceilings), default=self.max_speed or USUAL_CEILING)
+            object.__setattr__(self, "max_speed", highest)
+            object.__setattr__(self, "online_sliding_speeds", tuple(each for each in given if each not in automatic))
+
     def _check_range(self, ends: tuple[float, ...]) -> None:
         self.require("speed_range", len(ends) == 2 and ends[0] < ends[1], "the slowest and the fastest, such as 0.5 2")
         self.require("speed_range", not self.online_sliding_speeds, "left out beside --data.online-sliding-speeds")
@@ -170,13 +221,22 @@ class DataConfig(Settings):
         )
 
     @property
+    def excluded(self) -> set[int]:
+        """The episodes that the flags, the labels or the checks leave out."""
+        return {*self.exclude_episodes, *(self.selection.left_out if self.selection else ())}
+
+    def first_row(self, number: int) -> int:
+        """The dataset's row at which an episode starts once it is trimmed."""
+        return next((start for own, start, _ in (self.selection or Selection()).trims if own == number), 0)
+
+    @property
     def state_key(self) -> str:
         """Where a request has the state."""
         return "observation/query_state" if self.query_points else "observation/state"
 
     @property
     def retimes(self) -> bool:
-        return bool(self.online_sliding_speeds or self.speed_range)
+        return bool(self.online_sliding_speeds or self.speed_range or self.max_speed)
 
     @property
     def speeds(self) -> tuple[float, ...]:
@@ -193,8 +253,21 @@ class DataConfig(Settings):
         slowest, fastest = self.speed_range
         return min(max(round(slowest * (fastest / slowest) ** share, _SPEED_DECIMALS), slowest), fastest)
 
+    def draw_speed(self, share: float) -> Speed:
+        """As `speed_at`, but where auto is learnt, half of the samples have it, and half of those its top ceiling."""
+        if self.max_speed is None:
+            return self.speed_at(share)
+        if share < _AUTO_SHARE:
+            return Auto(min(round(self.max_speed ** (2 * share / _AUTO_SHARE), _SPEED_DECIMALS), self.max_speed))
+        return self.speed_at((share - _AUTO_SHARE) / (1 - _AUTO_SHARE))
+
+    @property
+    def automatic_speeds(self) -> tuple[Auto, ...]:
+        return (Auto(self.max_speed),) if self.max_speed else ()
+
     def describe_speeds(self) -> str:
-        return spell_speeds(self.speeds, self.speed_range is not None)
+        automatic = "".join(f" and {spell_speed(speed)}" for speed in self.automatic_speeds)
+        return spell_speeds(self.speeds, self.speed_range is not None) + automatic
 
     def speed_warning(self, speed: float) -> str | None:
         """Why a policy trained on this data may miss `speed`, if that is far from every speed it has seen."""
@@ -233,4 +306,5 @@ class DataConfig(Settings):
     def sample_settings(self) -> dict[str, Any]:
         """The settings that decide what the samples are, for comparing two runs."""
         settings = {name: value for name, value in self.to_dict().items() if name not in _INCIDENTAL}
+        del settings["auto"]["profile"]  # it counts by its content, so it may move
         return settings | {"robot": to_jsonable(self.robot.meaning()) if self.robot and self.robot.parts else None}

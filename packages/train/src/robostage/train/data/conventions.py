@@ -45,7 +45,11 @@ def settle_conventions(
         reading = read_robot(config, recording, source)
         robot = reading.robot
         if reading.doubts:
-            if config.relative_actions or any(speed != 1 for speed in (*config.speeds, *config.statistics_speeds)):
+            if (
+                config.relative_actions
+                or config.max_speed
+                or any(speed != 1 for speed in (*config.speeds, *config.statistics_speeds))
+            ):
                 raise _question(reading, recording, Path(str(config.repo_id)), project_root)
             # Deltas with an unknown gripper are still deltas. Targets beside unknown parts may not all be targets.
             robot, space = replace(robot, parts=()), space or (reading.space if reading.space == "delta" else None)

@@ -16,6 +16,9 @@ from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import SettingsError, name_episodes
 from robostage.core.fingerprints import fingerprint, stream_fingerprint
 from robostage.core.joining import DATASET_STRIDE
+from robostage.core.labels.matching import Labels, read_labels
+from robostage.core.labels.selection import select_by_checks, select_by_labels
+from robostage.core.labels.trimming import selected
 from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress, say
 from robostage.core.readers.rlds import RldsSource
@@ -45,6 +48,9 @@ READ_WITH = (
     "action_dims",
     "tasks",
     "extra_repo_ids",
+    "labels",
+    "leave_out",
+    "selection",
 )
 type Renaming = Callable[[DataConfig, EpisodeSource], DataConfig]
 
@@ -62,7 +68,7 @@ class Demonstrations:
     episodes: tuple[Demonstration, ...]
     _robot_states: np.ndarray = field(repr=False)
     # Results that other configs of the same episodes can reuse, by the fingerprint of what they depend on.
-    memo: dict[str, Any] = field(default_factory=dict, repr=False)
+    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
     project_root: Path | None = None
     conversions: tuple[str, ...] = ()
     """What was done to make a second dataset like the first."""
@@ -124,6 +130,8 @@ class Demonstrations:
         if not len(source):
             raise SettingsError(f"No episode of {source.path} is left to train on.", "Exclude fewer.")
         note_own_splits(source)
+        labels = Labels() if config.selection else read_labels(source, config.labels)
+        selection = config.selection or select_by_labels(source, labels, config.leave_out)
         if isinstance(source, RldsSource):
             own_file = robot_file_of(dataclasses.replace(config, repo_id=config.repo_id or str(source.path)))
             config = config.updated({"robot_file": own_file})  # the copy has none
@@ -142,8 +150,17 @@ class Demonstrations:
         )
         if config.query_points:
             points.require_columns(source, config)
-        episodes, robot_states = _read_episodes(source, config)
-        return cls(config, source, episodes, robot_states, project_root=project_root)._with_dims()
+        view = selected(source, selection)
+        episodes, robot_states = _read_episodes(view, config)
+        if config.selection is None:
+            # Only now, since a damaged file should be refused before any time goes on decoding.
+            columns, flag = (config.state_column, config.action_column), "--data.leave-out"
+            selection = select_by_checks(source, selection, labels, config.leave_out, config.cameras, columns, flag)
+            config, left_out = dataclasses.replace(config, selection=selection), set(selection.left_out)
+            if not all(kept := [episode.number not in left_out for episode in episodes]):
+                robot_states = robot_states[np.repeat(kept, [len(episode.actions) for episode in episodes])]
+                view, episodes = selected(source, selection), tuple(itertools.compress(episodes, kept))
+        return cls(config, view, episodes, robot_states, project_root=project_root)._with_dims()
 
     def _with_dims(self) -> Self:
         if self.config.state_dims is None and self.config.action_dims is None:
@@ -169,6 +186,7 @@ class Demonstrations:
             name: getattr(self.config, name)
             for name in ("repo_id", "state_column", "action_column", "cameras", "robot_file")
         }
+        names["selection"] = mixture.joined_selection([each.config.selection for each in read])
         config = dataclasses.replace(config, extra_repo_ids=tuple(str(each.config.repo_id) for each in others), **names)
         joined = dataclasses.replace(
             self.from_episodes(config, source, numbered(each.episodes for each in read)),

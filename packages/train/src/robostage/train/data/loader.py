@@ -10,6 +10,7 @@ import numpy as np
 from robostage.core.errors import SettingsError
 from robostage.core.joining import DATASET_STRIDE
 from robostage.core.prefetch import prefetch
+from robostage.core.robot.speeds import Speed
 from robostage.train.data import preflight
 from robostage.train.data.demonstrations import Demonstration, Demonstrations
 from robostage.train.data.samples import Sample, SampleMaker
@@ -123,7 +124,7 @@ class Loader:
         return made_ahead(functools.partial(self.batch, rank=rank, world=world), range(start, stop), workers)
 
     def held_out(
-        self, speed: float, count: int, *, batch_size: int | None = None, rank: int = 0, world: int = 1
+        self, speed: Speed, count: int, *, batch_size: int | None = None, rank: int = 0, world: int = 1
     ) -> Iterator[Batch]:
         """This rank's share of up to `count` held-out frames, evenly spread, at `speed` and with no augmentation.
 
@@ -162,7 +163,7 @@ class Loader:
         episode, frame = self._training_frame(position)
         rng, config = np.random.default_rng([self.seed, _TRAINING_STREAM, position]), self.demos.config
         # A float takes the same draw for any number of speeds, so experiments differ in their speeds alone.
-        speeds = config.speeds if config.shared_prefix else (config.speed_at(rng.random()),)
+        speeds = config.speeds if config.shared_prefix else (config.draw_speed(rng.random()),)
         return self.maker.make(episode, frame, speeds, rng, training=True)
 
     def _collate(self, make: Callable[[int], Sample], places: range, speed_axis: bool) -> Batch:
@@ -186,7 +187,7 @@ class Loader:
             images,
             states,
             [sample.episode.prompt for sample in samples],
-            np.array([sample.speeds for sample in samples])[:, pick],
+            [sample.speeds[pick] for sample in samples],
         )
         return Batch(
             observation, self.transforms.targets(*(part[:, pick] for part in parts), states=states), tuple(samples)

@@ -8,6 +8,8 @@ from robostage.core.episodes import Episode, EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError, abridge
 from robostage.core.fingerprints import fingerprint
 from robostage.core.joining import DATASET_STRIDE, JoinedEpisode, Members
+from robostage.core.labels.file import NO_LABELS
+from robostage.core.labels.settings import Selection
 from robostage.core.robot.columns import Columns
 from robostage.train.data.config import DataConfig
 
@@ -30,7 +32,28 @@ def each_dataset(config: DataConfig) -> Iterator[DataConfig]:
             if listed := getattr(config, name):
                 numbers = tuple(number % DATASET_STRIDE for number in listed if number // DATASET_STRIDE == place)
                 own = own.updated({name: numbers or (None if name == "episodes" else ())})
+        if config.extra_repo_ids:
+            labels = config.labels if not place or config.labels == NO_LABELS else None
+            own = replace(own, labels=labels, selection=config.selection and _own_selection(config.selection, place))
         yield own
+
+
+def _own_selection(joined: Selection, place: int) -> Selection:
+    def own(entries: Iterable[tuple[int, ...]]) -> tuple[tuple[int, ...], ...]:
+        return tuple((number % DATASET_STRIDE, *rest) for number, *rest in entries if number // DATASET_STRIDE == place)
+
+    left_out = tuple(number for (number,) in own((number,) for number in joined.left_out))
+    return Selection(left_out, own(joined.trims), own(joined.precise), joined.is_checked)
+
+
+def joined_selection(selections: Sequence[Selection | None]) -> Selection:
+    each = [(place * DATASET_STRIDE, one or Selection()) for place, one in enumerate(selections)]
+    return Selection(
+        tuple(first + number for first, one in each for number in one.left_out),
+        tuple((first + number, *span) for first, one in each for number, *span in one.trims),
+        tuple((first + number, *span) for first, one in each for number, *span in one.precise),
+        all(one.is_checked for _, one in each),
+    )
 
 
 def episodes_of_tasks(source: EpisodeSource, patterns: Sequence[str]) -> list[int]:

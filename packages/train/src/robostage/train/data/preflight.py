@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.robot.speeds import Speed
 from robostage.train.data.config import DataConfig
 from robostage.train.data.conventions import ungripped_warnings
 from robostage.train.data.demonstrations import Demonstrations
@@ -39,12 +40,13 @@ def check_model_fits(demos: Demonstrations, transforms: Transforms) -> None:
         )
 
 
-def longest_speeds(config: DataConfig) -> tuple[float, ...]:
+def longest_speeds(config: DataConfig) -> tuple[Speed, ...]:
     """Speeds among which is the one that takes the most tokens to spell."""
-    return (*config.speeds, *map(config.speed_at, (0.9, 0.97, 0.99))) if config.speed_range else config.speeds
+    between = map(config.speed_at, (0.9, 0.97, 0.99)) if config.speed_range else ()
+    return (*config.speeds, *between, *(map(config.draw_speed, (0.2, 0.23, 0.24, 0.4)) if config.max_speed else ()))
 
 
-def check_prompts(demos: Demonstrations, transforms: Transforms, speeds: Iterable[float]) -> list[int]:
+def check_prompts(demos: Demonstrations, transforms: Transforms, speeds: Iterable[Speed]) -> list[int]:
     """The most tokens that each episode's prompt can take at any of `speeds`, or an error if that is too many."""
     examples = {episode.prompt: episode.number for episode in reversed(demos.episodes)}
     speeds, lengths = set(speeds), {}

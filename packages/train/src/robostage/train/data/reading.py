@@ -10,10 +10,11 @@ from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, abridge, name_episodes
 from robostage.core.fingerprints import bytes_fingerprint
 from robostage.core.limits import require_within
+from robostage.core.retime.retimer import Retimed, Retimer, Seed, Speeds
+from robostage.core.retime.settings import RetimeSettings
+from robostage.core.robot.speeds import Auto, Speed, top_speed
 from robostage.core.scan import Scan, scan_dataset
 from robostage.train.data.config import DataConfig
-from robostage.train.retime.retimer import Retimed, Retimer, Seed
-from robostage.train.retime.settings import RetimeSettings
 
 # Every rank holds all the states and actions. DROID's are 0.4 billion numbers.
 MOST_NUMBERS = 1 << 34
@@ -44,16 +45,27 @@ class Demonstration:
 
 
 class EpisodeRetimer:
-    """`Retimer` for an episode that may have gaps. A chunk ends at one, as it does at the episode's end."""
+    """`Retimer` for an episode that may have gaps. A chunk ends at one, as it does at the episode's end.
 
-    def __init__(self, episode: Demonstration, settings: RetimeSettings) -> None:
+    The speed auto needs the episode's `profile`.
+    """
+
+    def __init__(self, episode: Demonstration, settings: RetimeSettings, profile: np.ndarray | None = None) -> None:
         self._firsts = [0, *episode.gaps]
+        self._profiles = [] if profile is None else np.split(profile, episode.gaps)
         self.stretches = [Retimer(episode.actions[first:end], settings) for first, end in episode.stretches()]
 
-    def chunk(self, start: int, speed: float, horizon: int, rng: Seed) -> Retimed:
+    def chunk(self, start: int, speed: Speed, horizon: int, rng: Seed) -> Retimed:
         first = self._firsts[place := bisect_right(self._firsts, start) - 1]
-        chunk = self.stretches[place].chunk(start - first, speed, horizon, rng)
+        chunk = self.stretches[place].chunk(start - first, self._speeds(place, speed), horizon, rng)
         return replace(chunk, times=chunk.times + first) if first else chunk
+
+    def whole(self, speed: Speed, rng: Seed = 0) -> list[Retimed]:
+        """Each stretch, with its own times from 0."""
+        return [each.episode(self._speeds(place, speed), rng) for place, each in enumerate(self.stretches)]
+
+    def _speeds(self, place: int, speed: Speed) -> Speeds:
+        return np.minimum(self._profiles[place], top_speed(speed)) if isinstance(speed, Auto) else speed
 
 
 def prompt_of(task: str, config: DataConfig) -> str:

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from robostage.core.robot.speeds import Auto, Speed
 from robostage.core.roles import is_wrist_camera
 from robostage.train.data.demonstrations import Demonstration, Demonstrations
 from robostage.train.data.frames import FrameStore
 from robostage.train.data.images import Reframing, jitter_colour, pad_to_square
 from robostage.train.data.points import POINTS_BY_VIEW, TrackWindows
+from robostage.train.data.profiles import retimer_for
 from robostage.train.data.reading import EpisodeRetimer
 from robostage.train.retime import Retimed, RetimeSettings
 
@@ -22,7 +24,7 @@ class Sample:
 
     episode: Demonstration
     frame: int
-    speeds: tuple[float, ...]
+    speeds: tuple[Speed, ...]
     rng: np.random.Generator
     augmented: bool
     chunks: list[Retimed] = field(init=False)  # V of them
@@ -43,7 +45,7 @@ class SampleMaker:
         config = demos.config
         self._cameras = config.cameras or ()
         self._frames = FrameStore(demos, image_size) if image_size else None
-        self._retimers: dict[tuple[int, RetimeSettings], EpisodeRetimer] = {}
+        self._retimers: dict[tuple[int, RetimeSettings | None], EpisodeRetimer] = {}
         self.retime_settings = functools.cache(self._retime_settings)
         self.steps: list[Callable[[Sample], None]] = [self._retime_actions, self._read_state, self._read_images]
         if config.include_track_targets:
@@ -56,7 +58,7 @@ class SampleMaker:
         self.steps.append(self._pad_images)
 
     def make(
-        self, episode: Demonstration, frame: int, speeds: tuple[float, ...], rng: np.random.Generator, training: bool
+        self, episode: Demonstration, frame: int, speeds: tuple[Speed, ...], rng: np.random.Generator, training: bool
     ) -> Sample:
         sample = Sample(episode, frame, speeds, rng, augmented=training and self._demos.config.augment)
         for step in self.steps:
@@ -73,9 +75,13 @@ class SampleMaker:
     def _retime_actions(self, sample: Sample) -> None:
         sample.chunks = []
         for speed in sample.speeds:
-            key = (sample.episode.number, self.retime_settings(speed))
-            if key not in self._retimers:
-                self._retimers[key] = EpisodeRetimer(sample.episode, key[1])
+            settings = None if isinstance(speed, Auto) else self.retime_settings(speed)
+            if (key := (sample.episode.number, settings)) not in self._retimers:
+                self._retimers[key] = (
+                    EpisodeRetimer(sample.episode, settings)
+                    if settings
+                    else retimer_for(self._demos, sample.episode, speed)
+                )
             sample.chunks.append(self._retimers[key].chunk(sample.frame, speed, self._horizon, sample.rng))
         sample.frame = sample.chunks[0].start  # a frame inside a block is no valid observation; the block's first is
 

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from robostage.core.errors import SettingsError
+from robostage.core.robot.speeds import Auto, Speed, top_speed
 from robostage.train.data.config import IMAGE_KEYS, DataConfig
 from robostage.train.data.images import model_image
 from robostage.train.data.statistics import ColumnStatistics, Statistics
@@ -24,6 +25,7 @@ _LEAST_QUERY_SPAN, _LEAST_DISPLACEMENT_SPAN = 0.25, 0.02
 # The model still sees masked track entries, and a lost point can lie anywhere.
 _LARGEST_MASKED_TRACK = 3.0
 _LARGEST_SIDE = 8192
+_AUTO_FACTOR = 32
 
 
 class Transforms:
@@ -63,7 +65,7 @@ class Transforms:
         """What a request must hold. It may leave out the prompt if the config has a default one."""
         return (*self.image_keys, *([self.state_key] if self._needs_state else []), "prompt")
 
-    def observe(self, requests: Sequence[Mapping[str, Any]], speeds: Sequence[float]) -> Observation:
+    def observe(self, requests: Sequence[Mapping[str, Any]], speeds: Sequence[Speed]) -> Observation:
         """A batch from raw requests, each with `request_keys`. A malformed one raises `SettingsError`."""
         if not requests or len(requests) != len(speeds):
             raise SettingsError(f"There are {len(requests)} requests and {len(speeds)} speeds.", "Give one of each.")
@@ -80,7 +82,7 @@ class Transforms:
         """The requests' raw states as (B, state_dim), unless neither the model nor its actions need them."""
         return np.stack([self._request_state(request) for request in requests]) if self._needs_state else None
 
-    def longest_encoding(self, prompt: str, speeds: Iterable[float]) -> int:
+    def longest_encoding(self, prompt: str, speeds: Iterable[Speed]) -> int:
         """The tokens of `prompt` beside the state that takes the most digits to spell, at the worst of `speeds`."""
         state = self.prompt_state(np.ones(self.state_dim))
         return max(len(self.tokenizer.encode(prompt, speed, state)) for speed in speeds)
@@ -95,10 +97,10 @@ class Transforms:
         return np.empty((len(self.image_keys), count, self.model.image_size, self.model.image_size, 3), np.uint8)
 
     def observation(
-        self, images: np.ndarray, states: np.ndarray | None, prompts: Sequence[str], speeds: ArrayLike
+        self, images: np.ndarray, states: np.ndarray | None, prompts: Sequence[str], speeds: Sequence[Any] | np.ndarray
     ) -> Observation:
         """A batch from filled `empty_images`, raw states and prompts. `speeds` is (B,) or (B, V)."""
-        speeds = np.asarray(speeds, dtype=np.float64)
+        speeds = np.asarray(speeds, dtype=object)
         states = None if states is None else self.normalize_states(states)
         first_speeds = speeds.reshape(len(prompts), -1)[:, 0].tolist()
         tokens, token_mask = pad_tokens(
@@ -111,7 +113,7 @@ class Transforms:
             images={VIEWS[key]: torch.from_numpy(images[view]) for view, key in enumerate(self.image_keys)},
             tokens=tokens,
             token_mask=token_mask,
-            speed=torch.from_numpy(speeds.astype(np.float32)),
+            speed=torch.from_numpy(np.vectorize(_as_number, otypes=[np.float32])(speeds)),
             state=None if states is None else torch.from_numpy(states),
         )
 
@@ -199,6 +201,11 @@ class Transforms:
         if not isinstance(prompt, str):
             raise SettingsError(f"The prompt is of type {type(prompt).__name__}.", "Send text.")
         return prompt if prompt.strip() else default or ""
+
+
+def _as_number(speed: Speed) -> float:
+    """For a model that reads the speed as a number, auto is its ceiling in a range that no constant speed reaches."""
+    return _AUTO_FACTOR * top_speed(speed) if isinstance(speed, Auto) else speed
 
 
 def _some_parts(data: DataConfig) -> str:

@@ -138,8 +138,8 @@ def evaluate(
 
 
 def _plan(policy: OpenedPolicy, settings: EvalSettings, tasks: Sequence[Task], folder: Path) -> list[ScoredRollout]:
-    speeds = settings.speeds or with_1x(policy.info.eval_speeds)
-    policy.info.check_speeds(speeds)
+    usual = with_1x((*policy.info.eval_speeds, *policy.info.data.automatic_speeds))
+    speeds = policy.info.check_speeds(settings.speeds or usual)
     check_horizon(policy.info.action_horizon, settings.replan_steps, settings.delay_steps)
     for task in tasks:
         if task.num_starts is not None and settings.starts > task.num_starts:

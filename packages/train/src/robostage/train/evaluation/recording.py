@@ -13,8 +13,8 @@ import numpy as np
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.outputs import claim_output
 from robostage.core.progress import Progress, say
+from robostage.core.recorded_policy import SPEED_COLUMN
 from robostage.core.writers import EpisodeData, LeRobotWriter
-from robostage.train.data.config import SPEED_COLUMN
 from robostage.train.evaluation.environments import find_tasks
 from robostage.train.evaluation.environments.base import Environment, Task
 from robostage.train.evaluation.policies import OpenedPolicy, PolicySource, open_policy

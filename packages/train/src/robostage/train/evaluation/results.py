@@ -10,6 +10,7 @@ from typing import Any, Self
 from robostage.core.errors import DatasetError
 from robostage.core.files import read_json_lines
 from robostage.core.outputs import read_versioned
+from robostage.core.robot.speeds import Auto, Speed, as_speed, speed_order
 from robostage.train.evaluation.scores import BestReward, Outcome, RewardedOutcome, Score, best_rewards, score
 
 EVALUATIONS_FOLDER = "evaluations"
@@ -40,8 +41,9 @@ def file_name(task: str) -> str:
     return re.sub("[:/]", "-", task)
 
 
-def video_path(folder: Path, task: str, start: int, speed: float) -> Path:
-    return folder / VIDEOS_FOLDER / file_name(task) / f"start{start}_{speed:.12g}x.mp4"
+def video_path(folder: Path, task: str, start: int, speed: Speed) -> Path:
+    told = file_name(str(speed)) if isinstance(speed, Auto) else f"{speed:.12g}"
+    return folder / VIDEOS_FOLDER / file_name(task) / f"start{start}_{told}x.mp4"
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,13 @@ class Evaluation:
         description = read_versioned(path / DESCRIPTION_FILE, REWARDS_VERSION)
         try:
             outcomes = [
-                (RewardedOutcome if "best_reward" in record else Outcome)(**record)
+                (RewardedOutcome if "best_reward" in record else Outcome)(
+                    **record | {"speed": as_speed(record["speed"])}
+                )
                 for record in read_json_lines(path / EPISODES_FILE, growing=True)
             ]
             # A later line replaces an earlier one of the same episode, such as a crash.
-            newest = {(one.task, one.speed, one.start): one for one in outcomes}
+            newest = {(one.task, speed_order(one.speed), one.start): one for one in outcomes}
             known = {name: description[name] for name in cls.__dataclass_fields__ if name not in ("path", "outcomes")}
             return cls(path=path, outcomes=[newest[key] for key in sorted(newest)], **known)
         except (KeyError, TypeError) as error:

@@ -9,6 +9,7 @@ import numpy as np
 
 from robostage.core.client.request_values import DELAY, LEFT_OVER, SIMULATED
 from robostage.core.errors import SettingsError
+from robostage.core.robot.speeds import Auto, Speed, top_speed
 from robostage.train.evaluation.environments.base import Environment, StepResult, Task, TaskOptions
 from robostage.train.evaluation.workers import Infer
 
@@ -19,7 +20,7 @@ class Rollout:
 
     task: Task
     start: int
-    speed: float
+    speed: Speed
     seed: int
     max_steps: int
     replan_steps: int
@@ -27,9 +28,9 @@ class Rollout:
     rtc: bool = True
 
     @classmethod
-    def planned(cls, task: Task, options: TaskOptions, speed: float, **own: Any) -> Self:
+    def planned(cls, task: Task, options: TaskOptions, speed: Speed, **own: Any) -> Self:
         """The step cap is stretched for a speed below 1x."""
-        max_steps = math.ceil(round((options.step_cap or task.max_steps) / min(speed, 1), 6))
+        max_steps = math.ceil(round((options.step_cap or task.max_steps) / min(top_speed(speed), 1), 6))
         shared = {name: getattr(options, name) for name in ("seed", "replan_steps", "delay_steps", "rtc")}
         return cls(task=task, speed=speed, max_steps=max_steps, **shared, **own)
 
@@ -46,7 +47,7 @@ class Rollout:
             if step % self.replan_steps == 0:
                 request = env.observe() | {
                     "prompt": env.prompt,
-                    "speed": self.speed,
+                    "speed": str(self.speed) if isinstance(self.speed, Auto) else self.speed,
                     SIMULATED: True,
                     "seed": int(seeds.integers(2**31)),
                 }

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import scipy  # loads the slow scipy.stats on first use, so simulator workers never do
 
+from robostage.core.robot.speeds import Speed, speed_order, spell_speed
+
 type Interval = tuple[float, float]
 
 _Z_95 = 1.96
@@ -22,7 +24,7 @@ class Outcome:
 
     task: str
     start: int
-    speed: float
+    speed: Speed
     success: bool = False
     steps: int = 0
     clipped_steps: int = 0
@@ -38,13 +40,13 @@ class RewardedOutcome(Outcome):
 class BestReward:
     """The mean over the episodes at one speed of each one's highest reward, which lerobot calls `avg_max_reward`."""
 
-    speed: float
+    speed: Speed
     mean: float
     standard_error: float | None
 
     def __str__(self) -> str:
         error = "" if self.standard_error is None else f" (standard error {self.standard_error:.2g})"
-        return f"{self.mean:.3g}{error} at {self.speed:g}x"
+        return f"{self.mean:.3g}{error} at {spell_speed(self.speed)}"
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Score:
     at this speed, each summed over the `paired_starts` that succeed at both.
     """
 
-    speed: float
+    speed: Speed
     episodes: int
     successes: int
     crashes: int
@@ -70,25 +72,25 @@ class Score:
 
 def score(outcomes: Iterable[Outcome]) -> list[Score]:
     """A `Score` for each speed among `outcomes`, slowest first."""
-    by_speed: dict[float, list[Outcome]] = {}
+    by_speed: dict[Speed, list[Outcome]] = {}
     for outcome in outcomes:
         by_speed.setdefault(outcome.speed, []).append(outcome)
     steps_at_1x = {(one.task, one.start): one.steps for one in by_speed.get(1.0, ()) if one.success}
-    return [_score(speed, by_speed[speed], steps_at_1x) for speed in sorted(by_speed)]
+    return [_score(speed, by_speed[speed], steps_at_1x) for speed in sorted(by_speed, key=speed_order)]
 
 
 def best_rewards(outcomes: Iterable[Outcome]) -> list[BestReward]:
-    by_speed: dict[float, list[float]] = {}
+    by_speed: dict[Speed, list[float]] = {}
     for outcome in outcomes:
         if isinstance(outcome, RewardedOutcome):
             by_speed.setdefault(outcome.speed, []).append(outcome.best_reward)
     return [
         BestReward(speed, float(np.mean(rewards)), float(scipy.stats.sem(rewards)) if rewards[1:] else None)
-        for speed, rewards in sorted(by_speed.items())
+        for speed, rewards in sorted(by_speed.items(), key=lambda item: speed_order(item[0]))
     ]
 
 
-def _score(speed: float, outcomes: Sequence[Outcome], steps_at_1x: Mapping[tuple[str, int], int]) -> Score:
+def _score(speed: Speed, outcomes: Sequence[Outcome], steps_at_1x: Mapping[tuple[str, int], int]) -> Score:
     finished = sorted((one for one in outcomes if one.crash is None), key=lambda one: (one.task, one.start))
     successes = [one for one in finished if one.success]
     paired = [one for one in successes if (one.task, one.start) in steps_at_1x]

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from robostage.core.cli import EpisodeList
+from robostage.core.cli import EpisodeList, SpeedList
 from robostage.core.devices import usable_cores
 from robostage.core.errors import SettingsError, choices_hint
-from robostage.core.robot.speeds import FASTEST, SLOWEST, check_speed
+from robostage.core.retime.settings import RetimeSettings, Scheme
+from robostage.core.robot.speeds import FASTEST, SLOWEST, Speed, as_speed, speed_order
 from robostage.core.settings import Settings, setting
 from robostage.train.experiments import select_experiments
 from robostage.train.model.config import flow_steps_setting
-from robostage.train.retime.settings import RetimeSettings, Scheme
 
 type Controller = Literal["stock", "widened"]
 
@@ -27,9 +27,9 @@ _MAX_DEFAULT_WORKERS = 16
 _RETIMING_CHANGES = ("action_limit", "gripper_dwell", "catch_up")
 
 
-def with_1x(speeds: Iterable[float]) -> tuple[float, ...]:
+def with_1x(speeds: Iterable[Speed | str]) -> tuple[Speed, ...]:
     """`speeds` in order and each once, with the 1x that realised speed is measured against."""
-    return tuple(sorted({1.0, *map(check_speed, speeds)}))
+    return tuple(sorted({1.0, *map(as_speed, speeds)}, key=speed_order))
 
 
 def worker_count(workers: int | None) -> int:
@@ -69,6 +69,16 @@ class ReplaySettings(Settings):
 
 
 @dataclass(frozen=True)
+class SearchSettings(Settings):
+    """The search for a speed profile."""
+
+    replays: int = setting(16, "Demonstrations of each task that are replayed.", at_least=2, at_most=1000)
+    replan_steps: int = setting(5, "Steps after which a replay steers back to the path, as a policy would.", at_least=1)
+    aim_error: float = setting(0.1, "How far off each plan is, as a share of its motion.", at_least=0, at_most=1)
+    libero_assets: str | None = None  # LIBERO's assets folder, if it is not where LIBERO puts it
+
+
+@dataclass(frozen=True)
 class EvalSettings(Settings):
     """A closed-loop evaluation. The defaults are LIBERO's protocol, and None follows the checkpoint."""
 
@@ -78,7 +88,12 @@ class EvalSettings(Settings):
         flags=["--tasks", "--task", "--suite"],
         shown_default="those that the policy was trained on",
     )
-    speeds: tuple[float, ...] | None = setting(None, "1 is always added.", shown_default="the run's eval speeds")
+    speeds: tuple[Speed, ...] | None = setting(
+        None,
+        "Numbers, auto, or auto:3 for up to 3x. 1 is always added.",
+        flag_type=SpeedList(),
+        shown_default="the run's eval speeds",
+    )
     starts: int = setting(
         50, "Episodes for each task and speed.", flags=["--starts", "--episodes"], at_least=1, at_most=100_000
     )
@@ -176,3 +191,4 @@ class ReportSettings(RunSelection):
     clip_speeds: tuple[float, ...] | None = setting(None, "The speeds to play side by side.", shown_default="all")
     gif: bool = setting(False, "Also write each clip as a GIF, for pages that play no video.")
     charts: tuple[Literal["pdf", "svg"], ...] = setting((), "Also write each chart as pdf, svg or both, for a paper.")
+    trials: tuple[str, ...] = setting((), "Rollouts on a real robot, once `robostage review` has marked them.")

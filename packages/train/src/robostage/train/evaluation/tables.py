@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from robostage.core.robot.speeds import spell_speed
 from robostage.train.evaluation.scores import Score
 
 SCORE_HEADER = ("Speed", "Success", "95% interval", "Realised speed", "Paired starts", "Steps", "Clipped", "Crashes")
@@ -19,7 +20,7 @@ def score_cells(score: Score) -> tuple[str, ...]:
         if score.realised_interval is not None and score.speed != 1:
             realised += " ({:.2f} to {:.2f})".format(*score.realised_interval)
     return (
-        f"{score.speed:g}x",
+        spell_speed(score.speed),
         success,
         interval,
         realised,

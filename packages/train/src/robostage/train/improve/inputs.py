@@ -4,7 +4,7 @@ from pathlib import Path
 
 from robostage.core import open_dataset
 from robostage.core.errors import DatasetError, SettingsError
-from robostage.core.files import file_stamp, tree_stamp, write_json
+from robostage.core.files import path_stamp, write_json
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint
 from robostage.core.outputs import read_versioned
 from robostage.core.pairs import MANIFEST
@@ -24,7 +24,7 @@ def require_same_inputs(loop: LoopFolder) -> None:
     for number, path in enumerate(loop.settings.rollouts, 1):
         given[f"the rollouts of round {number}"] = path, range(number, number + 1)
     for name, (path, its_rounds) in given.items():
-        stamp = tree_stamp([path]) if path.is_dir() else path.exists() and str(file_stamp(path))
+        stamp = path.exists() and path_stamp(path)
         if not stamp or stamp == saved.get(name, {}).get("stamp"):  # the step that needs a missing one says so
             continue
         content = _content(path)

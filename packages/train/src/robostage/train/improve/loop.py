@@ -12,7 +12,7 @@ from robostage.train.improve.results import Results
 from robostage.train.improve.settings import ImproveSettings
 
 _RECORD_FILE, _VERSION = "improve.json", 1
-_MAY_CHANGE = ("policy", "data_root", "rounds", "controls", "rollouts")
+_MAY_CHANGE = ("policy", "data_root", "rounds", "controls", "rollouts", "trials")
 
 
 def advance(root: Path, settings: ImproveSettings) -> list[Step] | Results:

@@ -6,15 +6,17 @@ where it belongs, and asks again until none is left.
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from robostage.core import open_dataset
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.files import read_json, write_text
+from robostage.core.labels.matching import read_labels
 from robostage.core.pairs import MANIFEST
-from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint
+from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint, saved_steps
 from robostage.train.configs import get_config
 from robostage.train.configs.files import Changes
 from robostage.train.configs.flags import parse_run_flags
@@ -98,7 +100,10 @@ class _Planner:
         self._require_same_rollouts(variant, number)
         if self._loop.is_trained(policy, self._settings.train_steps):
             return self.evaluate(policy)
-        return [*self._label(variant, number), self._train(variant, number), *self.evaluate(policy)]
+        # Until a round has begun, it takes up any marks that were made since its pairs, or earlier ones, were labelled.
+        is_begun = bool(saved_steps(self._loop.run(policy)))
+        labelling = [step for past in range(1, number + 1) for step in self._label(variant, past, again=not is_begun)]
+        return [*labelling, self._train(variant, number), *self.evaluate(policy)]
 
     def evaluate(self, policy: str) -> list[Step]:
         """One evaluation holds both sets: first the reported starts, and then those for choosing."""
@@ -143,13 +148,15 @@ class _Planner:
         lossless = ["--no-video"] if self._start.stand_in else []  # compression spoils the tiny model's small pictures
         return [_step(f"record-{folder.name}", "train record", flags, *lossless)]
 
-    def _label(self, variant: str, number: int) -> list[Step]:
+    def _label(self, variant: str, number: int, *, again: bool) -> list[Step]:
         settings, steps = self._settings, []
         for folder, datasets in self._loop.pairs(variant, number).items():
-            if (folder / MANIFEST).exists():
+            labels = [self._config.data.labels if each == self._loop.demonstrations else None for each in datasets]
+            if (folder / MANIFEST).exists() and not (again and self._has_new_marks(folder, datasets, labels)):
                 continue
             flags: dict[str, object] = {
                 **{f"dataset-{side}": dataset for side, dataset in enumerate(datasets, 1)},
+                "labels": labels[0],
                 "output-dir": folder,
                 "sequence-length": settings.segment_steps or _WHOLE_ROLLOUTS,
                 "num-queries": settings.pairs,
@@ -168,6 +175,15 @@ class _Planner:
             steps += [*self._record(variant, number), _step(f"label-{folder.name}", "pbrl build", flags, *more)]
         return steps
 
+    def _has_new_marks(self, folder: Path, datasets: Sequence[Path], labels: Sequence[str | None]) -> bool:
+        if any(word.startswith("--labels") for word in self._label_args) or not all(map(Path.exists, datasets)):
+            return False
+        now = [read_labels(open_dataset(path), file) for path, file in zip(datasets, labels, strict=True)]
+        pools = read_json(folder / MANIFEST)["pools"]
+        return any(
+            pool.get("labels") != (each.file and each.fingerprint()) for pool, each in zip(pools, now, strict=False)
+        )
+
     def _train(self, variant: str, number: int) -> Step:
         loop, settings, start = self._loop, self._settings, self._config
         prefers, policy, schedule = loop.prefers(variant), policy_name(variant, number), start.lr_schedule
@@ -175,7 +191,7 @@ class _Planner:
             # The starting policy may itself come from a loop, whose pairs are no part of this one.
             "objective": None,
             "pairs": PairsConfig().to_dict(),
-            "data": {"repo_id": str(loop.demonstrations), "asset_id": START, "shared_prefix": False},
+            "data": {"repo_id": str(loop.demonstrations), "asset_id": START, "shared_prefix": False, "selection": None},
             "num_train_steps": settings.train_steps,
             "seed": self._seed(number),
             "lr_schedule": {
@@ -209,6 +225,8 @@ class _Planner:
             "tokenizer": options.tokenizer,
             "data.repo-id": config.data.repo_id,
             "data.robot-file": config.data.robot_file,
+            "data.labels": config.data.labels,
+            "data.auto.profile": config.data.auto.profile,
             "data.extra-repo-ids": ",".join(config.data.extra_repo_ids) or None,
             "pairs.datasets": ",".join(config.pairs.datasets) or None,
             "resolved": json.dumps(handed_over(config, options)),

@@ -1,12 +1,16 @@
 """What a finished loop found: success by round, the round that it chose, and whether that one helped."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from robostage.core.files import read_json, read_json_lines
 from robostage.core.pairs import MANIFEST
+from robostage.core.trials import compare_success
 from robostage.train.evaluation.scores import Difference, Outcome, Score, paired_difference, score
 from robostage.train.improve.folder import SPEEDS_TAG, VARIANTS_WITHOUT_ROLLOUTS, LoopFolder, policy_name
+from robostage.train.improve.trials import trials_by_round
+
+_LEVEL = 0.05
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Results:
     speeds: list[Score]
     policy: str
     verdict: list[str]
+    untried: str | None = None  # the newest round, if it has not been evaluated
 
 
 def outcomes(loop: LoopFolder, variant: str, number: int, *, reported: bool = True) -> list[Outcome]:
@@ -48,9 +53,7 @@ def outcomes(loop: LoopFolder, variant: str, number: int, *, reported: bool = Tr
 
 
 def chosen_round(loop: LoopFolder, variant: str) -> int:
-    """The earliest round with the best score on the starts for choosing. With no simulator, the last round."""
-    if loop.settings.rollouts:
-        return loop.settings.rounds
+    """The earliest round with the best score on the starts for choosing."""
     scores = [_score(outcomes(loop, variant, number, reported=False)) for number in range(loop.settings.rounds + 1)]
     rates = [(found and found.success_rate) or 0.0 for found in scores]
     return rates.index(max(rates))
@@ -58,6 +61,8 @@ def chosen_round(loop: LoopFolder, variant: str) -> int:
 
 def read_results(loop: LoopFolder) -> Results:
     settings, variants = loop.settings, []
+    if settings.rollouts:
+        return _results_of_trials(loop)
     best = chosen_round(loop, settings.method)
     for name in settings.variants:
         chosen, rounds = chosen_round(loop, name), [_round(loop, name, n) for n in range(settings.rounds + 1)]
@@ -66,6 +71,32 @@ def read_results(loop: LoopFolder) -> Results:
     policy = policy_name(settings.method, best)
     speeds = loop.evaluation(policy + SPEEDS_TAG)
     return Results(variants, speeds.scores() if speeds else [], str(loop.run(policy)), _verdict(loop, variants))
+
+
+def _results_of_trials(loop: LoopFolder) -> Results:
+    """A round is chosen by the lower end of its interval, so that a few lucky trials cannot carry it."""
+    method, last, tried = loop.settings.method, loop.settings.rounds, trials_by_round(loop)
+    chosen = max(tried, key=lambda number: tried[number].interval[0], default=0)
+    gains = {number: compare_success(own, tried[0]) for number, own in tried.items() if number and 0 in tried}
+    rounds = []
+    for number in range(last + 1):
+        own, gain = tried.get(number), gains.get(number)
+        marks = [Outcome("", start, 1.0, start < own.successes, 1) for start in range(own.trials)] if own else []
+        over_start = Difference(gain.difference, gain.interval) if gain else None
+        rounds.append(replace(_round(loop, method, number), reported=_score(marks), over_start=over_start))
+    if chosen in gains:
+        helped = "it helped" if gains[chosen].p_value <= _LEVEL / len(gains) else "is not shown to help"
+        verdict = [f"Round {chosen} did best in the marked trials, and {helped}: {rounds[chosen].over_start}."]
+    elif chosen:
+        verdict = [f"Round {chosen} did best in the marked trials. The starting policy has none to compare it with."]
+    else:
+        verdict = ["No round is shown to help, so keep the starting policy for now."]
+    if last not in tried:
+        verdict.append(
+            f"Round {last} has not been evaluated. Record trials of it, and mark them in `robostage review`."
+        )
+    policy, newest = (str(loop.run(policy_name(method, number))) for number in (chosen, last))
+    return Results([Variant(method, rounds, chosen, None)], [], policy, verdict, None if last in tried else newest)
 
 
 def _score(found: list[Outcome]) -> Score | None:
@@ -97,8 +128,6 @@ def _agreement(manifest: dict[str, Any]) -> dict[str, Any]:
 
 def _verdict(loop: LoopFolder, variants: list[Variant]) -> list[str]:
     method, *controls = variants
-    if loop.settings.rollouts:
-        return [f"Round {method.chosen} is trained and has not been evaluated, so nothing shows that it helped."]
     if not method.chosen:
         return ["No round helped: on the starts for choosing, none beat the starting policy. Keep that one."]
     gain = method.rounds[method.chosen].over_start

@@ -50,6 +50,7 @@ class ImproveSettings(Settings):
     selection_starts: int = setting(50, "Other starts, on which the best round is chosen.", at_least=1)
     speed_starts: int = setting(30, "Starts on which the chosen round's speeds are measured.", at_least=0)
     start_seed: int = setting(2026, "Decides those three sets. Tune on another one than you report.", at_least=0)
+    trials: tuple[Path, ...] = setting((), "More of the robot's rollouts, which only evaluate the rounds.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,6 +59,8 @@ class ImproveSettings(Settings):
         controls = () if self.rollouts else (name for name in self.controls if name != self.method)
         object.__setattr__(self, "controls", tuple(dict.fromkeys(controls)))
         object.__setattr__(self, "rollouts", tuple(map(local_dataset, self.rollouts)))
+        object.__setattr__(self, "trials", tuple(map(local_dataset, self.trials)))
+        self.require("trials", bool(self.rollouts) or not self.trials, "left out without --rollouts")
         if self.rollouts:
             object.__setattr__(self, "rounds", len(self.rollouts))
         object.__setattr__(self, "policy", self.policy and self.policy.expanduser().absolute())

@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 from typing import Any, ClassVar, Literal
 
 from robostage.core.errors import SettingsError, choices_hint
+from robostage.core.robot.speeds import Auto, Speed
 from robostage.core.settings import Settings, setting
 
 type SpeedIntegration = Literal["none", "text", "soft_prompt", "modulation"]
@@ -95,11 +96,17 @@ class ModelConfig(Settings):
         """The slowest and the fastest speed that it can be told, if there are limits."""
         return None
 
-    def check_speed(self, speed: float) -> None:
+    def check_speed(self, speed: Speed) -> None:
         check_speed_limits(speed, self.speed_limits)
 
 
-def check_speed_limits(speed: float, limits: tuple[float, ...] | None) -> None:
+def check_speed_limits(speed: Speed, limits: tuple[float, ...] | None) -> None:
+    if isinstance(speed, Auto):
+        if limits:
+            raise SettingsError(
+                "A soft prompt cannot be told auto.", "Use --data.speed-integration text or modulation."
+            )
+        return
     if not (math.isfinite(speed) and speed > 0):
         raise SettingsError(f"The speed {speed:g} cannot work.", "Give a number above 0.")
     if limits and not limits[0] * (1 - 1e-6) <= speed <= limits[1] * (1 + 1e-6):

@@ -6,6 +6,7 @@ from typing import Self
 
 from torch import Tensor, nn
 
+from robostage.core.robot.speeds import AUTO, Auto, Speed
 from robostage.train.model import FlowNoise, Observation, Targets
 from robostage.train.objectives.base import HELD_OUT_STEP, Objective, step_generator
 
@@ -39,14 +40,15 @@ class FlowMatching(Objective[FlowBatch]):
         return FlowBatch(batch.observation, batch.targets, noise)
 
     def held_out(self, rank: int, world_size: int) -> Iterator[tuple[str, list[FlowBatch]]]:
-        for speed in self.config.eval_speeds if self.loader.split.held_out else ():
+        speeds: list[Speed] = [*self.config.eval_speeds, *self.config.data.automatic_speeds]
+        for speed in speeds if self.loader.split.held_out else ():
             loaded = list(self.loader.held_out(speed, self.config.eval_samples, rank=rank, world=world_size))
             noise = self._noise([sum(len(batch.samples) for batch in loaded)], HELD_OUT_STEP, rank, world_size)
             batches = []
             for batch in loaded:
                 batches.append(FlowBatch(batch.observation, batch.targets, noise[: len(batch.samples)]))
                 noise = noise[len(batch.samples) :]
-            yield f"{speed:g}", batches
+            yield AUTO if isinstance(speed, Auto) else f"{speed:g}", batches
 
     def losses(self, model: nn.Module, batch: FlowBatch) -> Mapping[str, Tensor]:
         return {"action_loss": mean_over_chunks(model(batch.observation, batch.targets, batch.noise).actions)}

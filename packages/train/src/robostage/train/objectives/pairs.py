@@ -10,13 +10,14 @@ import numpy as np
 from robostage.core import open_dataset
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.labels.settings import Selection
 from robostage.core.pairs import SavedPairs, Segments
+from robostage.core.recorded_policy import SPEED_COLUMN
 from robostage.core.robot.speeds import FASTEST, SLOWEST
 from robostage.core.roles import find_column
 from robostage.train.checkpoint import STATISTICS_FILE
 from robostage.train.configs import TrainConfig
 from robostage.train.data import DataConfig, Demonstrations, Loader, Statistics
-from robostage.train.data.config import SPEED_COLUMN
 from robostage.train.data.samples import Sample
 from robostage.train.model import BaseWeights
 
@@ -28,6 +29,7 @@ class PairedDataset:
         self.loader, demos = loader, loader.demos
         usable = set(loader.split.train)
         self.episodes = {episode.number: episode for episode in demos.episodes if episode.number in usable}
+        self._first_rows = {number: demos.config.first_row(number) for number in self.episodes}
         # A run takes its own demonstrations to be at 1x, and must not take them for anything else in a pair.
         self.has_speeds = SPEED_COLUMN in demos.source.columns and not is_demonstrations
         self._speeds = {number: self._read_speeds(number) for number in self.episodes if self.has_speeds}
@@ -36,7 +38,10 @@ class PairedDataset:
         """It is empty if the run does not train on that episode."""
         if (episode := self.episodes.get(number)) is None:
             return Segment(self, number, 0, 0)
-        return Segment(self, number, episode.step_at(first_row), episode.step_at(end_row))
+        trimmed, steps = self._first_rows[number], len(episode.actions)
+        return Segment(
+            self, number, *(min(episode.step_at(max(row - trimmed, 0)), steps) for row in (first_row, end_row))
+        )
 
     def sample(self, segment: "Segment", frame: int, speed: float, rng: np.random.Generator, training: bool) -> Sample:
         """The chunk at `frame`, retimed from the speed that it was recorded at to `speed`."""
@@ -128,13 +133,19 @@ class Pairs:
         if (path := Path(source.path).resolve()) not in self._datasets:
             own = self._loader.demos
             demos = Demonstrations.open_like(
-                own.config, own.source.path, _config_for(source, own.config, len(self._saved))
+                own.config, own.source.path, _config_for(source, own.config, len(self._saved), self._unpaired(source))
             )
             loader = Loader(demos, self._loader.transforms, batch_size=1, seed=0)
             dataset = self._datasets[path] = PairedDataset(loader, is_demonstrations=False)
             speeds = f"recorded at the speeds in {SPEED_COLUMN!r}" if dataset.has_speeds else "taken to be at 1x"
             self.notes.append(f"Paired data: {demos.describe()}; {speeds}")
         return self._datasets[path]
+
+    def _unpaired(self, source: EpisodeSource) -> tuple[int, ...]:
+        """The episodes that no pool has, such as damaged ones that were dropped."""
+        pools = [pool for saved in self._saved for pool in saved.manifest["pools"]]
+        own = [pool for pool in pools if Path(pool["path"]).resolve() == source.path.resolve()] or pools
+        return tuple(sorted(set(source.indices).difference(*(pool["episodes"] for pool in own))))
 
     def _unchanged_source(self, saved: SavedPairs, side: int) -> EpisodeSource:
         """The dataset where the pairs say that it is or, if it has gone from there, any given one that is the same."""
@@ -169,9 +180,17 @@ def _usable_pairs(datasets: Sequence[PairedDataset], winners: Segments, losers: 
     return [pair for pair in pairs if all(side.end > side.start for side in pair)]
 
 
-def _config_for(source: EpisodeSource, data: DataConfig, share: int) -> DataConfig:
+def _config_for(source: EpisodeSource, data: DataConfig, share: int, left_out: tuple[int, ...]) -> DataConfig:
     """The run's settings, for all the episodes of another dataset."""
-    whole = {"episodes": None, "exclude_episodes": (), "tasks": None, "extra_repo_ids": (), "weights": ()}
+    whole: dict[str, Any] = {
+        "episodes": None,
+        "exclude_episodes": (),
+        "tasks": None,
+        "extra_repo_ids": (),
+        "weights": (),
+    }
+    # The pairs name the episodes that count, and a failure is as much needed as a success.
+    whole |= {"labels": None, "selection": Selection(left_out), "auto": {"profile": None}}
     return data.updated(
         whole | {"repo_id": source.path, "robot_file": None, "held_out_share": 0, "cache_mb": data.cache_mb // share}
     )

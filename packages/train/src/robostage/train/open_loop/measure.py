@@ -93,7 +93,7 @@ def _unseen_episodes(policy: OpenedPolicy, settings: OpenLoopSettings) -> tuple[
         demos = Demonstrations.open(replace(data, repo_id=settings.repo_id or data.repo_id, augment=False))
     except DatasetError as error:
         raise DatasetError(error.problem, f"{error.remedy} If it has moved, say where with --repo-id.") from error
-    if data.exclude_episodes:
+    if data.excluded:
         held_out = set(recorded_held_out(saved, demos))
     elif demos.columns_fingerprint() == policy.info.training_data:
         held_out = set(listed_held_out(saved, demos))
@@ -112,7 +112,7 @@ def _test_set(policy: OpenedPolicy, path: str) -> Demonstrations:
     """The dataset as one of the policy's robot, if the policy describes that."""
     info = policy.info
     data = DataConfig() if info.is_published else replace(info.data, episodes=None, exclude_episodes=(), tasks=None)
-    data = replace(data, repo_id=path, augment=False)
+    data = replace(data, repo_id=path, augment=False, labels=None, selection=None)
     if info.data.robot is None:
         return Demonstrations.open(data)
     demos = Demonstrations.open_like(info.data, policy, data)

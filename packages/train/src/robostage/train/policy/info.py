@@ -1,9 +1,11 @@
 """What an evaluation needs to know of a policy. A server sends it with its metadata, so it holds no path."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
 from robostage.core.progress import say
+from robostage.core.robot.speeds import Auto, Speed, settled
 from robostage.core.settings import Settings, setting
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.data.config import DataConfig
@@ -60,16 +62,26 @@ class PolicyInfo(Settings):
             prompts=checkpoint.prompts,
             camera_size=max(side for size in checkpoint.camera_sizes.values() for side in size),
             data=replace(
-                config.data, repo_id=None, extra_repo_ids=(), weights=(), robot_file=None, robot=checkpoint.robot()
+                config.data,
+                repo_id=None,
+                extra_repo_ids=(),
+                weights=(),
+                robot_file=None,
+                labels=None,
+                selection=None,
+                robot=checkpoint.robot(),
+                auto=replace(config.data.auto, profile=None),
             ),
             training_data=checkpoint.identity.get("dataset", {}).get("states_and_actions"),
         )
 
-    def check_speeds(self, speeds: tuple[float, ...]) -> None:
-        """Refuse a speed that it cannot be told, and warn of one that it may not follow."""
-        for speed in speeds:
+    def check_speeds(self, speeds: Iterable[Speed]) -> tuple[Speed, ...]:
+        """Refuse a speed that it cannot be told, and warn of one that it may not follow. Auto gets its ceiling."""
+        speeds = tuple(dict.fromkeys(settled(speed, self.data.max_speed) for speed in speeds))
+        for speed in (speed for speed in speeds if not isinstance(speed, Auto)):
             check_speed_limits(speed, self.speed_limits)
             if self.speed_integration == "none" and speed != 1:
                 say(f"Warning: this policy is not told the speed, so it cannot follow {speed:g}x.")
             elif self.run_id and (warning := self.data.speed_warning(speed)):
                 say(f"Warning: {warning}")
+        return speeds

@@ -24,8 +24,10 @@ from robostage.core.client.request_values import (
 from robostage.core.devices import choose_device
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.progress import say
+from robostage.core.recorded_policy import POLICY_COLUMN
 from robostage.core.robot.description import Robot
 from robostage.core.robot.matching import require_near
+from robostage.core.robot.speeds import settled
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.data import Transforms
 from robostage.train.model import FlowNoise
@@ -122,6 +124,7 @@ class Policy:
         return {
             "config": config.name,
             "step": self.checkpoint.step,
+            POLICY_COLUMN: self.checkpoint.recorded.id,
             "stand_in": self.checkpoint.stand_in,
             "request_keys": list(self.request_keys),
             "request_forms": self._forms.keys,
@@ -143,6 +146,7 @@ class Policy:
             "speeds": list(config.data.speeds),
             "max_step": self._cap and self._cap.action_limit,
             "speed_range": config.data.speed_range and list(config.data.speed_range),
+            "max_speed": config.data.max_speed,
             "predicts_tracks": config.model.track_head_dim > 0,
             METADATA_KEY: PolicyInfo.of(self.checkpoint).to_dict(),
         }
@@ -188,7 +192,8 @@ class Policy:
         if not requests:
             return []
         given, requests = requests, [self._with_query_points(self._restated(request)) for request in requests]
-        observation = self.transforms.observe(requests, [request_speed(request) for request in requests])
+        speeds = [settled(request_speed(request), self.checkpoint.config.data.max_speed) for request in requests]
+        observation = self.transforms.observe(requests, speeds)
         generators = [self._generator] * len(requests) if seeds is None else [_seeded(seed) for seed in seeds]
         noise = FlowNoise.concatenate([FlowNoise.draw(self.model.config, (1,), each) for each in generators])
         horizon = self.model.config.action_horizon

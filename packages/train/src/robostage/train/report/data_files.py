@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,10 @@ _SEED_COLUMNS = (
     *_SPREAD_COLUMNS,
 )
 _OPEN_LOOP_COLUMNS = (*_RUN_COLUMNS, "step", "dataset", "chunks", "speed", "part", "error", "baseline_error", "gain")
+_TRIAL_COLUMNS = (
+    *("task", "policy", "speed", "successes", "trials", "unmarked", "dropped"),
+    *("success_low", "success_high", "timed", "mean_seconds"),
+)
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -49,6 +54,8 @@ def write_data_files(out: Path, project: ProjectResults, groups: Sequence[SeedGr
     _write_csv(out / "seeds.csv", _SEED_COLUMNS, seeds)
     _write_csv(out / "open_loop.csv", _OPEN_LOOP_COLUMNS, open_loop)
     tables = {"results": results, "losses": losses, "replays": replays, "seeds": seeds, "open_loop": open_loop}
+    tables["trials"] = list(_trials(project))
+    _write_csv(out / "trials.csv", _TRIAL_COLUMNS, tables["trials"])
     write_json(out / "report.json", {"format_version": _VERSION, "notes": project.notes, **tables})
 
 
@@ -96,6 +103,14 @@ def _replays(project: ProjectResults) -> Iterator[Row]:
             about = {"dataset": dataset, "task": result.task, "controller": result.controller}
             for score in result.scores:
                 yield about | {"retiming": result.retiming.describe()} | _flat(score)
+
+
+def _trials(project: ProjectResults) -> Iterator[Row]:
+    for score in project.trials:
+        row = dataclasses.asdict(score)
+        row["success_low"], row["success_high"] = score.interval if score.trials else (None, None)
+        row |= {"timed": len(score.seconds), "mean_seconds": statistics.fmean(score.seconds) if score.seconds else None}
+        yield {name: row[name] for name in _TRIAL_COLUMNS}
 
 
 def _about(run: Run) -> Row:

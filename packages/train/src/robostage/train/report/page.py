@@ -7,6 +7,7 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from robostage.core import trials
 from robostage.core.errors import DatasetError
 from robostage.core.files import atomic_file
 from robostage.core.html import file_uri, render_page
@@ -55,6 +56,8 @@ def write_report(
         cells=score_cells,
         pool_header=SEEDS_HEADER,
         open_loop=_open_loop_sections(project),
+        trials_header=trials.HEADER,
+        trial_verdicts=trials.verdicts(project.trials),
         open_loop_header=open_loop.HEADER,
     )
     for note in project.notes:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from robostage.core.errors import RobostageError
+from robostage.core.trials import TrialScore, read_all_trials, score_trials
 from robostage.train.checkpoint import METRICS_FILE, Checkpoint, read_metrics, run_folder
 from robostage.train.evaluation.replay import REPLAY_FILE, REPLAYS_FOLDER, ReplayResult, read_replay
 from robostage.train.evaluation.results import (
@@ -49,6 +50,7 @@ class ProjectResults:
     runs: Sequence[Run]
     replays: Mapping[str, Sequence[ReplayResult]]  # by the dataset's name
     notes: list[str]  # what was left out or is unfinished, and why
+    trials: Sequence[TrialScore] = ()
 
     @property
     def suites(self) -> list[str]:
@@ -71,8 +73,11 @@ def read_project(root: Path, settings: ReportSettings) -> ProjectResults:
     evaluated = [path.parents[1] for path in root.glob(f"{EVALUATIONS_FOLDER}/*/*/*/{DESCRIPTION_FILE}")]
     evaluated += [path.parents[1] for path in root.glob(f"{OPEN_LOOP_FOLDER}/*/*/*/{RESULT_FILE}")]
     folders = {run_folder(root, path.parent.name, path.name) for path in (*trained, *evaluated)}
-    if replays and not (folders or settings.only or settings.train_config):
-        return ProjectResults([], replays, notes)
+    trials = score_trials(read_all_trials(settings.trials))
+    if unmarked := sum(score.unmarked for score in trials):
+        notes.append(f"{unmarked} trials are not marked as a success or a failure, and do not count yet.")
+    if (replays or trials) and not (folders or settings.only or settings.train_config):
+        return ProjectResults([], replays, notes, trials)
     chosen = select_runs(folders, root, settings)
 
     runs = []
@@ -86,7 +91,7 @@ def read_project(root: Path, settings: ReportSettings) -> ProjectResults:
         run = Run(label, config, name, checkpoint, read_metrics(folder), evaluations, open_loop)
         notes += [f"{run.label_of(one)}: {caveat}" for one in evaluations for caveat in _caveats(one, checkpoint)]
         runs.append(run)
-    return ProjectResults(runs, replays, notes)
+    return ProjectResults(runs, replays, notes, trials)
 
 
 def _newest_checkpoint(folder: Path, notes: list[str]) -> Checkpoint | None:

@@ -17,6 +17,7 @@ from robostage.train.configs import TrainConfig
 from robostage.train.configs.options import RunOptions
 from robostage.train.configs.presets import find_preset
 from robostage.train.data import Demonstrations, Loader, Statistics, Transforms
+from robostage.train.data.profiles import examples_fingerprint
 from robostage.train.model import BaseWeights, check_base_weights
 from robostage.train.model.config import STAND_IN
 from robostage.train.objectives import objective_class
@@ -49,6 +50,8 @@ class Inputs:
             "tokenizer": self.tokenizer.fingerprint(),
             "base_weights": self.base and _sampled_fingerprint(self.base.file),
         }
+        if self.config.data.max_speed:
+            digests["speed_profiles"] = examples_fingerprint(self.demos)
         return to_jsonable(self.config.learning_settings() | digests | self.objective.identity())
 
     def require_same_run(self, checkpoint: Checkpoint) -> list[str]:
@@ -60,9 +63,10 @@ class Inputs:
         if migrations.has_guessed_parts(data) and (robot := self.config.data.robot):
             # `open_run_data` has kept them, or has said that they are corrected.
             data = replace(data, robot=robot, action_space=robot.action_space, gripper_columns=robot.gripper_columns)
-        if (excluded := self.config.data.exclude_episodes) and excluded != data.exclude_episodes:
+        if (now := self.config.data).excluded and now.excluded != data.excluded:
             # `check_inputs` has compared the other episodes one by one.
-            data, dataset = replace(data, exclude_episodes=excluded), identity["dataset"]
+            data = replace(data, exclude_episodes=now.exclude_episodes, selection=now.selection)
+            dataset = identity["dataset"]
             notes.append("The run goes on without the excluded episodes, with its own statistics and a new order.")
         # Settings are read back through the config, so that one added since the save counts as its default.
         saved = {**checkpoint.identity, **replace(checkpoint.config, data=data).learning_settings(), "dataset": dataset}
@@ -144,7 +148,7 @@ def check_inputs(data: RunData, options: RunOptions, statistics: Statistics) -> 
         base = check_base_weights(config.model, Checkpoint.open(path).weights_path if saved_steps(path) else path)
     found = (tokenizer_beside(saved.path) if saved else None) or (tokenizer_beside(base.file.parent) if base else None)
     tokenizer = load_tokenizer(config.model, options.tokenizer or found)
-    held_out = recorded_held_out(saved, demos) if saved and config.data.exclude_episodes else None
+    held_out = recorded_held_out(saved, demos) if saved and config.data.excluded else None
     if saved and held_out is None and _twins(demos):
         held_out = listed_held_out(saved, demos)
     loader = Loader(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.labels.file import find_labels
 from robostage.core.robot.columns import spell_places
 from robostage.core.robot.file import camera_aliases
 from robostage.core.robot.matching import OtherRobot, match_robots
@@ -51,12 +52,14 @@ def open_run_data(config: TrainConfig, options: RunOptions, datasets: DatasetCac
         config = config.updated({"data": {"relative_actions": False}})  # nothing says that they are of relative ones
     demos = datasets.open(config.data, options.project_root)
     if saved is not None:
+        demos, checked = migrations.checked_run(saved.path, demos)
         corrected, notes = migrations.with_corrected_parts(saved.config.data, given, demos)
+        notes += checked + _newer_labels(demos)
         if corrected != saved.config.data:
             parts = {name: getattr(corrected, name) for name in ("robot", "action_space", "gripper_columns")}
             config, demos = _with_data(config, options, demos, **parts)
         # A file that the user put there is still compared with the run's, so that it is never ignored in silence.
-        is_users = config.data.statistics_from != "base" and not config.data.exclude_episodes and is_foreign(own_file)
+        is_users = config.data.statistics_from != "base" and not demos.config.excluded and is_foreign(own_file)
         return RunData(config, demos, None if is_users else saved.statistics(), tuple(notes), saved)
     if is_trossen(own_file) and is_foreign(own_file):
         remedy = "Choose another --data.assets.asset-id. If your data is converted as openpi's is, move the file there."
@@ -87,6 +90,15 @@ def open_run_data(config: TrainConfig, options: RunOptions, datasets: DatasetCac
         own = _with_data(config, options, demos, statistics_from="data") if adopts else (config, demos)
         return RunData(*own, notes=(f"{error.problem} Only its weights are used, with the data's statistics.",))
     return _adopt_policy(base, config, options, demos, own_file) if adopts else RunData(config, demos)
+
+
+def _newer_labels(demos: Demonstrations) -> list[str]:
+    if (file := find_labels(demos.source.path, demos.config.labels)) is None:
+        return []
+    return [
+        f"This run keeps the episodes that it began with, whatever {file} has said since. To go on without some, give "
+        "--data.exclude-episodes."
+    ]
 
 
 def _in_order_of(
@@ -191,7 +203,7 @@ def _adopt_policy(
 def _with_data(
     config: TrainConfig, options: RunOptions, demos: Demonstrations, **changes: object
 ) -> tuple[TrainConfig, Demonstrations]:
-    names = ("repo_id", "extra_repo_ids", "state_column", "action_column", "cameras")
+    names = ("repo_id", "extra_repo_ids", "state_column", "action_column", "cameras", "selection")
     data = config.data.updated({name: getattr(demos.config, name) for name in names} | changes)
     demos = demos.with_config(data)
     return replace(config, data=demos.config), demos

@@ -9,14 +9,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robostage.core.errors import DatasetError, SettingsError
+from robostage.core.retime.anchored import AnchoredSchedule
+from robostage.core.retime.blocks import BlocksSchedule, find_cuts, zero_still_motion
+from robostage.core.retime.motion_limits import PartPath
+from robostage.core.retime.settings import RetimeSettings
 from robostage.core.robot import rotations
 from robostage.core.robot.grippers import grip_changes, gripper_part
 from robostage.core.robot.parts import ActionPart
 from robostage.core.robot.speeds import check_speed
-from robostage.train.retime.anchored import AnchoredSchedule
-from robostage.train.retime.blocks import BlocksSchedule, find_cuts, zero_still_motion
-from robostage.train.retime.settings import RetimeSettings
 
+type Speeds = float | np.ndarray  # one speed, or one for each source step
 type Seed = np.random.Generator | int
 
 _ROUNDING = 1e-9
@@ -78,17 +80,19 @@ class Retimer:
         limited = settings.scheme == "anchored" and settings.action_limit is not None
         self._limit = float(source.dtype.type(settings.action_limit)) if limited else None
         self._effort = np.abs(motion[:, moves]).max(axis=1, initial=0) / (self._limit or np.inf)
-        self._unchanged_at_1x = settings.scheme == "anchored" and self._effort.max() <= 1
+        self._paths = [PartPath.of(part, values) for part in parts if part.has_limits]
+        is_slow_enough = all(path.lengths.max() <= (path.part.max_velocity or np.inf) for path in self._paths)
+        self._unchanged_at_1x = settings.scheme == "anchored" and self._effort.max() <= 1 and is_slow_enough
 
         origin = np.where(self._is_delta, 0.0, values[:1])
         self._path = np.concatenate([origin, np.where(self._is_delta, np.cumsum(motion, axis=0), values)])
         self._schedules: dict[float, AnchoredSchedule | BlocksSchedule] = {}
 
-    def episode(self, speed: float, rng: Seed = 0) -> Retimed:
+    def episode(self, speed: Speeds, rng: Seed = 0) -> Retimed:
         """The whole episode at `speed`. `rng`, a generator or a seed, draws the offsets of `blocks`."""
         return self._retime(0, speed, None, rng)
 
-    def chunk(self, start: int, speed: float, horizon: int, rng: Seed = 0) -> Retimed:
+    def chunk(self, start: int, speed: Speeds, horizon: int, rng: Seed = 0) -> Retimed:
         """`horizon` steps at `speed`. Pair them with the observation at the result's `start`."""
         if not 0 <= start < self.length:
             raise SettingsError(
@@ -98,12 +102,12 @@ class Retimer:
             raise SettingsError(f"The horizon is {horizon}.", "A chunk needs at least one step.")
         return self._retime(int(start), speed, int(horizon), rng)
 
-    def _retime(self, start: int, speed: float, horizon: int | None, rng: Seed) -> Retimed:
-        unchanged = speed == 1 and self._unchanged_at_1x
+    def _retime(self, start: int, speed: Speeds, horizon: int | None, rng: Seed) -> Retimed:
+        unchanged = not np.ndim(speed) and speed == 1 and self._unchanged_at_1x
         if unchanged:
             end = self.length if horizon is None else min(start + horizon, self.length)
             times = np.arange(start, end + 1, dtype=np.float64)
-        elif isinstance(schedule := self._schedule(float(speed)), BlocksSchedule):
+        elif isinstance(schedule := self._schedule(speed), BlocksSchedule):
             times = schedule.times(start, horizon, np.random.default_rng(rng))
         else:
             times = schedule.times(start, horizon)
@@ -115,34 +119,45 @@ class Retimer:
         if unchanged:
             actions[:steps] = self._source[start : start + steps]  # differences of a running sum would be rounded
         elif self._is_lagging.any():
-            np.copyto(
-                actions, self._actions_between(self._lead_times(start, speed, len(actions))), where=self._is_lagging
-            )
+            assert isinstance(schedule, AnchoredSchedule)
+            leading = self._actions_between(self._lead_times(start, schedule, len(actions)))
+            np.copyto(actions, leading, where=self._is_lagging)
         return Retimed(actions, times[:-1] < self.length, times)
 
-    def _lead_times(self, start: int, speed: float, steps: int) -> np.ndarray:
+    def _lead_times(self, start: int, schedule: AnchoredSchedule, steps: int) -> np.ndarray:
         """The source times of the targets that put a lagging robot where the retimed steps should have it.
 
         A target leads the robot by the lag, in steps, at any speed. So at half speed it must lead by half the distance.
         """
-        schedule, extra = self._schedule(float(speed)), self.settings.tracking_lag - 1
-        assert isinstance(schedule, AnchoredSchedule)
+        extra = self.settings.tracking_lag - 1
         wanted = steps + math.ceil(extra)
         times = schedule.times(start, wanted)
         times = np.concatenate([times, times[-1] + np.arange(1, wanted + 2 - len(times))])  # it settles at 1x
         return (np.interp(np.arange(steps + 1) + extra, np.arange(len(times)), times) - extra).clip(0, self.length)
 
-    def _schedule(self, speed: float) -> AnchoredSchedule | BlocksSchedule:
-        schedule = self._schedules.get(speed)
+    def _schedule(self, speed: Speeds) -> AnchoredSchedule | BlocksSchedule:
+        if np.ndim(speed):
+            return self._anchored(self._checked_speeds(np.asarray(speed, np.float64)))
+        schedule = self._schedules.get(speed := float(speed))
         if schedule is None:
             check_speed(speed)
-            if self.settings.scheme == "blocks":
-                schedule = BlocksSchedule(self._cuts, speed)
-            else:
-                schedule = AnchoredSchedule(self._effort, self._switches, self._grips, speed, self.settings)
+            schedule = BlocksSchedule(self._cuts, speed) if self.settings.scheme == "blocks" else self._anchored(speed)
             if len(self._schedules) < _MAX_CACHED_SPEEDS:
                 self._schedules[speed] = schedule
         return schedule
+
+    def _anchored(self, speed: Speeds) -> AnchoredSchedule:
+        return AnchoredSchedule(self._effort, self._switches, self._grips, speed, self.settings, self._paths)
+
+    def _checked_speeds(self, speeds: np.ndarray) -> np.ndarray:
+        if self.settings.scheme == "blocks" or speeds.shape != (self.length,):
+            raise SettingsError(
+                f"Speeds of shape {speeds.shape} cannot retime {self.length} steps by {self.settings.scheme}.",
+                "Give one speed or, with the anchored scheme, one for each step.",
+            )
+        check_speed(speeds.min())
+        check_speed(speeds.max())
+        return speeds
 
     def _actions_between(self, times: np.ndarray) -> np.ndarray:
         frames = np.minimum((times + _ROUNDING).astype(np.intp), self.length - 1)
@@ -161,7 +176,7 @@ class Retimer:
 
 
 def retime_episode(
-    actions: ArrayLike, speed: float, settings: RetimeSettings | None = None, *, rng: Seed = 0, **changes: Any
+    actions: ArrayLike, speed: Speeds, settings: RetimeSettings | None = None, *, rng: Seed = 0, **changes: Any
 ) -> np.ndarray:
     """The (T, width) `actions` of one episode at `speed`, as about T / speed steps.
 
@@ -173,7 +188,7 @@ def retime_episode(
 def retime_chunk(
     actions: ArrayLike,
     start: int,
-    speed: float,
+    speed: Speeds,
     horizon: int,
     settings: RetimeSettings | None = None,
     *,

@@ -7,32 +7,47 @@ gripper switch, or either end of a dwell), and between two cuts the steps are ev
 
 import math
 from bisect import bisect_right
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from robostage.train.retime.settings import RetimeSettings
+from robostage.core.retime.motion_limits import PartPath, within_limits
+from robostage.core.retime.settings import RetimeSettings
 
 _ROUNDING = 1e-9
 
 
 class AnchoredSchedule:
-    """Where the steps of one episode fall at one speed.
+    """Where the steps of one episode fall at one speed, or at a speed for each of its steps.
 
     `effort` is each source step's largest motion as a share of the action limit, `switches` are the steps whose
     copied command differs from the one before, and `grips` are those at which a dwell starts.
+    `paths` are those of the parts that have limits.
     """
 
     def __init__(
-        self, effort: np.ndarray, switches: np.ndarray, grips: np.ndarray, speed: float, settings: RetimeSettings
+        self,
+        effort: np.ndarray,
+        switches: np.ndarray,
+        grips: np.ndarray,
+        speed: float | np.ndarray,
+        settings: RetimeSettings,
+        paths: Sequence[PartPath],
     ) -> None:
         length = len(effort)
         dwelling = np.zeros(length, dtype=bool)
-        if speed > 1:
+        if np.max(speed) > 1:
             for grip in grips:
                 dwelling[grip : grip + settings.gripper_dwell] = True
         shortest = np.maximum(effort, dwelling)
-        durations = np.maximum(shortest, 1 / _free_speed(speed, length, int(dwelling.sum()), settings.catch_up))
+        for path in paths:
+            shortest = np.maximum(shortest, path.lengths / (path.part.max_velocity or np.inf))
+        if not isinstance(speed, np.ndarray):
+            speed = _free_speed(speed, length, int(dwelling.sum()), settings.catch_up)
+        durations = np.maximum(shortest, 1 / speed)
+        if paths:
+            durations = 1 / within_limits(1 / durations, paths)
 
         # A cut at both ends of a dwell keeps its steps exactly as they were recorded.
         dwell_ends = np.flatnonzero(dwelling[:-1] != dwelling[1:]) + 1

@@ -17,6 +17,25 @@ _USUAL_THRESHOLD = 0.5
 
 
 @dataclass(frozen=True)
+class ProfileSettings(Settings):
+    """How the automatic speed is worked out."""
+
+    flag_prefix = "data.auto."
+    profile: str | None = setting(
+        None, "What `robostage train profile --search` found.", shown_default="from the data and its labels"
+    )
+    velocity_limit: float = setting(
+        2.0,
+        "The most that a part may move in a step, as a multiple of the demonstrations' most.",
+        at_least=1,
+        shown_default="2",
+    )
+    acceleration_limit: float = setting(
+        4.0, "The same for the change from one step to the next.", at_least=1, shown_default="4"
+    )
+
+
+@dataclass(frozen=True)
 class RetimeSettings(Settings):
     """How to retime. The defaults suit deltas with the gripper last, and know of no physical limit."""
 

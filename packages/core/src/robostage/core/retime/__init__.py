@@ -1,0 +1,1 @@
+"""Demonstrations at another speed, as pure functions of their actions."""

@@ -1,0 +1,1 @@
+"""The local page on which a person watches episodes and marks them."""
