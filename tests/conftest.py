@@ -13,12 +13,16 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """What the readers cache stays out of the user's folder. Downloaded models are still found there."""
+    """What the readers cache, and any labels, stay out of the user's folder.
+
+    Downloaded models are still found there.
+    """
     from robostage.core import cache
 
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(cache.FOLDER_VARIABLE, str(folder))
+        patch.setenv("ROBOSTAGE_LABELS", str(folder / "labels"))
         yield folder
 
 

@@ -98,7 +98,7 @@ def test_tuning_variables_reach_the_container_and_the_hosts_paths_do_not(make):
     passed = ["MUJOCO_EGL_DEVICE_ID", "ROBOSTAGE_SAVE_SECONDS", "TORCH_LOGS", "TORCH_NCCL_BLOCKING_WAIT", "NCCL_IB_HCA"]
     kept = ["TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "WANDB_CACHE_DIR"]
     words = make("train", **dict.fromkeys(passed + kept, "1"))[1]
-    assert set(after(words, "--env")) == set(passed)
+    assert set(after(words, "--env")) == {*passed, "ROBOSTAGE_LABELS"}
 
 
 def test_a_docker_without_buildkit_is_told_what_to_install(make):

@@ -119,7 +119,7 @@ def test_a_damaged_or_newer_dataset_is_refused(pools):
         load_pairs(pools.out)
     succeeds(*pools.build)
     assert len(load_pairs(pools.out)) == 200
-    (pools.out / "manifest.json").write_text(json.dumps({**manifest(pools.out), "version": 2}))
+    (pools.out / "manifest.json").write_text(json.dumps({**manifest(pools.out), "version": 3}))
     assert "Upgrade robostage" in fails("report", pools.out)
 
 

@@ -66,7 +66,7 @@ def test_the_page_the_json_and_the_csv_agree_and_the_clip_is_in_step(tmp_path):
     expected = {"experiment": "range_wide", "controller": "widened", "successes": 2, "episodes": 3, "crashes": 1}
     assert row | expected | {"realised_speed": 1.6, "clipped_share": 0.1} == row
     with (tmp_path / "report/report.csv").open() as file:
-        assert {name: str(value) for name, value in row.items()} in list(csv.DictReader(file))
+        assert {name: str("" if value is None else value) for name, value in row.items()} in list(csv.DictReader(file))
     assert {one["suite"] for one in content["results"]} == {"robostage", "libero_10"}
     for text in ("2/3 (67%)", "21% to 94%", "1.60", "0.4321", "tiny stand-in", "&lt;script&gt;", "&lt;b&gt;boom"):
         assert text in page

@@ -15,7 +15,9 @@ def with_outcomes(episodes, speeds=None):
         columns = {"next.reward": rng.random(len(episode), np.float32)}
         if speeds:
             columns["speed"] = np.full(len(episode), speeds[number % len(speeds)], np.float32)
-        yield replace(episode, columns={**episode.columns, **columns})
+        # A blank camera earns no progress.
+        frames = {name: own ^ rng.integers(0, 64, own.shape[1:], np.uint8) for name, own in episode.frames.items()}
+        yield replace(episode, columns={**episode.columns, **columns}, frames=frames)
 
 
 @pytest.fixture(scope="session")

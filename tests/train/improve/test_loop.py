@@ -20,6 +20,7 @@ from robostage.train.improve.folder import LoopFolder
 from robostage.train.improve.loop import advance
 from robostage.train.improve.results import read_results
 from robostage.train.improve.settings import ImproveSettings
+from tests.review.support import record_trials, write_labels
 from tests.train.training.support import REPOSITORY, parse_arguments, wait_until
 
 
@@ -99,8 +100,15 @@ def test_a_real_robots_rollouts_enter_where_recorded_ones_do(paired, lora_start,
         result = CliRunner().invoke(main, words, catch_exceptions=False)
         assert result.exit_code == 0, result.output
     results = advance(tmp_path, settings)
-    assert "has not been evaluated" in results.verdict[0] and "not evaluated" in (tmp_path / "report.html").read_text()
-    config = Checkpoint.open(results.policy).config
+    assert "has not been evaluated" in results.verdict[1] and "not evaluated" in (tmp_path / "report.html").read_text()
+    assert results.policy == str(lora_start)
+    config = Checkpoint.open(results.untried).config
+
+    start, tuned = (Checkpoint.open(run).recorded for run in (lora_start, results.untried))
+    trials = record_trials(tmp_path / "trials", [(start, 1)] * 10 + [(tuned, 1)] * 10)
+    write_labels(trials, *({"episode": number, "success": number >= 7} for number in range(20)))
+    tried = advance(tmp_path, settings.updated({"trials": [trials]}))
+    assert (tried.policy, tried.untried) == (results.untried, None) and "it helped: +70 points" in tried.verdict[0]
     assert (config.objective, config.trainable, config.model) == (
         "preference",
         "lora",

@@ -146,7 +146,7 @@ def test_our_own_export_loads_back_with_its_speed(format, state_input, libero_da
     actions, metadata = served(out, Checkpoint.open(run).tokenizer_path, request)
     assert_same_actions(actions, served(run, None, request)[0])
     own = Policy.load(run).metadata
-    assert metadata | {key: own[key] for key in ("config", "step", "evaluation")} == own
+    assert metadata | {key: own[key] for key in ("config", "step", "policy_id", "evaluation")} == own
 
 
 @pytest.mark.parametrize("format", ["lerobot", "openpi"])

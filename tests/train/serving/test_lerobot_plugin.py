@@ -17,6 +17,7 @@ from lerobot.utils.import_utils import register_third_party_plugins
 
 from robostage.core import open_dataset
 from robostage.core.errors import SettingsError
+from robostage.core.trials import read_all_trials
 from robostage.train import Checkpoint, Policy, RunOptions, train
 from robostage.train.export import export_checkpoint
 from robostage.train.model import Pi05Config
@@ -135,6 +136,8 @@ def test_lerobot_rollout_drives_a_mock_arm_and_records_it(exported_arm, tmp_path
         "robot.start": json.dumps([0.0] * 6),
         "robot.views": json.dumps([view.rpartition(".")[2] for view in (AGENT_VIEW, WRIST_VIEW)]),
         "policy.path": exported_arm,
+        "policy.speed": 2,
+        "policy.resample_chunks": "true",
         "task": "lift the cube",
         "fps": 20,
         "dataset.fps": 20,
@@ -158,3 +161,5 @@ def test_lerobot_rollout_drives_a_mock_arm_and_records_it(exported_arm, tmp_path
     recorded = pandas.read_parquet(tmp_path / "recorded/data")["action"].tolist()
     assert sent
     np.testing.assert_allclose(recorded, sent)
+    (trial,) = read_all_trials([tmp_path / "recorded"])
+    assert (trial.policy, trial.speed) == (str(Checkpoint.open(exported_arm).recorded), "2x")

@@ -49,6 +49,8 @@ class RobostageConfig(PreTrainedConfig):
     resample: bool = False
     # The ceiling of the speed auto. By default it is the highest that the policy has learnt.
     max_speed: float | None = None
+    # Whether to tell the policy 1x and retime its chunks to the speed. A server has its own --resample-chunks.
+    resample_chunks: bool = False
 
     @property
     def observation_delta_indices(self) -> None:

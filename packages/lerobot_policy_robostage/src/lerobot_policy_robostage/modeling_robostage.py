@@ -3,9 +3,7 @@
 Observations and actions stay in the robot's own units on lerobot's side, the left-over of a chunk included.
 """
 
-import functools
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -17,24 +15,19 @@ from lerobot.policies.pretrained import PreTrainedPolicy
 from lerobot.utils.constants import OBS_STATE
 from torch import Tensor
 
+from lerobot_policy_robostage.arm_link import ArmLink, Command, stack_chunks
 from lerobot_policy_robostage.configuration_robostage import RobostageConfig, refuse_training
-from lerobot_policy_robostage.rollout import guard_rollouts, is_loaded_by_lerobot_eval
 from robostage.core.client import PolicyClient
-from robostage.core.client.guard import ESTIMATE_NOTICE, ArmGuard, served_robot
-from robostage.core.client.request_values import DELAY, GUARDED, LEFT_OVER, SIMULATED, joint_order, request_speed
+from robostage.core.client.request_values import DELAY, LEFT_OVER
 from robostage.core.errors import SettingsError
 from robostage.core.files import read_json
 from robostage.core.progress import say
 from robostage.core.recorded_policy import RecordedPolicy
-from robostage.core.robot.speeds import Speed, SpeedCheck
 from robostage.train.checkpoint.files import DESCRIPTION_FILE
 from robostage.train.data.images import resize_to_fit
 from robostage.train.model.config import STAND_IN
 from robostage.train.policy import Policy
 from robostage.train.policy.info import METADATA_KEY
-
-type Command = Callable[[np.ndarray | None, Callable[[], np.ndarray | None]], np.ndarray | None]
-"""From the measured state and the queue of actions to this tick's command."""
 
 
 class RobostagePolicy(PreTrainedPolicy):
@@ -47,16 +40,8 @@ class RobostagePolicy(PreTrainedPolicy):
             refuse_training()
         self.policy = PolicyClient(config.server, timeout=config.timeout) if config.server else _load(config)
         self.metadata = self.policy.metadata
-        self._names: dict[str, Any] | None = None  # the robot's, once lerobot-rollout has connected it
-        self._check_speed = SpeedCheck(self.metadata)
-        # lerobot connects the robot after this, so a mistake stops it before anything can move.
-        self._has_limits = not is_loaded_by_lerobot_eval() if config.limits is None else config.limits
-        self.checked_speed()
+        self.link = ArmLink(config, self.metadata)
         self._check_fit()
-        if self._has_limits and served_robot(self.metadata).is_estimate and config.max_step is None:
-            say(ESTIMATE_NOTICE)
-        self._guards: list[ArmGuard] = []  # one for each row of a batch
-        guard_rollouts()
         if self.metadata["stand_in"]:
             say(f"This policy is {STAND_IN}.")
         if rate := self.metadata["rate"]:
@@ -76,53 +61,23 @@ class RobostagePolicy(PreTrainedPolicy):
         told = self.metadata[METADATA_KEY]
         return RecordedPolicy(told["run"], told["run_id"], told["step"])
 
-    def checked_speed(self) -> Speed:
-        return self._check_speed(request_speed(self._request_without_images(None)), drives_an_arm=self._has_limits)
-
     def reset(self) -> None:
         self._queue: deque[np.ndarray] = deque()
-        self._starts: dict[int, np.ndarray | None] = {}  # where each row's next step starts
-        for guard in self._guards:
-            guard.reset()
+        self.link.reset()
 
     def attach(self, rate: float, state_names: list[str] | None, action_names: list[str]) -> Command:
-        """Take a robot's own order of joints, and return what must stand between the queue and that robot."""
-        self._names = {"state_names": state_names, "action_names": action_names}
-        joint_order(served_robot(self.metadata), self._names)
-        if not self._has_limits:
-            return lambda _, next_action: next_action()
-        self._guards = [ArmGuard(self.metadata, rate, resample=self.config.resample)]
-        return functools.partial(self._command, 0)
+        return self.link.attach(rate, state_names, action_names)
 
     def supports_rtc(self) -> bool:
         return True
 
     def select_action(self, batch: dict[str, Any], **_: Any) -> Tensor:
-        @functools.cache
         def from_queue() -> np.ndarray:
             if not self._queue:
                 self._queue.extend(self._chunks(self._requests(batch))[:, : self.config.n_action_steps].swapaxes(0, 1))
             return self._queue.popleft()
 
-        if not self._has_limits or self._names is not None:  # under lerobot-rollout, the guard comes after the engine
-            actions = from_queue()
-            if not self._has_limits:
-                self._starts = dict(enumerate(actions))
-            return torch.from_numpy(actions.copy())
-        states = _states(batch, self._rows(batch))
-        self._guards += [ArmGuard(self.metadata) for _ in states[len(self._guards) :]]
-        # The first row's command may ask for the chunks of all, so every row's start is needed before it.
-        for row, state in enumerate(states[1:], 1):
-            self._command(row, state, lambda: None)
-        commands = [self._command(row, state, lambda row=row: from_queue()[row]) for row, state in enumerate(states)]
-        return torch.from_numpy(np.stack(commands))
-
-    def _command(self, row: int, state: np.ndarray | None, next_action: Callable[..., np.ndarray | None]) -> Any:
-        def take(start: np.ndarray | None) -> np.ndarray | None:
-            self._starts[row] = start
-            return next_action()
-
-        return self._guards[row].command(self._request_without_images(state), take)
+        return torch.from_numpy(self.link.actions(lambda: _states(batch, self._rows(batch)), from_queue))
 
     @torch.compiler.disable  # The policy compiles its own layers, and a request cannot be traced.
     def predict_action_chunk(
@@ -145,20 +100,18 @@ class RobostagePolicy(PreTrainedPolicy):
                     request["prefix_attention_schedule"] = rtc.prefix_attention_schedule.value
                     request["max_guidance_weight"] = rtc.max_guidance_weight
         chunks = self._chunks(requests)
-        if self._has_limits and self._names is None:  # the caller has a queue of its own, which no guard follows
-            guard = ArmGuard(self.metadata)
-            for row, request in enumerate(requests):
-                running = next(iter(request.get(LEFT_OVER, ())), None)
-                chunks[row] = guard.limited_chunk(request, chunks[row], running)
+        for row, request in enumerate(requests):
+            running = next(iter(request.get(LEFT_OVER, ())), None)
+            chunks[row] = self.link.limited_chunk(request[self.metadata["state_column"]], chunks[row], running)
         return torch.from_numpy(chunks)
 
     def _chunks(self, requests: list[dict[str, Any]]) -> np.ndarray:
-        self.checked_speed()
+        self.link.checked_speed()
         if isinstance(self.policy, Policy):
             replies = self.policy.infer_batch(requests)
         else:
             replies = [self.policy.infer(request) for request in requests]
-        return np.stack([reply["actions"] for reply in replies])
+        return stack_chunks([reply["actions"] for reply in replies])
 
     def forward(self, batch: dict[str, Tensor]) -> NoReturn:
         refuse_training()
@@ -181,6 +134,10 @@ class RobostagePolicy(PreTrainedPolicy):
             )
         if config.flow_steps not in (None, metadata.get("flow_steps")):
             raise SettingsError("--policy.flow_steps cannot change a server.", "Give --flow-steps to the server.")
+        if config.resample_chunks and not metadata.get("resample_chunks"):
+            raise SettingsError(
+                "--policy.resample_chunks cannot change a server.", "Give --resample-chunks to the server."
+            )
         if not 1 <= config.n_action_steps <= metadata["action_horizon"]:
             raise SettingsError(
                 f"--policy.n_action_steps is {config.n_action_steps}.", f"Give 1 to {metadata['action_horizon']}."
@@ -190,23 +147,14 @@ class RobostagePolicy(PreTrainedPolicy):
         config = self.config
         requests = []
         for row, state in enumerate(_states(batch, self._rows(batch))):
-            request: dict[str, Any] = self._request_without_images(state) | {"task": self._task(batch, row)}
+            request: dict[str, Any] = self.link.request(state) | {"task": self._task(batch, row)}
             for camera, key in config.cameras.items():
                 request[camera] = _frame(batch[key][row])
                 # A small frame is quicker to send, but another library's resize must start from the whole one.
                 if self.metadata.get("image_resize", "robostage") == "robostage":
                     request[camera] = resize_to_fit(request[camera], self.metadata["image_size"])
-            requests.append(request | {"last_action": self._starts.get(row)})
+            requests.append(request | {"last_action": self.link.starts.get(row)})
         return requests
-
-    def _request_without_images(self, state: np.ndarray | None) -> dict[str, Any]:
-        settings: dict[str, Any] = {
-            "speed": self.config.speed,
-            "max_speed": self.config.max_speed,
-            "max_step": self.config.max_step,
-        }
-        settings[GUARDED if self._has_limits else SIMULATED] = True
-        return settings | (self._names or {}) | {self.metadata["state_column"]: state}
 
     def _rows(self, batch: dict[str, Any]) -> int:
         if missing := [key for key in self.config.input_features if key not in batch]:
@@ -229,7 +177,13 @@ def _load(config: RobostageConfig) -> Policy:
     folder = Path(config.pretrained_path)
     if not folder.is_dir():
         folder = Path(snapshot_download(folder.as_posix(), revision=config.pretrained_revision))
-    policy = Policy.load(folder, device=config.device, seed=config.seed, flow_steps=config.flow_steps)
+    policy = Policy.load(
+        folder,
+        device=config.device,
+        seed=config.seed,
+        flow_steps=config.flow_steps,
+        resample_chunks=config.resample_chunks,
+    )
     policy.warm_up(fast_paths=config.fast_paths)
     return policy
 

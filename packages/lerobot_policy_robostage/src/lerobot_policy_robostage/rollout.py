@@ -12,9 +12,13 @@ from lerobot.utils.constants import ACTION, OBS_STATE
 from lerobot_policy_robostage.recording import add_columns_to_the_next_recording, fill_columns
 
 
-def is_loaded_by_lerobot_eval() -> bool:
-    """That command only ever runs a simulator."""
-    return any(frame.f_code.co_filename.endswith("lerobot_eval.py") for frame, _ in traceback.walk_stack(None))
+def is_loaded_by(script: str) -> bool:
+    return any(frame.f_code.co_filename.endswith(script) for frame, _ in traceback.walk_stack(None))
+
+
+def is_loaded_for_a_simulator() -> bool:
+    """These commands never run a real robot."""
+    return is_loaded_by("lerobot_eval.py") or is_loaded_by("lerobot_train.py")
 
 
 def _is_loaded_for_a_rollout() -> bool:
@@ -29,10 +33,10 @@ def _patch_strategies() -> None:
 
     @functools.wraps(start_engine)
     def start_guarded_engine(strategy: Any, context: Any) -> None:
-        if context.policy.policy.name == "robostage":
+        if hasattr(policy := context.policy.policy, "link"):
             _guard_engine(context)
             if context.data.dataset is not None:
-                fill_columns(context.data.dataset, context.policy.policy.recorded, context.policy.policy.checked_speed)
+                fill_columns(context.data.dataset, policy.recorded, policy.link.checked_speed)
         start_engine(strategy, context)
 
     RolloutStrategy._init_engine = start_guarded_engine
@@ -55,8 +59,8 @@ def _guard_engine(context: Any) -> None:
     command = policy.attach(context.runtime.cfg.fps, state_names, action_names)
     # The policy now answers in the robot's order. lerobot's two engines would each reorder that in another way.
     context.data.ordered_action_keys[:] = action_names
-    if policy.config.resample and policy.metadata["rate"]:
-        engine._fps = policy.metadata["rate"]  # by which real-time chunking counts the steps of a delay
+    if policy.config.resample and (rate := policy.link.metadata["rate"]):
+        engine._fps = rate  # by which real-time chunking counts the steps of a delay
     from_queue = engine.get_action
 
     def get_action(frame: dict[str, Any]) -> torch.Tensor | None:

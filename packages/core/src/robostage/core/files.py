@@ -185,9 +185,13 @@ def path_stamp(path: Path) -> str:
 
 def tree_stamp(folders: Iterable[Path]) -> str:
     """A digest that changes when any file under `folders` is added, removed, rewritten or replaced. It reads none."""
-    digest = hashlib.sha256()
+    digest, seen = hashlib.sha256(), set()
     for top in folders:
         for folder, subfolders, names, descriptor in os.fwalk(top, follow_symlinks=True) if top.is_dir() else ():
+            if (identity := os.fstat(descriptor)[1:3]) in seen:  # a link may lead back to a folder above it
+                subfolders.clear()
+                continue
+            seen.add(identity)
             subfolders.sort()
             lines = [folder]
             for name in sorted(names):

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, get_args
 
 from robostage.core.cli import ValueList
 from robostage.core.settings import Settings, setting
-from robostage.sim.tasks import IMAGE_SIZES, USUAL_TASKS
+from robostage.sim.tasks import IMAGE_SIZES
 
 ScriptedTask = Literal["lift", "pick_place", "insert"]  # the order is part of each episode's seed
 Camera = Literal["agent", "wrist"]
@@ -18,7 +18,7 @@ class RecordSettings(Settings):
     """The tasks take turns, and an episode does not depend on how many there are."""
 
     tasks: tuple[ScriptedTask, ...] = setting(
-        USUAL_TASKS, "Recorded in turn: lift, pick_place or insert.", flag_type=ValueList()
+        ("lift", "pick_place"), "Recorded in turn: lift, pick_place or insert.", flag_type=ValueList()
     )
     episodes: int = setting(50, "Episodes of each task. Raise it to extend a dataset.", at_least=1, at_most=1_000_000)
     seed: int = setting(0, "Decides the starts, the noise and the mistakes.", at_least=0, below=2**32)

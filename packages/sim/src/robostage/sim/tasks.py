@@ -15,7 +15,7 @@ IMAGE_SIZES = range(16, 2049)
 ACTION_LIMITS = {"stock": 1.0, "widened": 5.0}
 LOOPS = ("fast", "robosuite")
 OWN_SUITE = "robostage"
-USUAL_TASKS = ("lift", "pick_place")  # what the suite's name stands for
+_ONLY_BY_NAME = ("insert",)  # the suite's name leaves these out, so that its scores stay comparable
 LIBERO_STEP_CAPS = {"libero_spatial": 220, "libero_object": 280, "libero_goal": 300, "libero_10": 520, "libero_90": 400}
 _LIBERO_STARTS = 50
 
@@ -97,7 +97,9 @@ def expand_tasks(names: Iterable[str]) -> tuple[Task, ...]:
         if name in LIBERO_STEP_CAPS:
             tasks += libero_suite(name)
         else:
-            tasks += map(get_task, USUAL_TASKS if name == OWN_SUITE else [name])
+            tasks += map(
+                get_task, [own for own in OWN_TASKS if own not in _ONLY_BY_NAME] if name == OWN_SUITE else [name]
+            )
     return tuple(dict.fromkeys(tasks))
 
 

@@ -13,7 +13,7 @@ from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.files import atomic_file, refuse_lfs_pointer
 from robostage.core.fingerprints import bytes_fingerprint
 from robostage.core.progress import say
-from robostage.core.robot.speeds import AUTO, Auto, Speed, top_speed
+from robostage.core.robot.speeds import AUTO, Speed, speed_prompt
 from robostage.train.model.config import LEVELS_PER_UNIT, NUMBER_LEVELS, ModelConfig
 
 __all__ = ["Tokenizer", "TokenizerError", "load_tokenizer", "speed_prompt"]
@@ -31,13 +31,6 @@ _GIVE_A_FILE = f"pass --tokenizer with PaliGemma's {TOKENIZER_FILE} (openpi call
 
 class TokenizerError(RobostageError):
     """The tokenizer cannot be had, or a prompt does not fit it."""
-
-
-def speed_prompt(task: str, speed: Speed) -> str:
-    """The prompt of `text` conditioning."""
-    if isinstance(speed, Auto):
-        return f"Perform the task at up to {top_speed(speed):g}x speed. {task}"
-    return f"Perform the task at {speed:g}x speed. {task}"
 
 
 def clean(prompt: str) -> str:

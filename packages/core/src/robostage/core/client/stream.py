@@ -137,7 +137,7 @@ class ActionStream:
             self._running = None
         running = self._running
         speed = np.asarray([request.get(key) for key in ("speed", "speed_label", "max_speed")], object).tolist()
-        if self._coming is None and (not running or running.position >= self._replan_steps or running.speed != speed):
+        if self._coming is None and (not running or self._is_due(running) or running.speed != speed):
             self._coming = self._ask(request, speed, start)
 
         if running is None or not may_move:
@@ -150,6 +150,11 @@ class ActionStream:
         for chunk in filter(None, (running, self._coming)):
             chunk.position += 1
         return self._last_action.copy()
+
+    def _is_due(self, chunk: _Chunk) -> bool:
+        """A chunk that was resampled is shorter, and is replaced after the same share of it."""
+        steps = chunk.position + len(chunk.left_over)
+        return chunk.position * self.metadata["action_horizon"] >= self._replan_steps * steps
 
     def _ask(self, request: Mapping[str, Any], speed: object, start: np.ndarray | None) -> _Chunk:
         message = copy.deepcopy(dict(request))  # a camera may write its next frame into the same memory

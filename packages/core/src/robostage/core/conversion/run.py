@@ -12,6 +12,7 @@ from robostage.core.conversion.descriptions import copy_descriptions
 from robostage.core.conversion.finished import drop_later_files, finished_shards
 from robostage.core.conversion.merging import MergedSource
 from robostage.core.conversion.plan import Plan, make_plan, with_source_times
+from robostage.core.conversion.retimed import RetimedSource
 from robostage.core.conversion.settings import ConvertSettings
 from robostage.core.conversion.shards import KEYFRAME_INTERVAL, STEPS_CHECKSUM, ShardWriter, sample_pixels
 from robostage.core.episodes import EpisodeSource, evenly_spread
@@ -21,12 +22,16 @@ from robostage.core.joining import Members
 from robostage.core.labels.file import NO_LABELS
 from robostage.core.labels.matching import read_labels
 from robostage.core.labels.selection import select_by_checks, select_by_labels
+from robostage.core.labels.settings import Selection
 from robostage.core.labels.trimming import selected
 from robostage.core.outputs import claim_output, saved_record
 from robostage.core.progress import Progress, say
 from robostage.core.readers import open_dataset, selection
 from robostage.core.readers.lerobot_tables import read_tasks
 from robostage.core.readers.rlds import RldsSource
+from robostage.core.retime.dataset import DatasetRetimer, RetimingChoices
+from robostage.core.robot.speeds import stored_speed
+from robostage.core.roles import choose_column
 from robostage.core.scan import scan_dataset
 from robostage.core.writers import lerobot_v3 as v3
 
@@ -43,6 +48,7 @@ def convert_dataset(
     settings, out = settings or ConvertSettings(), Path(out).expanduser().absolute()
     first, *others = [path] if isinstance(path, str | Path) else path
     settings.require("labels", not others or settings.labels in (None, NO_LABELS), "left out with several datasets")
+    settings.require("speeds", not (others and settings.speeds), "left out with several datasets: merge them first")
     sources = [open_dataset(each, None if others else settings.episodes) for each in (first, *others)]
     for source in sources:
         _require_apart(source, out)
@@ -70,7 +76,17 @@ def _cleaned(source: EpisodeSource, settings: ConvertSettings, saved: dict[str, 
     _check_source(source, plan)
     columns = plan.columns.get("observation.state"), plan.columns.get("action")
     cameras = list(plan.cameras.values())
-    return selected(source, select_by_checks(source, chosen, labels, leave_out, cameras, columns, "--leave-out"))
+    chosen = select_by_checks(source, chosen, labels, leave_out, cameras, columns, "--leave-out")
+    return _retimed(selected(source, chosen), settings, chosen) if settings.speeds else selected(source, chosen)
+
+
+def _retimed(source: EpisodeSource, settings: ConvertSettings, chosen: Selection) -> RetimedSource:
+    state = choose_column(source, "state", settings.state_column, "--state-column")
+    action = choose_column(source, "action", settings.action_column, "--action-column")
+    choices = RetimingChoices("--", state, action, settings.robot_file, settings.action_limit, settings.profile)
+    retimer = DatasetRetimer(source, choices, chosen)
+    say(retimer.describe(list(settings.speeds)))
+    return RetimedSource(source, retimer, settings.speeds, action, settings.instruction)
 
 
 def convert_source(source: EpisodeSource, out: Path, settings: ConvertSettings) -> Path:
@@ -89,6 +105,7 @@ def _convert(source: EpisodeSource, out: Path, settings: ConvertSettings) -> Pat
     record = {"version": _FORMAT_VERSION, "source": source.format, "plan": plan, "features": features}
     record |= {"instruction": settings.instruction, "crf": settings.crf if plan.videos else None}
     record |= {"leave_out": settings.leave_out and sorted(settings.leave_out)}
+    record |= {"speeds": list(map(stored_speed, settings.speeds))} if settings.speeds else {}
     with claim_output(out, RECORD_FILE, record):
         finished = finished_shards(source, out, plan)
         shards, entries = len(finished), list(itertools.chain(*finished))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from robostage.core.cli import EpisodeList
+from robostage.core.cli import EpisodeList, SpeedList
 from robostage.core.labels.settings import LEAVE_OUT_HELP, LeftOut, labels_setting
+from robostage.core.robot.speeds import USUAL_CEILING, Auto, Speed, as_speed
 from robostage.core.settings import Settings, setting
 
 
@@ -24,3 +25,25 @@ class ConvertSettings(Settings):
     """Keep the source's names and episode numbers, and assume no rate. Only robostage can read such a copy."""
     labels: str | None = labels_setting()
     leave_out: tuple[LeftOut, ...] | None = setting(None, LEAVE_OUT_HELP, shown_default="faults failures")
+    speeds: tuple[Speed, ...] = setting(
+        (), "Retime to these: numbers, auto, or auto:3 for up to 3x.", flag_type=SpeedList()
+    )
+    robot_file: str | None = setting(
+        None, "For --speeds: what the actions mean.", shown_default="the dataset's robot.toml"
+    )
+    action_limit: float | None = setting(
+        None,
+        "For --speeds: slow down where a motion would exceed this.",
+        above=0,
+        shown_default="1 for deltas within ±1",
+    )
+    profile: str | None = setting(None, "For auto: what `robostage train profile --search` found.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        speeds = (Auto(USUAL_CEILING) if speed == Auto() else speed for speed in map(as_speed, self.speeds))
+        object.__setattr__(self, "speeds", tuple(dict.fromkeys(speeds)))
+        for name in ("robot_file", "action_limit"):
+            self.require(name, bool(self.speeds) or getattr(self, name) is None, "left out without --speeds")
+        has_auto = any(isinstance(speed, Auto) for speed in self.speeds)
+        self.require("profile", has_auto or self.profile is None, "left out unless auto is among --speeds")

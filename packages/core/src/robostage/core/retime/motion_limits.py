@@ -28,17 +28,26 @@ class PartPath:
 
     @classmethod
     def of(cls, part: ActionPart, actions: np.ndarray) -> "PartPath":
-        own = actions[:, part.columns].astype(np.float64)
-        earlier = np.concatenate([own[:1], own[:-1]])
-        if part.is_rotation:
-            steps = rotations.distances(part, earlier, own)
-        else:
-            steps = own if part.kind == "delta" else own - earlier
+        steps = _steps(part, actions)
         smooth = uniform_filter1d(steps, _SMOOTHED_STEPS, axis=0, mode="nearest")
         change = np.gradient(smooth, axis=0) if len(smooth) > 1 else np.zeros_like(smooth)
         direction = smooth / np.maximum(np.linalg.norm(smooth, axis=1, keepdims=True), _TINY)
         across = change - direction * (change * direction).sum(axis=1, keepdims=True)
         return cls(part, *(np.linalg.norm(each, axis=1) for each in (steps, change, across)))
+
+
+def _steps(part: ActionPart, actions: np.ndarray) -> np.ndarray:
+    own = actions[:, part.columns].astype(np.float64)
+    earlier = np.concatenate([own[:1], own[:-1]])
+    if part.is_rotation:
+        return rotations.distances(part, earlier, own)
+    return own if part.kind == "delta" else own - earlier
+
+
+def rms_acceleration(parts: Iterable[ActionPart], actions: np.ndarray) -> float | None:
+    """The root mean square of the change from one step's motion to the next's, in the actions' units."""
+    changes = [np.diff(_steps(part, actions)[1:], axis=0) for part in moving_parts(parts)]
+    return float(np.sqrt((np.hstack(changes) ** 2).sum(axis=1).mean())) if changes and len(actions) > 2 else None
 
 
 def moving_parts(parts: Iterable[ActionPart]) -> list[ActionPart]:

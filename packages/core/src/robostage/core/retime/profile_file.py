@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from robostage.core.errors import DatasetError
 from robostage.core.files import write_json
 from robostage.core.fingerprints import to_jsonable
 from robostage.core.outputs import read_versioned
+from robostage.core.retime.demonstration import Demonstration
 from robostage.core.retime.profiles import Example, Span
 from robostage.core.robot.speeds import check_speed
 
@@ -37,14 +36,13 @@ class SearchedProfile:
                 f"{path} is not a speed profile ({error!r}).", "Make it again with `robostage train profile --search`."
             ) from error
 
-    def example(self, where: Path, episodes: Mapping[int, tuple[str, np.ndarray, np.ndarray]]) -> Example:
-        """`episodes` has each one's task, states and actions."""
-        if self.episode not in episodes or len(episodes[self.episode][2]) != self.steps:
+    def example(self, where: Path, episodes: Mapping[int, Demonstration]) -> Example:
+        if (one := episodes.get(self.episode)) is None or len(one.actions) != self.steps:
             raise DatasetError(
                 f"{where} describes an episode {self.episode} of {self.steps} steps, and the data in use has none.",
                 "Search again on this data, with the same episodes and labels.",
             )
-        return Example(*episodes[self.episode], self.spans, is_searched=True)
+        return Example(one.prompt, one.states, one.actions, self.spans, is_searched=True)
 
 
 def write_profiles(path: Path, profiles: Sequence[SearchedProfile]) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from robostage.core.retime.demonstration import Demonstration, EpisodeRetimer
 from robostage.core.retime.motion_limits import with_measured_limits
 from robostage.core.retime.settings import ProfileSettings, RetimeSettings
 from robostage.core.retime.warping import MotionFeatures, matching_steps
@@ -80,6 +81,10 @@ class Profiler:
                 copied = self._copied(states, actions, alike)
                 speeds = copied if is_searched else np.minimum(speeds, copied)
         return speeds
+
+    def retimer(self, episode: Demonstration) -> EpisodeRetimer:
+        """For auto under any ceiling."""
+        return EpisodeRetimer(episode, self.retiming, self(episode.prompt, episode.states, episode.actions))
 
     def from_data(self, actions: np.ndarray) -> np.ndarray:
         steps, speeds = np.arange(len(actions)), np.full(len(actions), FASTEST)

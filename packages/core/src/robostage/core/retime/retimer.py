@@ -88,9 +88,12 @@ class Retimer:
         self._path = np.concatenate([origin, np.where(self._is_delta, np.cumsum(motion, axis=0), values)])
         self._schedules: dict[float, AnchoredSchedule | BlocksSchedule] = {}
 
-    def episode(self, speed: Speeds, rng: Seed = 0) -> Retimed:
-        """The whole episode at `speed`. `rng`, a generator or a seed, draws the offsets of `blocks`."""
-        return self._retime(0, speed, None, rng)
+    def episode(self, speed: Speeds, rng: Seed = 0, *, phase: float = 0) -> Retimed:
+        """The whole episode at `speed`. `rng`, a generator or a seed, draws the offsets of `blocks`.
+
+        With a `phase`, every step begins that share of a step later, and so falls on other frames.
+        """
+        return self._retime(0, speed, None, rng, phase)
 
     def chunk(self, start: int, speed: Speeds, horizon: int, rng: Seed = 0) -> Retimed:
         """`horizon` steps at `speed`. Pair them with the observation at the result's `start`."""
@@ -102,17 +105,19 @@ class Retimer:
             raise SettingsError(f"The horizon is {horizon}.", "A chunk needs at least one step.")
         return self._retime(int(start), speed, int(horizon), rng)
 
-    def _retime(self, start: int, speed: Speeds, horizon: int | None, rng: Seed) -> Retimed:
-        unchanged = not np.ndim(speed) and speed == 1 and self._unchanged_at_1x
+    def _retime(self, start: int, speed: Speeds, horizon: int | None, rng: Seed, phase: float = 0) -> Retimed:
+        unchanged = not (np.ndim(speed) or phase) and speed == 1 and self._unchanged_at_1x
         if unchanged:
             end = self.length if horizon is None else min(start + horizon, self.length)
-            times = np.arange(start, end + 1, dtype=np.float64)
+            times: np.ndarray = np.arange(start, end + 1, dtype=np.float64)
         elif isinstance(schedule := self._schedule(speed), BlocksSchedule):
             times = schedule.times(start, horizon, np.random.default_rng(rng))
         else:
             times = schedule.times(start, horizon)
 
         steps = len(times) - 1
+        if phase:
+            times = np.interp(np.arange(steps + 1) + phase, np.arange(steps + 1), times)
         if horizon is not None and steps < horizon:
             times = np.concatenate([times, np.full(horizon - steps, times[-1])])
         actions = self._actions_between(times)
@@ -120,20 +125,22 @@ class Retimer:
             actions[:steps] = self._source[start : start + steps]  # differences of a running sum would be rounded
         elif self._is_lagging.any():
             assert isinstance(schedule, AnchoredSchedule)
-            leading = self._actions_between(self._lead_times(start, schedule, len(actions)))
+            leading = self._actions_between(self._lead_times(start, schedule, len(actions), phase))
             np.copyto(actions, leading, where=self._is_lagging)
         return Retimed(actions, times[:-1] < self.length, times)
 
-    def _lead_times(self, start: int, schedule: AnchoredSchedule, steps: int) -> np.ndarray:
+    def _lead_times(self, start: int, schedule: AnchoredSchedule, steps: int, phase: float) -> np.ndarray:
         """The source times of the targets that put a lagging robot where the retimed steps should have it.
 
         A target leads the robot by the lag, in steps, at any speed. So at half speed it must lead by half the distance.
         """
         extra = self.settings.tracking_lag - 1
-        wanted = steps + math.ceil(extra)
+        wanted = steps + math.ceil(extra + phase)
         times = schedule.times(start, wanted)
         times = np.concatenate([times, times[-1] + np.arange(1, wanted + 2 - len(times))])  # it settles at 1x
-        return (np.interp(np.arange(steps + 1) + extra, np.arange(len(times)), times) - extra).clip(0, self.length)
+        return (np.interp(np.arange(steps + 1) + extra + phase, np.arange(len(times)), times) - extra).clip(
+            0, self.length
+        )
 
     def _schedule(self, speed: Speeds) -> AnchoredSchedule | BlocksSchedule:
         if np.ndim(speed):

@@ -7,10 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from robostage.core.cache import cache_folder
+from robostage.core.errors import SettingsError
 from robostage.core.files import atomic_file, write_text
 from robostage.core.fingerprints import fingerprint
 from robostage.core.robot.columns import spell_places
 from robostage.core.robot.description import NO_STATE, Robot
+from robostage.core.robot.file import usual_robot_file
+from robostage.core.robot.reading import Reading
 from robostage.core.robot.recording import Recording
 
 _HEADER = """\
@@ -18,7 +22,25 @@ _HEADER = """\
 # The kinds are target, delta, gripper, binary_gripper, flag, angle, euler, axis_angle, quaternion and rotation_6d.
 version = 1
 """
+_TRAINING_FLAG = "--data.robot-file"
 _ROWS_DRAWN, _PLOTS_IN_A_ROW = 1500, 4
+
+
+def ask_about(
+    reading: Reading, recording: Recording, dataset: Path, project_root: Path | None, flag: str | None = _TRAINING_FLAG
+) -> SettingsError:
+    """The error for a reading with doubts. `flag` takes a robot file, and only training has flags for each doubt."""
+    folder = cache_folder("robots") if project_root is None else Path(project_root).absolute() / "robots"
+    file, plot = write_proposal(folder, dataset, reading.robot, recording)
+    flags = [doubt.flag if flag == _TRAINING_FLAG else "" for doubt in reading.doubts]
+    given = f"give it with {flag}, or " if flag else ""
+    return SettingsError(
+        f"Retiming needs to know what the {recording.actions.shape[1]} numbers in the actions of {dataset} mean, and "
+        f"only their values tell. {' '.join(doubt.problem for doubt in reading.doubts)} "
+        f"The best guess is: {reading.robot.describe()}.",
+        f"Compare {file} with the plot {plot}, and correct it if need be. Then {given}save "
+        f"it as {usual_robot_file(dataset)}." + (f" Or give {', and '.join(flags)}." if all(flags) else ""),
+    )
 
 
 def write_proposal(folder: Path, dataset: Path, robot: Robot, recording: Recording) -> tuple[Path, Path]:

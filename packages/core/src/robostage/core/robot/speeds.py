@@ -1,7 +1,7 @@
 """Which speeds a policy can be told."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +70,21 @@ def top_speed(speed: Speed) -> float:
     return speed.ceiling
 
 
+def draw_speed(share: float, constant: Callable[[float], float], ceiling: float | None) -> Speed:
+    """The speed of a sample that drew `share`, from 0 up to 1. `constant` gives it where that is a number.
+
+    Where auto is learnt, half of the samples have it, and half of those its top `ceiling`.
+    """
+    if ceiling is None:
+        return constant(share)
+    return Auto(min(round(ceiling ** (4 * share), 2), ceiling)) if share < 0.5 else constant(2 * share - 1)
+
+
+def stored_speed(speed: Speed) -> float | str:
+    """As a request, a reply or a table holds it."""
+    return str(speed) if isinstance(speed, Auto) else speed
+
+
 def speed_order(speed: Speed) -> tuple[bool, float]:
     """A key that sorts constant speeds first."""
     return (True, speed.ceiling or math.inf) if isinstance(speed, Auto) else (False, speed)
@@ -79,6 +94,11 @@ def spell_speed(speed: Speed) -> str:
     if not isinstance(speed, Auto):
         return f"{speed:g}x"
     return AUTO if speed.ceiling is None else f"{AUTO} up to {speed.ceiling:g}x"
+
+
+def speed_prompt(task: str, speed: Speed) -> str:
+    """The prompt of `text` conditioning."""
+    return f"Perform the task at {'up to ' if isinstance(speed, Auto) else ''}{top_speed(speed):g}x speed. {task}"
 
 
 def settled(speed: Speed, trained_ceiling: float | None) -> Speed:
@@ -130,7 +150,7 @@ class SpeedCheck:
         if self._metadata["speed_integration"] == "none" and speed != 1:
             raise SettingsError(
                 f"This policy cannot be told a speed, so it would ignore {speed:g}x.",
-                "Leave the speed out, or use a checkpoint trained with --data.speed-integration.",
+                "Leave the speed out, resample its chunks (--resample-chunks), or train with --data.speed-integration.",
             )
         warning = far_speed_warning(speed, self._metadata["speeds"], self._metadata.get("speed_range") is not None)
         if warning and drives_an_arm and self._metadata["speed_integration"] != "none":

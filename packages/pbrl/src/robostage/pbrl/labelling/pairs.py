@@ -61,9 +61,7 @@ class PairMaker:
         self.partners = self._training_partners()
         self.marked = MarkedPairs([pool.buffer for pool in pools], settings.sequence_length)
         if self.marked.unusable:
-            say(
-                f"{self.marked.unusable} marked pairs are not used, being of other episodes or lengths."
-            )
+            say(f"{self.marked.unusable} marked pairs are not used, being of other episodes or lengths.")
         self.labeller = None
         if video is not None:
             expert = pools[0] if expert is None else expert

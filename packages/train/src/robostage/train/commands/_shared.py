@@ -8,6 +8,7 @@ import click
 
 from robostage.core.errors import RobostageError, abridge
 from robostage.core.flags import settings_flags
+from robostage.core.robot.speeds import spell_speed
 from robostage.train.evaluation.settings import NAME_HELP, RunSelection
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def chosen_policies(
 
 def refuse_crashes(outcomes: Iterable["Outcome"]) -> None:
     """End with an error that lists the episodes in which the simulator failed, if there are any."""
-    crashes = [f"{one.task}, start {one.start}, {one.speed:g}x: {one.crash}" for one in outcomes if one.crash]
+    crashes = [f"{one.task}, start {one.start}, {spell_speed(one.speed)}: {one.crash}" for one in outcomes if one.crash]
     if crashes:
         raise RobostageError(
             f"The simulator crashed in {len(crashes)} episodes, which count as neither success nor failure:"

@@ -31,18 +31,23 @@ def command(
     """Run policies in the simulator or in gymnasium: how often do they succeed, and how fast do they really go?
 
     CHECKPOINTS are folders of runs, of steps or of published policies, or servers' addresses (ws://host:8000). Without
-    any, the runs under --project-root are evaluated. A rerun keeps finished episodes, and can add more.
+    any, the runs under --project-root are evaluated. Those of them that know 1x alone also run at the others'
+    speeds, with their chunks resampled. A rerun keeps finished episodes, and can add more.
     """
     settings = EvalSettings(**given, libero_assets=libero_assets)
     paths = chosen_policies([*checkpoints, *named], project_root, selection, step)
     from robostage.train.evaluation import Outcome, evaluate
+    from robostage.train.evaluation.runs import resampled_baselines
     from robostage.train.evaluation.tables import score_table
 
     outcomes: list[Outcome] = []
     failed = []
-    for path in paths:
+    planned = [(path, settings) for path in paths]
+    if not (checkpoints or named):
+        planned += resampled_baselines(map(Path, paths), settings)
+    for path, own in planned:
         try:
-            evaluation = evaluate(path, settings, project_root=project_root, **options)
+            evaluation = evaluate(path, own, project_root=project_root, **options)
         except RobostageError as error:
             if len(paths) == 1:
                 raise
@@ -52,6 +57,7 @@ def command(
         for suite in evaluation.suites:
             title = f"{evaluation.run}, step {evaluation.step}: {evaluation.subject(suite)}"
             title += "" if evaluation.controller == "gym" else f", {evaluation.controller} controller"
+            title += ", chunks resampled" if own.resample_chunks else ""
             click.echo(score_table(title, evaluation.scores(suite)))
             if not evaluation.is_balanced(suite):
                 say("With earlier results, these tasks were not run equally often. summary.json has each by itself.")
@@ -61,6 +67,6 @@ def command(
         outcomes += evaluation.outcomes
     if failed:
         raise RobostageError(
-            f"{len(failed)} of {len(paths)} checkpoints were not evaluated:{abridge(failed)}", "The causes are above."
+            f"{len(failed)} of {len(planned)} evaluations failed:{abridge(failed)}", "The causes are above."
         )
     refuse_crashes(outcomes)

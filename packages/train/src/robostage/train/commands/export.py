@@ -15,7 +15,7 @@ from robostage.core import cli
     default="lerobot",
     help="Who is to load it. lerobot-plugin takes any checkpoint.",
 )
-@click.option("--speed", type=float, help="For lerobot: the speed of tasks whose text names none.  [default: 1]")
+@click.option("--speed", help="For lerobot: the speed of tasks whose text names none, or auto.  [default: 1]")
 @click.option(
     "--device",
     type=click.Choice(["auto", "cpu", "cuda"]),
@@ -23,12 +23,25 @@ from robostage.core import cli
     help="For lerobot: where it will run the policy.",
 )
 @click.option(
-    "--repo-id", "dataset", metavar="PATH", help="For the plugin: where the demonstrations of an older run now are."
+    "--repo-id",
+    "dataset",
+    metavar="PATH",
+    help="For the plugin: the demonstrations of an older run, or of lerobot's policy.",
 )
 @click.option("--push-to-hub", metavar="USER/NAME", help="Also push OUT to this repository, with a model card.")
 @click.option("--private/--public", default=True, help="Without --public, a public repository is refused.")
 def command(checkpoint: Path, out: Path, push_to_hub: str | None, private: bool, **export: Any) -> None:
-    """Write CHECKPOINT, a run or one of its steps, to the new folder OUT for lerobot or for openpi."""
+    """Write CHECKPOINT, a run or one of its steps, to the new folder OUT for lerobot or for openpi.
+
+    CHECKPOINT may also be lerobot's own ACT, diffusion or SmolVLA, which the plugin can then run at other speeds.
+    """
+    from robostage.train.export.lerobot_policy import export_resampling, is_lerobots_own
+
+    if is_lerobots_own(checkpoint):
+        if export["format"] != "lerobot-plugin" or push_to_hub:
+            raise click.UsageError(f"{checkpoint} is lerobot's own, and takes only --format lerobot-plugin.")
+        click.echo(export_resampling(checkpoint, out, export["dataset"], export["speed"]))
+        return
     from robostage.train.checkpoint import Checkpoint
 
     Checkpoint.open(checkpoint)  # before torch, so that a refusal is quick

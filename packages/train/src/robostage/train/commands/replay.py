@@ -6,9 +6,9 @@ import click
 from robostage.core import cli
 from robostage.core.flags import settings_flags
 from robostage.core.progress import say
+from robostage.core.retime.settings import RetimeSettings
 from robostage.train.commands._shared import libero_assets_option, refuse_crashes, workers_option
 from robostage.train.evaluation.settings import ReplaySettings
-from robostage.train.retime import RetimeSettings
 
 
 @cli.command("replay")

@@ -29,6 +29,9 @@ from robostage.train.model.config import MOST_FLOW_STEPS, STAND_IN
     type=click.IntRange(1, MOST_FLOW_STEPS),
     help="Euler steps for a chunk. Fewer are quicker, but one gives the mean action. Default: the checkpoint's.",
 )
+@click.option(
+    "--resample-chunks", is_flag=True, help="Tell the policy 1x, and retime its chunks to each request's speed."
+)
 @fast_paths_option
 @tokenizer_option
 def command(
@@ -41,6 +44,7 @@ def command(
     calibration: Path | None,
     max_step: float | None,
     flow_steps: int | None,
+    resample_chunks: bool,
     fast_paths: bool,
     tokenizer: str | None,
 ) -> None:
@@ -60,7 +64,15 @@ def command(
 
     listen(host, port).close()  # A port that is taken should not cost the minute that loading can take.
     cameras = None if calibration is None else Calibration.from_json(read_json(calibration), calibration)
-    policy = Policy(opened, device=device, seed=seed, calibration=cameras, max_step=max_step, flow_steps=flow_steps)
+    policy = Policy(
+        opened,
+        device=device,
+        seed=seed,
+        calibration=cameras,
+        max_step=max_step,
+        flow_steps=flow_steps,
+        resample_chunks=resample_chunks,
+    )
     say("Warming up. On a GPU this takes a few minutes, and --no-fast-paths a few seconds.")
     if names := policy.warm_up(fast_paths=fast_paths):
         say(f"Fast paths: {', '.join(names)}")

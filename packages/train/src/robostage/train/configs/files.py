@@ -23,7 +23,7 @@ _SUFFIX = ".toml"
 _SHORT_KEYS = {"speeds": "data.online_sliding_speeds", "speed_range": "data.speed_range"}
 _PATHS = ("data.repo_id", "data.extra_repo_ids", "data.robot_file")
 _OPTIONS = ("pytorch_weight_path", "tokenizer")
-_NOT_IN_FILES = ("name", "extends", "data.robot", "data.chunk_steps", "model_kind")
+_NOT_IN_FILES = ("name", "extends", "data.robot", "data.selection", "data.chunk_steps", "model_kind")
 
 
 def is_config_file(name: str) -> bool:

@@ -24,6 +24,7 @@ from robostage.core.robot.speeds import (
     Auto,
     Speed,
     as_speed,
+    draw_speed,
     far_speed_warning,
     spell_speed,
     spell_speeds,
@@ -39,7 +40,6 @@ ONE_DATASET = LastOnly("To train on several datasets, give the others with --dat
 
 _SPLIT_SEED = 42
 _MOST_DATASETS = 10
-_AUTO_SHARE = 0.5
 _SPEED_DECIMALS = 2  # of a speed drawn from a range, so that the prompt spells it exactly and briefly
 # These say where things are kept and how fast they load, or only help to settle other settings. They change no sample.
 _INCIDENTAL = ("repo_id", "extra_repo_ids", "asset_id", "cache_mb", "robot_file", "limits_only_deltas", "labels")
@@ -254,12 +254,7 @@ class DataConfig(Settings):
         return min(max(round(slowest * (fastest / slowest) ** share, _SPEED_DECIMALS), slowest), fastest)
 
     def draw_speed(self, share: float) -> Speed:
-        """As `speed_at`, but where auto is learnt, half of the samples have it, and half of those its top ceiling."""
-        if self.max_speed is None:
-            return self.speed_at(share)
-        if share < _AUTO_SHARE:
-            return Auto(min(round(self.max_speed ** (2 * share / _AUTO_SHARE), _SPEED_DECIMALS), self.max_speed))
-        return self.speed_at((share - _AUTO_SHARE) / (1 - _AUTO_SHARE))
+        return draw_speed(share, self.speed_at, self.max_speed)
 
     @property
     def automatic_speeds(self) -> tuple[Auto, ...]:

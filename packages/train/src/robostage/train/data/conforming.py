@@ -6,6 +6,7 @@ import numpy as np
 
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import SettingsError
+from robostage.core.retime.demonstration import Demonstration
 from robostage.core.robot.description import Robot
 from robostage.core.robot.file import camera_aliases, usual_robot_file
 from robostage.core.robot.matching import Match, OtherRobot, match_robots
@@ -15,7 +16,6 @@ from robostage.core.robot.recording import Recording
 from robostage.core.roles import find_column
 from robostage.train.data.config import DataConfig
 from robostage.train.data.conventions import read_robot, robot_file_of
-from robostage.train.data.reading import Demonstration
 from robostage.train.retime import Retimer, RetimeSettings
 
 

@@ -3,23 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
-from robostage.core.cache import cache_folder
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import SettingsError
 from robostage.core.robot.columns import spell_places
 from robostage.core.robot.description import Robot
 from robostage.core.robot.file import usual_robot_file
 from robostage.core.robot.measuring import measured
-from robostage.core.robot.proposal import write_proposal
+from robostage.core.robot.proposal import ask_about
 from robostage.core.robot.reading import Reading, Told
 from robostage.core.robot.recording import Recording
 from robostage.train.data.config import DataConfig
 
 _USUAL_HELD_OUT_SHARE, _LEAST_HELD_OUT, _MOST_HELD_OUT_SHARE = 0.02, 4, 0.15
-
-
-class UnclearActions(SettingsError):
-    """The data does not say what its actions mean."""
 
 
 def robot_file_of(config: DataConfig) -> Path | None:
@@ -50,7 +45,7 @@ def settle_conventions(
                 or config.max_speed
                 or any(speed != 1 for speed in (*config.speeds, *config.statistics_speeds))
             ):
-                raise _question(reading, recording, Path(str(config.repo_id)), project_root)
+                raise ask_about(reading, recording, Path(str(config.repo_id)), project_root)
             # Deltas with an unknown gripper are still deltas. Targets beside unknown parts may not all be targets.
             robot, space = replace(robot, parts=()), space or (reading.space if reading.space == "delta" else None)
     elif not robot.motions:  # as an earlier release recorded it
@@ -74,19 +69,6 @@ def settle_conventions(
         {name: value for name, value in usual.items() if getattr(config, name) is None}
         | {"robot": robot, "action_space": robot.action_space or space, "action_limit": limit}
         | ({"gripper_columns": robot.gripper_columns} if robot.parts else {})
-    )
-
-
-def _question(reading: Reading, recording: Recording, dataset: Path, project_root: Path | None) -> UnclearActions:
-    folder = cache_folder("robots") if project_root is None else Path(project_root).absolute() / "robots"
-    file, plot = write_proposal(folder, dataset, reading.robot, recording)
-    flags = [doubt.flag for doubt in reading.doubts]
-    return UnclearActions(
-        f"Retiming needs to know what the {recording.actions.shape[1]} numbers in the actions of {dataset} mean, and "
-        f"only their values tell. {' '.join(doubt.problem for doubt in reading.doubts)} "
-        f"The best guess is: {reading.robot.describe()}.",
-        f"Compare {file} with the plot {plot}, and correct it if need be. Then give it with --data.robot-file, or save "
-        f"it as {usual_robot_file(dataset)}." + (f" Or give {', and '.join(flags)}." if all(flags) else ""),
     )
 
 

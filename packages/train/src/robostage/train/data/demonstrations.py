@@ -22,6 +22,7 @@ from robostage.core.labels.trimming import selected
 from robostage.core.prefetch import prefetch
 from robostage.core.progress import Progress, say
 from robostage.core.readers.rlds import RldsSource
+from robostage.core.retime.demonstration import Demonstration
 from robostage.core.robot.columns import spell_places
 from robostage.core.robot.names import short_name
 from robostage.core.robot.recording import Recording
@@ -31,7 +32,7 @@ from robostage.train.data import mixture, points
 from robostage.train.data.config import DataConfig
 from robostage.train.data.conforming import conformed, match_dataset, named_like
 from robostage.train.data.conventions import robot_file_of, settle_conventions
-from robostage.train.data.reading import Demonstration, motion_digest, note_own_splits, read_episodes
+from robostage.train.data.reading import motion_digest, note_own_splits, read_episodes
 
 # Changing any of these changes what has to be read.
 READ_WITH = (

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from robostage.core.retime.demonstration import EpisodeRetimer
 from robostage.core.robot.speeds import Auto, Speed
 from robostage.core.roles import is_wrist_camera
 from robostage.train.data.demonstrations import Demonstration, Demonstrations
@@ -14,7 +15,6 @@ from robostage.train.data.frames import FrameStore
 from robostage.train.data.images import Reframing, jitter_colour, pad_to_square
 from robostage.train.data.points import POINTS_BY_VIEW, TrackWindows
 from robostage.train.data.profiles import retimer_for
-from robostage.train.data.reading import EpisodeRetimer
 from robostage.train.retime import Retimed, RetimeSettings
 
 

@@ -15,6 +15,10 @@ from robostage.core.files import append_json_line, write_json
 from robostage.core.fingerprints import to_jsonable
 from robostage.core.outputs import claim_output, read_versioned, require_same_settings
 from robostage.core.progress import Progress, say
+from robostage.core.retime.chunks import check_resampled_speed
+from robostage.core.retime.motion_limits import rms_acceleration
+from robostage.core.robot.parts import ActionPart
+from robostage.core.robot.speeds import Speed
 from robostage.core.video import write_video
 from robostage.train.checkpoint import migrations
 from robostage.train.evaluation import results
@@ -24,7 +28,7 @@ from robostage.train.evaluation.policies import OpenedPolicy, PolicySource, open
 from robostage.train.evaluation.results import VIDEO_FPS, Evaluation
 from robostage.train.evaluation.rollout import Rollout, check_horizon
 from robostage.train.evaluation.scores import Outcome, RewardedOutcome
-from robostage.train.evaluation.settings import EvalSettings, with_1x, worker_count
+from robostage.train.evaluation.settings import WIDE_SPEEDS, EvalSettings, with_1x, worker_count
 from robostage.train.evaluation.workers import Crash, EnvCache, Infer, run_jobs
 
 _VIDEO_SIZE = 192
@@ -35,6 +39,7 @@ class ScoredRollout(Rollout):
     """A rollout that stops at the first success."""
 
     video: Path | None = None
+    parts: Sequence[ActionPart] = ()
 
     def run(self, envs: EnvCache, infer: Infer) -> Outcome:
         task, env = self.task, envs.get(self.task)
@@ -42,8 +47,13 @@ class ScoredRollout(Rollout):
         # The policy's sampling noise does not depend on the speed, so speeds are compared on equal terms.
         seeds = np.random.default_rng([self.seed, zlib.crc32(task.name.encode()), self.start])
         frames = [env.picture(_VIDEO_SIZE)] if self.video else []
-        steps, rewards = [], []
-        for result in self.play(env, infer, seeds):
+        steps, rewards, actions = [], [], []
+
+        def kept(action: np.ndarray) -> np.ndarray:
+            actions.append(action)
+            return action
+
+        for result in self.play(env, infer, seeds, kept):
             steps.append(result)
             if task.scores_reward:
                 rewards.append(env.reward())
@@ -55,7 +65,10 @@ class ScoredRollout(Rollout):
         if self.video:
             write_video(self.video, frames, VIDEO_FPS)
         figures = task.name, self.start, self.speed, steps[-1].success, len(steps), sum(step.clipped for step in steps)
-        return RewardedOutcome(*figures, best_reward=max(rewards)) if rewards else Outcome(*figures)
+        acceleration = rms_acceleration(self.parts, np.array(actions))
+        if rewards:
+            return RewardedOutcome(*figures, acceleration=acceleration, best_reward=max(rewards))
+        return Outcome(*figures, acceleration=acceleration)
 
 
 @dataclass(frozen=True)
@@ -91,6 +104,7 @@ def evaluate(
     tasks = find_tasks(settings, policy.info)
     # An unusual evaluation gets a tag, so that folders and reports tell it apart.
     tag = settings.tag or "-".join([*([settings.loop] if settings.loop != "fast" else []), *policy.tags])
+    tag = "-".join(filter(None, [tag, results.RESAMPLED])) if settings.resample_chunks else tag
     parts = (str(policy.info.step), tasks[0].controller, tag)
     folder = policy.results_folder(project_root, results.EVALUATIONS_FOLDER) / "-".join(filter(None, parts))
     rollouts = _plan(policy, settings, tasks, folder)
@@ -139,7 +153,12 @@ def evaluate(
 
 def _plan(policy: OpenedPolicy, settings: EvalSettings, tasks: Sequence[Task], folder: Path) -> list[ScoredRollout]:
     usual = with_1x((*policy.info.eval_speeds, *policy.info.data.automatic_speeds))
-    speeds = policy.info.check_speeds(settings.speeds or usual)
+    resampler = policy.info.resampler(tasks[0].controller) if settings.resample_chunks else None
+    speeds: Sequence[Speed]
+    if resampler:
+        speeds = list(map(check_resampled_speed, settings.speeds or with_1x(WIDE_SPEEDS)))
+    else:
+        speeds = policy.info.check_speeds(settings.speeds or usual)
     check_horizon(policy.info.action_horizon, settings.replan_steps, settings.delay_steps)
     for task in tasks:
         if task.num_starts is not None and settings.starts > task.num_starts:
@@ -153,6 +172,8 @@ def _plan(policy: OpenedPolicy, settings: EvalSettings, tasks: Sequence[Task], f
             settings,
             speed,
             start=start,
+            resampler=resampler,
+            parts=policy.info.parts,
             video=results.video_path(folder, task.name, start, speed) if start < settings.videos else None,
         )
         for task in tasks
@@ -164,7 +185,7 @@ def _plan(policy: OpenedPolicy, settings: EvalSettings, tasks: Sequence[Task], f
 def _description(policy: OpenedPolicy, settings: EvalSettings, task: Task, tag: str) -> dict[str, Any]:
     info = policy.info
     return {
-        "format_version": results.REWARDS_VERSION if task.scores_reward else 1,
+        "format_version": results.VERSION,
         **{name: getattr(info, name) for name in ("config", "run", "run_id", "step")},
         "controller": task.controller,
         "tag": tag,
@@ -177,6 +198,7 @@ def _description(policy: OpenedPolicy, settings: EvalSettings, task: Task, tag: 
             **{name: getattr(settings, name) for name in ("seed", "replan_steps", "max_steps", "image_size", "loop")},
             **policy.fingerprints(),
             **({"delay_steps": settings.delay_steps, "rtc": settings.rtc} if settings.delay_steps else {}),
+            **({"resample_chunks": True} if settings.resample_chunks else {}),
             **task.protocol(),
         },
     }
@@ -187,7 +209,7 @@ def _resume_or_clear(folder: Path, description: Mapping[str, Any], overwrite: bo
     path, episodes = folder / results.DESCRIPTION_FILE, folder / results.EPISODES_FILE
     if not overwrite and path.exists() and episodes.exists() and episodes.stat().st_size:
         remedy = "Keep both with --tag NAME, or replace the old results with --overwrite."
-        saved = read_versioned(path, results.REWARDS_VERSION)["protocol"]
+        saved = read_versioned(path, results.VERSION)["protocol"]
         require_same_settings(folder, migrations.evaluation_protocol(saved), description["protocol"], remedy)
         migrations.set_aside_darkened_episodes(saved, episodes, folder / results.SUMMARY_FILE)
     else:

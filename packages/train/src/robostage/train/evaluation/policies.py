@@ -111,6 +111,11 @@ def _info(policy: AnyPolicy, name: str | None) -> PolicyInfo:
     if name is not None and not re.fullmatch(r"\w[\w.+-]{0,99}", name):
         raise SettingsError(f"--name is {name!r}.", "It names a folder: use letters, digits, dots and dashes.")
     if metadata := _metadata(policy):
+        if metadata.get("resample_chunks"):
+            raise SettingsError(
+                "This policy resamples its own chunks, and its results would be taken for trained speeds.",
+                "Serve it without --resample-chunks, and give that flag to the evaluation.",
+            )
         return PolicyInfo.from_dict(metadata[METADATA_KEY] | ({"run": name} if name else {}))
     if name is None:
         raise SettingsError(

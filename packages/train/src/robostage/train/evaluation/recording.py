@@ -13,7 +13,8 @@ import numpy as np
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.outputs import claim_output
 from robostage.core.progress import Progress, say
-from robostage.core.recorded_policy import SPEED_COLUMN
+from robostage.core.recorded_policy import AUTO_COLUMN, speed_columns
+from robostage.core.robot.speeds import Auto, settled, top_speed
 from robostage.core.writers import EpisodeData, LeRobotWriter
 from robostage.train.evaluation.environments import find_tasks
 from robostage.train.evaluation.environments.base import Environment, Task
@@ -37,6 +38,7 @@ class RecordedRollout(Rollout):
 
     index: int  # in the dataset
     noise: float
+    has_auto: bool = False  # whether any rollout of the dataset is told it
 
     def run(self, envs: EnvCache, infer: Infer) -> EpisodeData:
         # The same noise would break the physics again on every rerun, so another is tried.
@@ -52,11 +54,14 @@ class RecordedRollout(Rollout):
         env.reset(self.start, self.seed)
         rng = np.random.default_rng([self.seed, zlib.crc32(self.task.name.encode()), self.index, attempt])
         seeds, shakes = rng.spawn(2)
+        told = {
+            name: value for name, value in speed_columns(self.speed).items() if self.has_auto or name != AUTO_COLUMN
+        }
         push, rows = shakes.standard_normal(3), list[dict[str, Any]]()
 
         def pushed_and_kept(action: np.ndarray) -> np.ndarray:
             action = env.as_executed(action, self.noise * push)
-            rows.append({**env.columns(), "action": action, SPEED_COLUMN: np.float32(self.speed)})
+            rows.append({**env.columns(), "action": action, **told})
             return action
 
         for result in self.play(env, infer, seeds, pushed_and_kept):
@@ -68,7 +73,7 @@ class RecordedRollout(Rollout):
         metadata = {
             "task_name": self.task.name,
             "success": bool(columns["next.success"].any()),  # at any step, as evaluation counts it
-            "speed": self.speed,
+            "speed": top_speed(self.speed),
             "start_number": self.start,
         }
         return EpisodeData(env.prompt, columns, frames, metadata | env.episode_metadata())
@@ -126,7 +131,9 @@ def _record(infer_batch: InferBatch, rollouts: Sequence[RecordedRollout], writer
 
 
 def _plan(policy: PolicyInfo, settings: RolloutSettings, tasks: Sequence[Task]) -> list[RecordedRollout]:
-    knows_one_speed = policy.speed_integration == "none" or (policy.run_id and len(policy.data.speeds) == 1)
+    knows_one_speed = policy.speed_integration == "none" or (
+        policy.run_id and len(policy.data.speeds) == 1 and not policy.data.max_speed
+    )
     settings.require(
         "speeds", settings.speeds == (1,) or not knows_one_speed, "1, since this policy has learnt no other"
     )
@@ -137,11 +144,12 @@ def _plan(policy: PolicyInfo, settings: RolloutSettings, tasks: Sequence[Task]) 
         say(f"LIBERO's stored starts {settings.first_start} and up are used in turn. Evaluate on earlier ones only.")
     size = max((task.image_size for task in tasks if task.image_size), default=None)  # a dataset has only one
     rollouts: list[RecordedRollout] = []
+    has_auto = any(isinstance(speed, Auto) for speed in settings.speeds)
     for number in range(settings.starts):
-        speed = settings.speeds[number % len(settings.speeds)]
+        speed = settled(settings.speeds[number % len(settings.speeds)], policy.data.max_speed)
         for task in (replace(task, image_size=size) for task in tasks):
             offset = number % (task.num_starts - settings.first_start) if task.num_starts else number
-            own = {"start": settings.first_start + offset, "noise": settings.noise}
+            own = {"start": settings.first_start + offset, "noise": settings.noise, "has_auto": has_auto}
             for _ in range(settings.repeats):
                 rollouts.append(RecordedRollout.planned(task, settings, speed, index=len(rollouts), **own))
     return rollouts

@@ -12,6 +12,7 @@ from robostage.core.files import read_json_lines
 from robostage.core.outputs import read_versioned
 from robostage.core.robot.speeds import Auto, Speed, as_speed, speed_order
 from robostage.train.evaluation.scores import BestReward, Outcome, RewardedOutcome, Score, best_rewards, score
+from robostage.train.evaluation.simulator import CONTROL_HZ
 
 EVALUATIONS_FOLDER = "evaluations"
 DESCRIPTION_FILE = "evaluation.json"
@@ -20,7 +21,8 @@ SUMMARY_FILE = "summary.json"  # written last, so it marks a finished evaluation
 VIDEOS_FOLDER = "videos"
 OWN_SUITE = "robostage"
 VIDEO_FPS = 10.0
-REWARDS_VERSION = 2  # the format of an evaluation whose episodes have their best reward
+VERSION = 3
+RESAMPLED = "resampled"  # the tag of an evaluation whose chunks were resampled
 _OPENPI_BATCH_SIZE = 256
 
 
@@ -68,7 +70,7 @@ class Evaluation:
     def open(cls, path: str | Path) -> Self:
         """Read an evaluation's folder. It is safe while the evaluation goes on."""
         path = Path(path)
-        description = read_versioned(path / DESCRIPTION_FILE, REWARDS_VERSION)
+        description = read_versioned(path / DESCRIPTION_FILE, VERSION)
         try:
             outcomes = [
                 (RewardedOutcome if "best_reward" in record else Outcome)(
@@ -88,6 +90,10 @@ class Evaluation:
     @property
     def is_complete(self) -> bool:
         return (self.path / SUMMARY_FILE).exists()
+
+    @property
+    def rate(self) -> float:
+        return self.protocol.get("rate", CONTROL_HZ)
 
     @property
     def tasks(self) -> list[str]:

@@ -9,7 +9,8 @@ import numpy as np
 
 from robostage.core.client.request_values import DELAY, LEFT_OVER, SIMULATED
 from robostage.core.errors import SettingsError
-from robostage.core.robot.speeds import Auto, Speed, top_speed
+from robostage.core.retime.chunks import ChunkResampler
+from robostage.core.robot.speeds import Speed, stored_speed, top_speed
 from robostage.train.evaluation.environments.base import Environment, StepResult, Task, TaskOptions
 from robostage.train.evaluation.workers import Infer
 
@@ -26,6 +27,7 @@ class Rollout:
     replan_steps: int
     delay_steps: int = 0
     rtc: bool = True
+    resampler: ChunkResampler | None = None
 
     @classmethod
     def planned(cls, task: Task, options: TaskOptions, speed: Speed, **own: Any) -> Self:
@@ -42,28 +44,33 @@ class Rollout:
         before_step: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> Iterator[StepResult]:
         """Step `env`, which has been reset, until it ends or the cap is reached. `before_step` may change an action."""
-        chunk = np.empty((0, 0))
-        for step in range(self.max_steps):
-            if step % self.replan_steps == 0:
+        chunk, place, last = np.empty((0, 0)), 0, None
+        for _ in range(self.max_steps):
+            # A chunk that was resampled may run out sooner.
+            if place == self.replan_steps or place >= len(chunk) - self.delay_steps:
                 request = env.observe() | {
                     "prompt": env.prompt,
-                    "speed": str(self.speed) if isinstance(self.speed, Auto) else self.speed,
+                    "speed": stored_speed(self.speed),
                     SIMULATED: True,
                     "seed": int(seeds.integers(2**31)),
                 }
-                chunk = self._next_chunk(infer, request, chunk[self.replan_steps :])
-            action = chunk[step % self.replan_steps]
-            yield (result := env.step(before_step(action) if before_step else action))
+                chunk, place = self._next_chunk(infer, request, chunk[place:], last), 0
+            last, place = chunk[place], place + 1
+            yield (result := env.step(before_step(last) if before_step else last))
             if result.ended:
                 return
 
-    def _next_chunk(self, infer: Infer, request: dict[str, Any], left_over: np.ndarray) -> np.ndarray:
+    def _next_chunk(
+        self, infer: Infer, request: dict[str, Any], left_over: np.ndarray, last: np.ndarray | None
+    ) -> np.ndarray:
         # The arm stands until its first chunk. After that, the old chunk runs on while a new one is computed.
         meanwhile = left_over[: self.delay_steps]
         if len(meanwhile) and self.rtc:
             request |= {LEFT_OVER: left_over, DELAY: len(meanwhile)}
-        chunk = infer(request)
+        chunk = infer(self.resampler.at_1x(request, self.speed) if self.resampler else request)
         check_horizon(len(chunk), self.replan_steps, self.delay_steps)
+        if self.resampler:
+            chunk = self.resampler(chunk, self.speed, last)
         return np.concatenate([meanwhile, chunk[len(meanwhile) :]]) if len(meanwhile) else chunk
 
 

@@ -1,13 +1,17 @@
 """Finding the runs under a project root by the names that users know them by."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from robostage.core.errors import SettingsError, abridge, choices_hint
+from robostage.core.retime.chunks import RESAMPLED_SPEEDS
+from robostage.core.robot.speeds import Auto
 from robostage.train.checkpoint import Checkpoint, CheckpointError, saved_steps
 from robostage.train.configs.files import config_name
-from robostage.train.evaluation.settings import RunSelection
+from robostage.train.evaluation.settings import EvalSettings, RunSelection
 from robostage.train.experiments import EXPERIMENTS, SHARED_NORM_CONTROLS, seeded_name, split_seed
+from robostage.train.policy.info import PolicyInfo
 
 _EXPERIMENT_OF_RUN = {one.exp_name: one.name for one in (*EXPERIMENTS, *SHARED_NORM_CONTROLS)}
 
@@ -55,6 +59,21 @@ def find_trained_runs(project_root: Path, selection: RunSelection) -> list[Path]
     where = project_root.expanduser().absolute() / "checkpoints"
     folders = [folder for folder in where.glob("*/*") if saved_steps(folder)]
     return select_runs(folders, where, selection)
+
+
+def resampled_baselines(checkpoints: Iterable[Path], settings: EvalSettings) -> list[tuple[Path, EvalSettings]]:
+    """Those that were trained at 1x alone, each to be evaluated with resampled chunks at all the others' speeds."""
+    infos = {path: PolicyInfo.of(Checkpoint.open(path)) for path in checkpoints}
+    at_1x = [path for path, info in infos.items() if info.data.speeds == (1,) and not info.data.max_speed]
+    studied = [
+        speed for path, info in infos.items() if path not in at_1x for speed in settings.speeds or info.eval_speeds
+    ]
+    slowest, fastest = RESAMPLED_SPEEDS
+    speeds = {speed for speed in studied if not isinstance(speed, Auto) and slowest <= speed <= fastest}
+    if settings.resample_chunks or not speeds - {1}:
+        return []
+    resampled = replace(settings, speeds=tuple(speeds), resample_chunks=True)
+    return [(path, resampled) for path in at_1x if infos[path].can_be_resampled]
 
 
 def checkpoint_at(path: Path, step: int | None) -> Path:

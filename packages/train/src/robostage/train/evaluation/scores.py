@@ -19,7 +19,8 @@ class Outcome:
     """One episode of one task, from one start, at one commanded speed.
 
     `steps` were taken, up to success or the cap, and `clipped_steps` of them asked for more than the controller's
-    range. `crash` is the cause if the simulator failed; the other figures then mean nothing.
+    range. `crash` is the cause if the simulator failed; the other figures then mean nothing. `acceleration` is
+    the root mean square of the commanded one, where the action's parts are known.
     """
 
     task: str
@@ -29,6 +30,7 @@ class Outcome:
     steps: int = 0
     clipped_steps: int = 0
     crash: str | None = None
+    acceleration: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,7 @@ class Score:
     realised_interval: Interval | None
     paired_starts: int
     clipped_share: float | None
+    acceleration: float | None = None  # the mean over the successes
 
 
 def score(outcomes: Iterable[Outcome]) -> list[Score]:
@@ -96,6 +99,7 @@ def _score(speed: Speed, outcomes: Sequence[Outcome], steps_at_1x: Mapping[tuple
     paired = [one for one in successes if (one.task, one.start) in steps_at_1x]
     realised, interval = ratio_of_sums([steps_at_1x[one.task, one.start] for one in paired], [o.steps for o in paired])
     steps = sum(one.steps for one in finished)
+    accelerations = [one.acceleration for one in successes if one.acceleration is not None]
     wilson = scipy.stats.binomtest(len(successes), len(finished)).proportion_ci(method="wilson") if finished else None
     return Score(
         speed=speed,
@@ -109,6 +113,7 @@ def _score(speed: Speed, outcomes: Sequence[Outcome], steps_at_1x: Mapping[tuple
         realised_interval=interval,
         paired_starts=len(paired),
         clipped_share=sum(one.clipped_steps for one in finished) / steps if steps else None,
+        acceleration=float(np.mean(accelerations)) if accelerations else None,
     )
 
 

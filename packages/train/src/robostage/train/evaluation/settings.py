@@ -9,7 +9,7 @@ from robostage.core.cli import EpisodeList, SpeedList
 from robostage.core.devices import usable_cores
 from robostage.core.errors import SettingsError, choices_hint
 from robostage.core.retime.settings import RetimeSettings, Scheme
-from robostage.core.robot.speeds import FASTEST, SLOWEST, Speed, as_speed, speed_order
+from robostage.core.robot.speeds import Speed, as_speed, speed_order
 from robostage.core.settings import Settings, setting
 from robostage.train.experiments import select_experiments
 from robostage.train.model.config import flow_steps_setting
@@ -72,8 +72,9 @@ class ReplaySettings(Settings):
 class SearchSettings(Settings):
     """The search for a speed profile."""
 
-    replays: int = setting(16, "Demonstrations of each task that are replayed.", at_least=2, at_most=1000)
+    replays: int = setting(24, "Demonstrations of each task that are replayed.", at_least=2, at_most=1000)
     replan_steps: int = setting(5, "Steps after which a replay steers back to the path, as a policy would.", at_least=1)
+    risk: float = setting(0.05, "The share of replays that the speed-up may cause to fail.", above=0, at_most=0.5)
     aim_error: float = setting(0.1, "How far off each plan is, as a share of its motion.", at_least=0, at_most=1)
     libero_assets: str | None = None  # LIBERO's assets folder, if it is not where LIBERO puts it
 
@@ -115,6 +116,7 @@ class EvalSettings(Settings):
     flow_steps: int | None = flow_steps_setting()
     env_args: str = setting("", _ENV_ARGS_HELP)
     prompt: str = setting("", _PROMPT_HELP)
+    resample_chunks: bool = setting(False, "Tell the policy 1x, and retime its chunks to each speed.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -139,7 +141,9 @@ class RolloutSettings(Settings):
     starts: int = setting(50, "Starts for each task. Raise it to extend a dataset.", at_least=1, at_most=100_000)
     repeats: int = setting(1, "Rollouts from each start.", at_least=1, at_most=1000)
     first_start: int = setting(0, "Leave out the starts before this one, which evaluation may use.", at_least=0)
-    speeds: tuple[float, ...] = setting((1.0,), "Commanded in turn, one a start.", at_least=SLOWEST, at_most=FASTEST)
+    speeds: tuple[Speed, ...] = setting(
+        (1.0,), "Commanded in turn, one a start: numbers, or auto.", flag_type=SpeedList()
+    )
     noise: float = setting(0.0, NOISE_HELP, at_least=0, at_most=1)
     seed: int = setting(1000, "Decides the starts and all noise.", at_least=0)
     steps: int | None = setting(
@@ -167,6 +171,7 @@ class RolloutSettings(Settings):
         super().__post_init__()
         self.require("tasks", self.tasks != (), "at least one task")
         self.require("speeds", bool(self.speeds), "at least one speed")
+        object.__setattr__(self, "speeds", tuple(map(as_speed, self.speeds)))
         self.require("delay_steps", self.delay_steps <= self.replan_steps, "no more than --replan-steps")
 
     @property
@@ -188,7 +193,14 @@ class ReportSettings(RunSelection):
     """What the report covers."""
 
     all_steps: bool = setting(False, "Show every evaluated step of a run, not only the newest.")
-    clip_speeds: tuple[float, ...] | None = setting(None, "The speeds to play side by side.", shown_default="all")
+    clip_speeds: tuple[Speed, ...] | None = setting(
+        None, "The speeds to play side by side.", flag_type=SpeedList(), shown_default="all"
+    )
     gif: bool = setting(False, "Also write each clip as a GIF, for pages that play no video.")
     charts: tuple[Literal["pdf", "svg"], ...] = setting((), "Also write each chart as pdf, svg or both, for a paper.")
     trials: tuple[str, ...] = setting((), "Rollouts on a real robot, once `robostage review` has marked them.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.clip_speeds is not None:
+            object.__setattr__(self, "clip_speeds", tuple(map(as_speed, self.clip_speeds)))

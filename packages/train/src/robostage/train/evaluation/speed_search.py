@@ -1,10 +1,9 @@
-"""Finding a task's speed profile by replay: each phase is sped up until the demonstrations begin to fail.
+"""Finding a task's speed profile by replay: the fastest phases at which few demonstrations fail.
 
 A plain replay drifts, and would fail a precise task at any other speed. So this one behaves as a policy does. Every few
 steps it finds its place on the recorded path and steers back to that, and each such plan is a little off.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from robostage.core.retime.warping import matching_steps
 from robostage.core.roles import choose_column
 from robostage.train.data.demonstrations import Demonstration, Demonstrations
 from robostage.train.data.profiles import profiler_of
+from robostage.train.evaluation.hazards import Hazards
 from robostage.train.evaluation.settings import SearchSettings, worker_count
 from robostage.train.evaluation.simulator import ACTION_WIDTH, EnvSpec, sim_package
 from robostage.train.evaluation.workers import Crash, EnvCache, Infer, is_physics_failure, run_jobs
@@ -32,10 +32,11 @@ from robostage.train.evaluation.workers import Crash, EnvCache, Infer, is_physic
 if TYPE_CHECKING:
     from robostage.sim import Env, Start
 
-_LEVELS = (1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
+_ROUNDS, _CHECKS = 30, 3  # replays of each demonstration, to fit and then to check each answer
+_BACK_OFF = 0.5 ** np.arange(8)
+_SPREAD = 0.35  # of the logarithm of the speeds that are tried, around the best so far
 _AROUND_A_SWITCH = (-40, -26, -16, -9, -4, 0, 3, 6, 12)  # the steps at which a phase begins
 _LONGEST_PHASE, _SHORTEST_PHASE = 30, 3
-_MAY_FAIL = 0.07  # beyond those that fail at 1x
 # An action of 1 moves the hand about a quarter of the way to its goal within a step.
 _REALISED = 0.25 * np.array([0.05] * 3 + [0.5] * 3)
 _METRES_FOR_A_FRAME = 5e-4  # how much nearer another frame must be than the planned one
@@ -46,7 +47,6 @@ _STEPS_PAST_THE_END = 10
 class _Path:
     """A demonstration as it was executed, and the phase of each of its steps."""
 
-    number: int
     start: "Start"
     actions: np.ndarray
     phases: np.ndarray
@@ -56,33 +56,38 @@ class _Path:
 class _Search:
     spec: EnvSpec
     paths: Sequence[_Path]
+    phases: int
     retiming: RetimeSettings
     ceiling: float
     settings: SearchSettings
 
     def run(self, envs: EnvCache, infer: Infer) -> tuple[list[float], int, int]:
         """Each phase's speed, and how many replays succeed at 1x and at those speeds."""
-        env, speeds = envs.get(self.spec), np.ones(1 + max(path.phases.max() for path in self.paths))
+        env, rng = envs.get(self.spec), np.random.default_rng(0)
         replays = [_Replay(env, path, self.retiming, self.settings) for path in self.paths]
-        sound = [replay for replay in replays if replay.succeeds(speeds)]
-        allowed = int(_MAY_FAIL * len(sound))
-        if len(sound) < len(replays) / 2:
-            return speeds.tolist(), len(sound), len(sound)
+        until_success = np.concatenate([replay.phases_until_success for replay in replays])
+        lengths = np.bincount(until_success, minlength=self.phases) / len(replays)
+        speeds = np.ones(self.phases)
+        if (at_1x := sum(replay.succeeds(speeds, rng) for replay in replays)) < len(replays) / 2:
+            return speeds.tolist(), at_1x, at_1x
 
-        def holds(trial: np.ndarray) -> bool:
-            failures = (replay for replay in sound if not replay.succeeds(trial))
-            return len(list(itertools.islice(failures, allowed + 1))) <= allowed
-
-        # Long phases go first, since the few failures that are allowed buy the most time there.
-        rising = np.argsort(-np.bincount(np.concatenate([path.phases for path in self.paths]))).tolist()
-        for level in dict.fromkeys(min(level, self.ceiling) for level in _LEVELS[1:]):
-            for phase in list(rising):
-                trial = np.where(np.arange(len(speeds)) == phase, level, speeds)
-                if holds(trial):
-                    speeds = trial
-                else:
-                    rising.remove(phase)
-        return speeds.tolist(), len(sound), sum(replay.succeeds(speeds) for replay in sound)
+        tried, succeeded, centre = [], [], np.full(self.phases, self.ceiling**0.5)
+        for _ in range(_ROUNDS):
+            for replay in replays:
+                tried.append((centre * np.exp(_SPREAD * rng.standard_normal(self.phases))).clip(1, self.ceiling))
+                succeeded.append(replay.succeeds(tried[-1], rng))
+            hazards = Hazards.fitted(np.array(tried), np.array(succeeded), 1 - at_1x / len(replays))
+            centre = hazards.fastest(lengths, self.ceiling, self.settings.risk)
+        # The fit is hopeful about its own best speeds, so they are lowered until fresh replays bear it out.
+        for risk in self.settings.risk * _BACK_OFF:
+            centre = hazards.fastest(lengths, self.ceiling, risk)
+            at_last = sum(replay.succeeds(centre, rng) for replay in replays * _CHECKS) / _CHECKS
+            if at_1x - at_last <= self.settings.risk * len(replays):
+                break
+        # A phase that comes after the success is never tested, and takes the speed of the last that was.
+        last = np.flatnonzero(lengths >= 1)[-1]
+        centre[last:] = centre[last]
+        return centre.round(2).tolist(), at_1x, round(at_last)
 
 
 class _Replay:
@@ -91,27 +96,23 @@ class _Replay:
         self._retimer = Retimer(path.actions, retiming)
         self._grips = np.cumsum(np.diff(path.actions[:, -1], prepend=path.actions[0, -1]) != 0)
         env.reset(path.start)
-        poses = []
+        poses, successes = [], []
         for action in path.actions:
             poses.append(env.state()[:6])
-            env.step(action)
+            successes.append(env.step(action))
+        self.phases_until_success = path.phases[: 1 + np.argmax([*successes, True])]
         self._poses = np.array(poses)
-        self._outcome = functools.cache(self._play)
 
-    def succeeds(self, speeds: np.ndarray) -> bool:
-        return self._outcome(tuple(speeds.tolist()))
-
-    def _play(self, speeds: tuple[float, ...]) -> bool:
+    def succeeds(self, speeds: np.ndarray, rng: np.random.Generator) -> bool:
         try:
-            return self._follow(np.array(speeds)[self._path.phases])
+            return self._follow(speeds[self._path.phases], rng)
         except RobostageError as error:
             if not is_physics_failure(error):
                 raise
             return False
 
-    def _follow(self, speeds: np.ndarray) -> bool:
+    def _follow(self, speeds: np.ndarray, rng: np.random.Generator) -> bool:
         env, steps, frame = self._env, self._settings.replan_steps, 0
-        rng = np.random.default_rng(self._path.number)
         env.reset(self._path.start)
         while frame < len(speeds):
             chunk, pose = self._retimer.chunk(frame, speeds, steps), env.state()[:6]
@@ -154,14 +155,12 @@ def search_profiles(
         if isinstance(result, Crash):
             raise RobostageError(f"The simulator crashed in {search.spec.task}. {result.cause}", "Try fewer --workers.")
         (speeds, at_1x, at_last), (example, edges) = result, searches[search]
-        if at_1x < len(search.paths) / 2:
+        if at_1x < (replays := len(search.paths)) / 2:
             raise DatasetError(
-                f"Only {at_1x} of {len(search.paths)} demonstrations of {search.spec.task} succeed when replayed at 1x.",
+                f"Only {at_1x} of {replays} demonstrations of {search.spec.task} succeed when replayed at 1x.",
                 "Lower --aim-error, or leave out --search and mark the precise spans in `robostage review`.",
             )
-        say(
-            f"{search.spec.task}: of {len(search.paths)} replays, {at_1x} succeed at 1x, and {at_last} with the profile."
-        )
+        say(f"{search.spec.task}: of {replays} replays, {at_1x} succeed at 1x, and {at_last} with the profile.")
         spans = [Span(*edge, speed) for edge, speed in zip(itertools.pairwise(edges), speeds, strict=True)]
         found.append(SearchedProfile(example.number, len(example.actions), spans))
     return sorted(found, key=lambda profile: profile.episode)
@@ -179,10 +178,13 @@ def _plan(
         task, start = sim_package().recorded_start(handle)
         executed = handle.column(choose_column(handle.source, "action", None, "--data.action-column"))
         steps, _ = matching_steps(profiler.features(episode.states, episode.actions), features)
-        paths.append(_Path(episode.number, start, executed, np.searchsorted(edges, steps, side="right") - 1))
+        paths.append(_Path(start, executed, np.searchsorted(edges, steps, side="right") - 1))
     controller = "stock" if profiler.retiming.action_limit else "widened"
     spec = EnvSpec(task, controller, settings.libero_assets)
-    return _Search(spec, paths, profiler.retiming, demos.config.max_speed or 1, settings), (example, edges)
+    return _Search(spec, paths, len(edges) - 1, profiler.retiming, demos.config.max_speed or 1, settings), (
+        example,
+        edges,
+    )
 
 
 def _phase_edges(length: int, switches: Sequence[int]) -> list[int]:

@@ -5,7 +5,17 @@ from collections.abc import Iterable, Sequence
 from robostage.core.robot.speeds import spell_speed
 from robostage.train.evaluation.scores import Score
 
-SCORE_HEADER = ("Speed", "Success", "95% interval", "Realised speed", "Paired starts", "Steps", "Clipped", "Crashes")
+SCORE_HEADER = (
+    "Speed",
+    "Success",
+    "95% interval",
+    "Realised speed",
+    "Paired starts",
+    "Steps",
+    "Acceleration",
+    "Clipped",
+    "Crashes",
+)
 _ABSENT = "-"
 
 
@@ -26,6 +36,7 @@ def score_cells(score: Score) -> tuple[str, ...]:
         realised,
         str(score.paired_starts),
         _ABSENT if score.mean_steps_to_success is None else f"{score.mean_steps_to_success:.0f}",
+        _ABSENT if score.acceleration is None else f"{score.acceleration:.3g}",
         _ABSENT if score.clipped_share is None else f"{score.clipped_share:.1%}",
         str(score.crashes),
     )

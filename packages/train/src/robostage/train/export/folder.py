@@ -8,7 +8,7 @@ import torch
 from robostage.core.errors import RobostageError, SettingsError, choices_hint
 from robostage.core.files import atomic_folder, write_json
 from robostage.core.progress import say
-from robostage.core.robot.speeds import check_speed
+from robostage.core.robot.speeds import as_speed, settled, stored_speed
 from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint
 from robostage.train.checkpoint.files import NOTES_FILE
 from robostage.train.checkpoint.published import NOTES_VERSION
@@ -25,7 +25,7 @@ FORMATS = ("lerobot", "lerobot-plugin", "openpi")
 _DATA_SETTINGS = (
     *("cameras", "state_column", "state_dims", "default_prompt", "image_resize", "prompt_state_width"),
     *("robot", "action_space", "gripper_columns", "action_limit", "joint_velocities"),
-    *("online_sliding_speeds", "speed_range"),
+    *("online_sliding_speeds", "speed_range", "max_speed"),
 )
 
 
@@ -38,7 +38,7 @@ def export_checkpoint(
     out: str | Path,
     *,
     format: str = "lerobot",
-    speed: float | None = None,
+    speed: float | str | None = None,
     device: str = "auto",
     dataset: str | Path | None = None,
 ) -> Path:
@@ -66,15 +66,15 @@ def export_checkpoint(
         _require_published_model(opened)
     if speed is not None and (format == "openpi" or config.model.speed_integration == "none"):
         raise SettingsError("--speed works only for lerobot, and only with a policy that takes one.", "Leave it out.")
-    speed = 1.0 if speed is None else check_speed(speed)
-    config.model.check_speed(speed)
+    told = settled(as_speed(1.0 if speed is None else speed), config.data.max_speed)
+    config.model.check_speed(told)
     weights = opened.weights()
 
     with atomic_folder(out) as folder:
         if for_plugin:
-            write_plugin_files(opened, folder, speed, dataset)
+            write_plugin_files(opened, folder, stored_speed(told), dataset)
         elif format == "lerobot":
-            write_lerobot_files(opened, folder, out, speed, device)
+            write_lerobot_files(opened, folder, out, told, device)
         else:
             _write_openpi_files(opened, folder)
         origin = {

@@ -11,16 +11,17 @@ import tokenizers
 from tokenizers import Regex, normalizers
 
 from robostage.core.files import write_json
+from robostage.core.robot.speeds import Speed
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.model import ModelConfig
 from robostage.train.tokenizer import TOKENIZER_FILE, TokenizerError, clean, speed_prompt, with_state
 
 _SPACE = "▁"
-_NAMES_A_SPEED = r"Perform the task at [0-9.e+-]+x speed\."
+_NAMES_A_SPEED = r"Perform the task at (?:up to )?[0-9.e+-]+x speed\."
 _TRIAL_TASK = "pick up the black_bowl\nand place it on the plate "
 
 
-def write_hub_tokenizer(checkpoint: Checkpoint, folder: Path, speed: float) -> None:
+def write_hub_tokenizer(checkpoint: Checkpoint, folder: Path, speed: Speed) -> None:
     """Tasks that do not start with a speed's sentence get that of `speed`."""
     config, ours = checkpoint.config.model, checkpoint.tokenizer()
     file = checkpoint.tokenizer_path / TOKENIZER_FILE
@@ -65,7 +66,7 @@ def _byte_pair_model(pieces: sentencepiece.SentencePieceProcessor) -> tokenizers
     return tokenizers.models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
 
 
-def _prompt_rules(config: ModelConfig, speed: float) -> list[normalizers.Normalizer]:
+def _prompt_rules(config: ModelConfig, speed: Speed) -> list[normalizers.Normalizer]:
     sentence = speed_prompt("", speed)
     names_speed = config.speed_integration == "text"
     if config.state_input:  # lerobot's own step has cleaned the task and put it in the template.

@@ -8,6 +8,7 @@ import torch
 
 from robostage.core.devices import choose_device
 from robostage.core.files import write_json
+from robostage.core.robot.speeds import Speed
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.data.statistics import ColumnStatistics, LerobotStatistics
 from robostage.train.export.hub_tokenizer import write_hub_tokenizer
@@ -24,7 +25,7 @@ def exported_dtype(checkpoint: Checkpoint) -> str:
     return "bfloat16" if config.precision == "bfloat16" and config.trainable != "lora" else "float32"
 
 
-def write_lerobot_files(checkpoint: Checkpoint, folder: Path, final_path: Path, speed: float, device: str) -> None:
+def write_lerobot_files(checkpoint: Checkpoint, folder: Path, final_path: Path, speed: Speed, device: str) -> None:
     """Write all but the weights into `folder`, which will be renamed to `final_path`."""
     model, statistics = checkpoint.config.model, checkpoint.statistics()
     device = choose_device(device).type if device == "auto" else device

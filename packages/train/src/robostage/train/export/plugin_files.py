@@ -21,7 +21,7 @@ from robostage.train.model.weight_files import find_frozen_file, frozen_checksum
 _CHECKPOINT_FILES = (DESCRIPTION_FILE, WEIGHTS_FILE, STATISTICS_FILE, EPISODES_FILE, CALIBRATION_FILE)
 
 
-def write_plugin_files(checkpoint: Checkpoint, folder: Path, speed: float, dataset: str | Path | None) -> None:
+def write_plugin_files(checkpoint: Checkpoint, folder: Path, speed: float | str, dataset: str | Path | None) -> None:
     """Nothing is converted or merged, so the plugin's actions are those of `Policy`."""
     own = [checkpoint.path / name for name in _CHECKPOINT_FILES] + list(
         checkpoint.path.glob(f"{TOKENIZER_FOLDER}/[!.]*")

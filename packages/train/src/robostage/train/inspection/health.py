@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import torch
 
+from robostage.core.robot.speeds import Auto
 from robostage.train.data import Batch, Loader
 
 # In normalised units, where 98% of the data lies within 1 of zero.
@@ -21,12 +22,15 @@ class Health:
         self._largest: dict[str, float] = {}
         self._masked: Counter[str] = Counter()
         self._entries: Counter[str] = Counter()
+        self._automatic = 0
         self._speeds = Counter(dict.fromkeys(() if loader.demos.config.speed_range else loader.demos.config.speeds, 0))
         self._longest_prompt = 0
 
     def add(self, batch: Batch) -> None:
         observation, targets = batch.observation, batch.targets
-        self._speeds.update(speed for sample in batch.samples for speed in sample.speeds)
+        told = [speed for sample in batch.samples for speed in sample.speeds]
+        self._speeds.update(speed for speed in told if not isinstance(speed, Auto))
+        self._automatic += sum(isinstance(speed, Auto) for speed in told)
         self._longest_prompt = max(self._longest_prompt, int(observation.token_mask.sum(dim=1).max()))
         parts = {
             "state": (observation.state, None),
@@ -47,7 +51,7 @@ class Health:
 
     def lines(self) -> list[str]:
         lines = [
-            f"speeds {self._speed_counts()}",
+            f"speeds {self._speed_counts()}" + (f" auto={self._automatic}" if self._automatic else ""),
             f"prompt_tokens longest={self._longest_prompt} limit={self._loader.transforms.model.max_tokens}",
             "masked " + " ".join(f"{name}={self._masked[name] / n:.1%}" for name, n in self._entries.items()),
             "non_finite " + " ".join(f"{name}={count}" for name, count in self.non_finite.items()),
@@ -61,7 +65,7 @@ class Health:
         return lines
 
     def _speed_counts(self) -> str:
-        if self._loader.demos.config.speed_range:
+        if self._loader.demos.config.speed_range and self._speeds:
             return f"{min(self._speeds):g}x..{max(self._speeds):g}x={self._speeds.total()}"
         return " ".join(f"{speed:g}x={count}" for speed, count in sorted(self._speeds.items()))
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from robostage.core.errors import SettingsError
 from robostage.core.files import atomic_file
+from robostage.core.robot.speeds import spell_speed
 from robostage.train.data import Batch, Loader
 from robostage.train.data.images import fitted_shape, padding_offset
 from robostage.train.data.points import POINTS_BY_VIEW
@@ -44,7 +45,8 @@ def save_picture(path: Path, loader: Loader, batch: Batch) -> None:
             targets = targets.map(itemgetter((slice(None), place)))
         speed = sample.speeds[place]
         prompt = textwrap.shorten(transforms.tokenizer.prompt(sample.episode.prompt, speed), 220) or "(no prompt)"
-        title = f"episode {sample.episode.number}, frame {sample.frame}, speed {speed:g}\n{textwrap.fill(prompt, 110)}"
+        title = f"episode {sample.episode.number}, frame {sample.frame}, at {spell_speed(speed)}\n"
+        title += textwrap.fill(prompt, 110)
         strip.suptitle(title, x=0.01, ha="left", fontsize=9, parse_math=False)
         *panels, plot = strip.subplots(1, len(widths), width_ratios=widths)
 

@@ -12,6 +12,7 @@ from robostage.core.errors import DatasetError, SettingsError, name_episodes
 from robostage.core.outputs import claim_output
 from robostage.core.progress import say, track
 from robostage.core.robot.description import Robot
+from robostage.core.robot.speeds import Auto, Speed, speed_order, spell_speed, stored_speed, top_speed
 from robostage.train.checkpoint.episode_record import listed_held_out, recorded_held_out, trained_on
 from robostage.train.data import Demonstrations
 from robostage.train.data.config import IMAGE_KEYS, DataConfig
@@ -41,8 +42,9 @@ def evaluate_open_loop(
     settings = settings or OpenLoopSettings()
     policy = open_policy(checkpoint, name=settings.name, tokenizer=settings.tokenizer, flow_steps=settings.flow_steps)
     info = policy.info
-    speeds = tuple(sorted(set(settings.speeds or info.eval_speeds)))
-    info.check_speeds(speeds)
+    # On other data, the episodes that the profile was copied from are not there.
+    usual: tuple[Speed, ...] = (*info.eval_speeds, *(() if settings.test_repo_id else info.data.automatic_speeds))
+    speeds = sorted(info.check_speeds(settings.speeds or usual), key=speed_order)
     demos, numbers = _unseen_episodes(policy, settings)
     robot, unseen = _robot(demos, settings), FrameIndex(demos, numbers)
     count, shown = min(settings.chunks, len(unseen)), unseen[0][0]
@@ -65,13 +67,15 @@ def evaluate_open_loop(
             samples, predicted, baseline = predictor(frames, speed)
             true, valid = (np.stack([getattr(one.chunks[0], name) for one in samples]) for name in ("actions", "valid"))
             errors += part_errors(robot.parts, speed, true[valid], predicted[valid], baseline[valid])
+            covered = sum(one.chunks[0].times[-1] - one.chunks[0].times[0] for one in samples)
+            pace = covered / valid.sum() if isinstance(speed, Auto) else speed
             realised.append(
-                realised_speed(robot, speed, true, predicted, valid, [one.episode.number for one in samples])
+                realised_speed(robot, speed, pace, true, predicted, valid, [one.episode.number for one in samples])
             )
 
-            starts = range(0, len(shown.actions), math.ceil(speed * result.horizon))[:_MOST_CHUNKS_DRAWN]
+            starts = range(0, len(shown.actions), math.ceil(top_speed(speed) * result.horizon))[:_MOST_CHUNKS_DRAWN]
             samples, predicted, baseline = predictor([(shown, start) for start in starts], speed)
-            title = f"{info.run}, step {info.step}: episode {shown.number} at {speed:g}x"
+            title = f"{info.run}, step {info.step}: episode {shown.number} at {spell_speed(speed)}"
             save_plot(result.plot_path(speed), title, robot, [one.chunks[0] for one in samples], predicted, baseline)
         result.save()
     return result
@@ -155,21 +159,26 @@ class _Predictor:
                 raise DatasetError(problem, "Give a dataset of the same robot.")
         self.horizon, self._maker = horizon, SampleMaker(demos, None, horizon)
 
-    def __call__(self, frames: Sequence[Frame], speed: float) -> tuple[list[Sample], np.ndarray, np.ndarray]:
+    def __call__(self, frames: Sequence[Frame], speed: Speed) -> tuple[list[Sample], np.ndarray, np.ndarray]:
         """The true chunks at `frames`, and the policy's and the baseline's as (frames, steps, action width)."""
         samples, predicted, firsts = list[Sample](), list[np.ndarray](), range(0, len(frames), _BATCH)
-        for first in track(firsts, f"Predicting at {speed:g}x", len(firsts), "batches"):
+        for first in track(firsts, f"Predicting at {spell_speed(speed)}", len(firsts), "batches"):
             made, chunks = self._predict(frames[first : first + _BATCH], speed)
             samples += made
             predicted += chunks
         still = [standing_still(self._robot, one.state, one.episode.actions[max(one.frame - 1, 0)]) for one in samples]
         return samples, np.stack(predicted), np.stack(still)[:, None].repeat(self.horizon, axis=1)
 
-    def _predict(self, frames: Sequence[Frame], speed: float) -> tuple[list[Sample], Sequence[np.ndarray]]:
+    def _predict(self, frames: Sequence[Frame], speed: Speed) -> tuple[list[Sample], Sequence[np.ndarray]]:
         samples, requests = [], []
         for episode, frame in frames:
             rng = np.random.default_rng([self._seed, episode.number, frame])
-            request = {"prompt": episode.prompt, "speed": speed, SIMULATED: True, "seed": int(rng.integers(2**62))}
+            request = {
+                "prompt": episode.prompt,
+                "speed": stored_speed(speed),
+                SIMULATED: True,
+                "seed": int(rng.integers(2**62)),
+            }
             samples.append(sample := self._maker.make(episode, frame, (speed,), rng, training=False))
             requests.append(
                 request | {self._state_key: sample.state} | dict(zip(IMAGE_KEYS, sample.images, strict=False))

@@ -7,6 +7,7 @@ import numpy as np
 from robostage.core.robot import rotations
 from robostage.core.robot.description import NO_STATE, Robot
 from robostage.core.robot.parts import ActionPart
+from robostage.core.robot.speeds import Speed
 from robostage.train.evaluation.scores import ratio_of_sums
 from robostage.train.open_loop.results import ALL_PARTS, PartError, RealisedSpeed
 
@@ -27,7 +28,13 @@ def standing_still(robot: Robot, state: np.ndarray, last_action: np.ndarray) -> 
 
 
 def realised_speed(
-    robot: Robot, speed: float, true: np.ndarray, predicted: np.ndarray, valid: np.ndarray, episodes: Sequence[int]
+    robot: Robot,
+    told: Speed,
+    speed: float,
+    true: np.ndarray,
+    predicted: np.ndarray,
+    valid: np.ndarray,
+    episodes: Sequence[int],
 ) -> RealisedSpeed:
     """How far the predicted chunks go, against the true ones, which move at `speed`. Chunks are (chunks, steps, width).
 
@@ -44,11 +51,11 @@ def realised_speed(
     groups = np.unique(episodes, return_inverse=True)[1] if len(set(episodes)) >= _LEAST_EPISODES else rows
     ours, theirs = (np.bincount(groups, travel(chunks)) for chunks in (predicted, true))
     ratio, interval = ratio_of_sums((speed * ours).tolist(), theirs.tolist()) if theirs.any() else (None, None)
-    return RealisedSpeed(speed, ratio, interval and list(interval))
+    return RealisedSpeed(told, ratio, interval and list(interval))
 
 
 def part_errors(
-    parts: Sequence[ActionPart], speed: float, true: np.ndarray, predicted: np.ndarray, baseline: np.ndarray
+    parts: Sequence[ActionPart], speed: Speed, true: np.ndarray, predicted: np.ndarray, baseline: np.ndarray
 ) -> list[PartError]:
     """A row for each part and, if there are several, one for all columns. The arrays are (steps, action width)."""
 

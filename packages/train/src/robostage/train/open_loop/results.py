@@ -9,19 +9,20 @@ from typing import Self
 from robostage.core.errors import DatasetError
 from robostage.core.files import write_json
 from robostage.core.outputs import read_versioned
+from robostage.core.robot.speeds import Speed, as_speed, speed_order, spell_speed
 
 OPEN_LOOP_FOLDER, RESULT_FILE = "open_loop", "open_loop.json"
 ALL_PARTS = "all"
 HEADER = ("Speed", "Part", "Policy's error", "Baseline's error", "Policy is")
 
-_FORMAT_VERSION = 2  # version 1 had no `flow_steps` and no `realised`
+_FORMAT_VERSION = 3  # version 1 had no `flow_steps` and no `realised`, and version 2 no auto
 
 
 @dataclass(frozen=True)
 class PartError:
     """The mean absolute error over the steps of all chunks, in the data's units. A rotation's is an angle."""
 
-    speed: float
+    speed: Speed
     part: str
     error: float
     baseline_error: float
@@ -34,20 +35,21 @@ class PartError:
     def cells(self) -> tuple[str, ...]:
         gain = self.gain
         verdict = "-" if gain is None else f"{abs(gain):.0%} {'better' if gain >= 0 else 'worse'}"
-        return f"{self.speed:g}x", self.part, f"{self.error:.3g}", f"{self.baseline_error:.3g}", verdict
+        return spell_speed(self.speed), self.part, f"{self.error:.3g}", f"{self.baseline_error:.3g}", verdict
 
 
 @dataclass(frozen=True)
 class RealisedSpeed:
     """The speed of the predicted chunks, with its 95% interval. It is None where the true chunks do not move."""
 
-    commanded: float
+    commanded: Speed
     speed: float | None
     interval: Sequence[float] | None
 
     def __str__(self) -> str:
         interval = " ({:.2f} to {:.2f})".format(*self.interval) if self.interval else ""
-        return f"{'unknown' if self.speed is None else f'{self.speed:.2f}'}{interval} when told {self.commanded:g}x"
+        speed = "unknown" if self.speed is None else f"{self.speed:.2f}"
+        return f"{speed}{interval} when told {spell_speed(self.commanded)}"
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,10 @@ class OpenLoopResult:
         content = read_versioned(file, _FORMAT_VERSION)
         del content["format_version"]
         try:
-            content["errors"] = [PartError(**row) for row in content["errors"]]
-            content["realised"] = [RealisedSpeed(**row) for row in content.get("realised", ())]
+            content["errors"] = [PartError(**row | {"speed": as_speed(row["speed"])}) for row in content["errors"]]
+            content["realised"] = [
+                RealisedSpeed(**row | {"commanded": as_speed(row["commanded"])}) for row in content.get("realised", ())
+            ]
             return cls(Path(path), **content)
         except (KeyError, TypeError) as error:
             raise DatasetError(f"{file} is damaged ({error!r}).", "Run `robostage train open-loop` again.") from error
@@ -82,11 +86,11 @@ class OpenLoopResult:
         write_json(self.path / RESULT_FILE, {"format_version": _FORMAT_VERSION, **content})
 
     @property
-    def speeds(self) -> list[float]:
-        return sorted({row.speed for row in self.errors})
+    def speeds(self) -> list[Speed]:
+        return sorted({row.speed for row in self.errors}, key=speed_order)
 
-    def plot_path(self, speed: float) -> Path:
-        return self.path / f"{speed:g}x.png"
+    def plot_path(self, speed: Speed) -> Path:
+        return self.path / f"{spell_speed(speed)}.png".replace(" ", "-")
 
     def conditions(self) -> str:
         sampled = f", sampled in {self.flow_steps} flow steps" if self.flow_steps else ""

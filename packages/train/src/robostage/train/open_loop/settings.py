@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from robostage.core.cli import SpeedList
 from robostage.core.robot.parts import ActionSpace
-from robostage.core.robot.speeds import FASTEST, SLOWEST
+from robostage.core.robot.speeds import Speed, as_speed
 from robostage.core.settings import Settings, setting
 from robostage.train.evaluation.settings import NAME_HELP
 from robostage.train.model.config import flow_steps_setting
@@ -11,8 +12,8 @@ from robostage.train.model.config import flow_steps_setting
 
 @dataclass(frozen=True)
 class OpenLoopSettings(Settings):
-    speeds: tuple[float, ...] | None = setting(
-        None, "The speeds to command.", at_least=SLOWEST, at_most=FASTEST, shown_default="the run's eval speeds"
+    speeds: tuple[Speed, ...] | None = setting(
+        None, "The speeds to command: numbers, or auto.", flag_type=SpeedList(), shown_default="the run's eval speeds"
     )
     chunks: int = setting(256, "Evenly spread frames to predict from, at each speed.", at_least=1, at_most=100_000)
     seed: int = setting(7, "Decides the policy's noise.", at_least=0)
@@ -27,4 +28,5 @@ class OpenLoopSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "speeds", self.speeds and tuple(map(as_speed, self.speeds)))
         self.require("repo_id", None in (self.repo_id, self.test_repo_id), "left out beside --test-repo-id")

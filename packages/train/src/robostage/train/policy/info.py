@@ -4,7 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
+from robostage.core.errors import SettingsError
 from robostage.core.progress import say
+from robostage.core.retime.chunks import ChunkResampler
+from robostage.core.retime.settings import STOCK_ACTION_LIMIT, RetimeSettings
+from robostage.core.robot.parts import ActionPart
 from robostage.core.robot.speeds import Auto, Speed, settled
 from robostage.core.settings import Settings, setting
 from robostage.train.checkpoint import Checkpoint
@@ -39,6 +43,7 @@ class PolicyInfo(Settings):
     data: DataConfig = setting(DataConfig())
     training_data: str | None = None
     """A digest of the states and actions that it was trained on."""
+    predicts_tracks: bool = False
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
@@ -72,8 +77,39 @@ class PolicyInfo(Settings):
                 robot=checkpoint.robot(),
                 auto=replace(config.data.auto, profile=None),
             ),
+            predicts_tracks=config.model.track_head_dim > 0,
             training_data=checkpoint.identity.get("dataset", {}).get("states_and_actions"),
         )
+
+    @property
+    def parts(self) -> tuple[ActionPart, ...]:
+        """None are known of a policy that tells nothing of itself."""
+        return self.data.robot.parts if self.data.robot else ()
+
+    @property
+    def can_be_resampled(self) -> bool:
+        return bool(self.parts) and not self.predicts_tracks
+
+    def resampler(self, controller: str | None = None) -> ChunkResampler:
+        """Retimes chunks as this policy's data would be, within the range of `controller` or else of its own."""
+        data, controller = self.data, controller or self.controller
+        if not self.parts and (self.run_id or controller == "gym"):
+            raise SettingsError(
+                f"{self.run} does not record what its actions mean, so its chunks cannot be resampled.",
+                "Train with --data.action-space and --data.gripper-columns, or with --data.robot-file.",
+            )
+        if self.predicts_tracks:
+            raise SettingsError(
+                f"{self.run} is a track policy, whose tracks cannot be resampled.", "Train it at speeds."
+            )
+        check_speed_limits(1.0, self.speed_limits)
+        settings = RetimeSettings(
+            parts=self.parts or None,
+            action_limit=STOCK_ACTION_LIMIT if controller == "stock" else None,
+            gripper_dwell=data.gripper_dwell,
+            tracking_lag=1 if controller == "stock" else data.tracking_lag or 1,
+        )
+        return ChunkResampler(settings)
 
     def check_speeds(self, speeds: Iterable[Speed]) -> tuple[Speed, ...]:
         """Refuse a speed that it cannot be told, and warn of one that it may not follow. Auto gets its ceiling."""

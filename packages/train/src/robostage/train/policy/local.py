@@ -25,6 +25,7 @@ from robostage.core.devices import choose_device
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.progress import say
 from robostage.core.recorded_policy import POLICY_COLUMN
+from robostage.core.retime.chunks import resampled_metadata
 from robostage.core.robot.description import Robot
 from robostage.core.robot.matching import require_near
 from robostage.core.robot.speeds import settled
@@ -57,14 +58,17 @@ class Policy:
         calibration: Calibration | None = None,
         max_step: float | None = None,
         flow_steps: int | None = None,
+        resample_chunks: bool = False,
     ) -> None:
         """`calibration` replaces the checkpoint's own, from which a track policy's query points are worked out.
 
         `max_step` caps how far an action moves in a step, in the data's units. A request can lower it.
         `flow_steps` replaces the checkpoint's own number of Euler steps.
+        With `resample_chunks` the model is told 1x, and its chunk is retimed, so that above 1x it has fewer steps.
         """
         config = checkpoint.config
         self._cap = None if max_step is None else cap_settings(config.data, max_step)
+        self._resampler = PolicyInfo.of(checkpoint).resampler() if resample_chunks else None
         self.checkpoint = checkpoint
         self.device = choose_device(device)
         self.transforms = Transforms(config.data, config.model, checkpoint.statistics(), checkpoint.tokenizer())
@@ -101,10 +105,19 @@ class Policy:
         max_step: float | None = None,
         flow_steps: int | None = None,
         tokenizer: str | Path | None = None,
+        resample_chunks: bool = False,
     ) -> Self:
         """From a step's folder, the newest step of a run's folder, or a policy that openpi or lerobot fine-tuned."""
         opened = Checkpoint.open(path, tokenizer=tokenizer)
-        return cls(opened, device=device, seed=seed, calibration=calibration, max_step=max_step, flow_steps=flow_steps)
+        return cls(
+            opened,
+            device=device,
+            seed=seed,
+            calibration=calibration,
+            max_step=max_step,
+            flow_steps=flow_steps,
+            resample_chunks=resample_chunks,
+        )
 
     @property
     def request_keys(self) -> tuple[str, ...]:
@@ -148,7 +161,9 @@ class Policy:
             "speed_range": config.data.speed_range and list(config.data.speed_range),
             "max_speed": config.data.max_speed,
             "predicts_tracks": config.model.track_head_dim > 0,
+            "resample_chunks": self._resampler is not None,
             METADATA_KEY: PolicyInfo.of(self.checkpoint).to_dict(),
+            **(resampled_metadata() if self._resampler else {}),
         }
 
     def warm_up(self, *, fast_paths: bool = True, largest_batch: int = 1) -> list[str]:
@@ -192,19 +207,18 @@ class Policy:
         if not requests:
             return []
         given, requests = requests, [self._with_query_points(self._restated(request)) for request in requests]
-        speeds = [settled(request_speed(request), self.checkpoint.config.data.max_speed) for request in requests]
-        observation = self.transforms.observe(requests, speeds)
+        told = [self._resampler.at_1x(each, request_speed(each)) for each in requests] if self._resampler else requests
+        speeds = [settled(request_speed(request), self.checkpoint.config.data.max_speed) for request in told]
+        observation = self.transforms.observe(told, speeds)
         generators = [self._generator] * len(requests) if seeds is None else [_seeded(seed) for seed in seeds]
         noise = FlowNoise.concatenate([FlowNoise.draw(self.model.config, (1,), each) for each in generators])
-        horizon = self.model.config.action_horizon
-        overlaps = [Overlap.of(request, horizon, self.transforms.action_dim) for request in requests]
-        chunks = self._sampler(observation, noise, self._guidance(requests, overlaps, noise))
+        chunks = self._sampler(observation, noise, self._guidance(told, list(map(self._overlap, told)), noise))
 
         states = self.transforms.request_states(requests)
-        outputs = {"actions": self.transforms.raw_actions(chunks.actions.cpu().numpy(), states)}
+        outputs: dict[str, Any] = {"actions": self.transforms.raw_actions(chunks.actions.cpu().numpy(), states)}
         if not np.isfinite(outputs["actions"]).all():
             raise RobostageError(f"{self.checkpoint.path} gave NaN or infinite actions.", "Use another checkpoint.")
-        outputs["actions"] = np.stack(list(map(self._capped, outputs["actions"], requests, overlaps)))
+        outputs["actions"] = list(map(self._capped, map(self._at_speed, outputs["actions"], requests), requests))
         for row, request in enumerate(given):
             if _names_its_joints(request):
                 outputs["actions"][row] = joint_order(self.robot, request).to_arm(outputs["actions"][row])
@@ -257,13 +271,22 @@ class Policy:
                     guidance.max_weight[row] = overlap.max_guidance_weight
         return guidance
 
-    def _capped(self, chunk: np.ndarray, request: Request, overlap: Overlap | None) -> np.ndarray:
+    def _overlap(self, request: Request) -> Overlap | None:
+        return Overlap.of(request, self.model.config.action_horizon, self.transforms.action_dim)
+
+    def _at_speed(self, chunk: np.ndarray, request: Request) -> np.ndarray:
+        if self._resampler is None:
+            return chunk
+        return self._resampler(chunk, request_speed(request), self._last_action(chunk, request))
+
+    def _capped(self, chunk: np.ndarray, request: Request) -> np.ndarray:
         caps = [self._cap] if self._cap else []
         if request.get("max_step") is not None:
             caps.append(cap_settings(self.checkpoint.config.data, request["max_step"]))
         if not caps:
             return chunk
-        return slowed(chunk, self._last_action(chunk, request), overlap, min(caps, key=attrgetter("action_limit")))
+        cap = min(caps, key=attrgetter("action_limit"))
+        return slowed(chunk, self._last_action(chunk, request), self._overlap(request), cap)
 
     def _last_action(self, chunk: np.ndarray, request: Request) -> np.ndarray:
         if request.get("last_action") is None:

@@ -30,7 +30,7 @@ def slowed(chunk: np.ndarray, before: np.ndarray, overlap: Overlap | None, setti
 
     The steps of the delay will have run as the old chunk had them, so the slowing starts from the last of those.
     """
-    held = chunk[:0] if overlap is None else overlap.actions[: overlap.delay].astype(chunk.dtype)
+    held = chunk[:0] if overlap is None else overlap.actions[: min(overlap.delay, len(chunk))].astype(chunk.dtype)
     if len(held) == len(chunk):
         return held
     path = np.concatenate([held[-1:] if len(held) else before[None], chunk[len(held) :]], dtype=chunk.dtype)

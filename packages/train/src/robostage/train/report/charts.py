@@ -10,12 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
+from robostage.core.robot.speeds import Auto, spell_speed
 from robostage.train.evaluation.scores import Interval, Score
 from robostage.train.report.project import Run
 
 _MARKERS = "osD^v<>Ph*"
 _LINES = ("-", "--", ":", "-.")
 _MAX_MARKED_POINTS = 30
+_MAX_LABELLED_CURVES = 3
 _DODGE = 0.03  # the share of the speed axis over which the series' error bars are spread
 
 
@@ -27,7 +29,12 @@ class Series:
     run: int
     variant: int
     scores: Sequence[Score]
+    rate: float  # steps a second
     is_pooled: bool = False  # its intervals then run from the lowest seed to the highest
+
+    @property
+    def constant(self) -> list[tuple[float, Score]]:
+        return [(score.speed, score) for score in self.scores if not isinstance(score.speed, Auto)]
 
 
 def success_chart(series: Sequence[Series]) -> Figure:
@@ -45,13 +52,48 @@ def realised_chart(series: Sequence[Series]) -> Figure:
     band = axes.fill_between(ends, [0.9 * end for end in ends], [1.1 * end for end in ends], color="0.92", lw=0)
     axes.plot(ends, ends, color="0.55", lw=0.8)
     entries = _draw(axes, series, lambda score: (score.realised_speed, score.realised_interval))
-    realised = [score.realised_speed for one in series for score in one.scores if score.realised_speed is not None]
+    realised = [score.realised_speed for one in series for _, score in one.constant if score.realised_speed is not None]
     if not realised:
         axes.text(0.05, 0.92, "No start succeeded at 1x", transform=axes.transAxes)
     # A wide interval from two or three starts would otherwise flatten everything else.
     axes.set_ylim(0, 1.15 * max(ends[1], *realised, 0))
     axes.yaxis.set_major_formatter("{x:g}x")
     _legend(figure, [*entries, (band, "within 10% of the command")])
+    return figure
+
+
+def time_chart(series: Sequence[Series]) -> Figure:
+    """The constant speeds are a curve. Where auto lies above it and to its left, choosing the speed has paid."""
+    figure, axes = _axes("Success against time", "Mean seconds to success", f"Success, with {_bars(series)}")
+    axes.set_ylim(-0.04, 1.09)
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    entries = []
+    for one in series:
+        style, curve = _style(one.run, one.variant), []
+        for score in one.scores:
+            if score.mean_steps_to_success is None or score.success_rate is None or score.success_interval is None:
+                continue
+            point = score.mean_steps_to_success / one.rate, score.success_rate
+            axes.vlines(point[0], *score.success_interval, color=style["color"], lw=1, alpha=0.6)
+            if isinstance(score.speed, Auto):
+                [star] = axes.plot(
+                    *point, "*", color=style["color"], markersize=13, markeredgecolor="k", mew=0.5, zorder=3
+                )
+                entries.append((star, f"{one.label}, {spell_speed(score.speed)}"))
+                continue
+            curve.append(point)
+            if len(series) <= _MAX_LABELLED_CURVES and len(one.constant) > 1:
+                axes.annotate(
+                    spell_speed(score.speed),
+                    point,
+                    (4, -9),
+                    textcoords="offset points",
+                    fontsize=7,
+                    color=style["color"],
+                )
+        entries.append((axes.plot([x for x, _ in curve], [y for _, y in curve], **style)[0], one.label))
+    axes.set_xlim(left=0)
+    _legend(figure, entries)
     return figure
 
 
@@ -93,7 +135,7 @@ def _axes(title: str, x: str, y: str) -> tuple[Figure, Axes]:
 
 
 def _speeds(series: Sequence[Series]) -> list[float]:
-    return sorted({score.speed for one in series for score in one.scores})
+    return sorted({speed for one in series for speed, _ in one.constant})
 
 
 def _speed_axes(series: Sequence[Series], title: str, y: str) -> tuple[Figure, Axes]:
@@ -124,7 +166,7 @@ def _draw(
     for place, one in enumerate(series):
         shift = _DODGE * (speeds[-1] - speeds[0] or 0.2) * (place - (len(series) - 1) / 2) / len(series)
         style = _style(one.run, one.variant)
-        points = [(score.speed + shift, *pick(score)) for score in one.scores]
+        points = [(speed + shift, *pick(score)) for speed, score in one.constant]
         for x, _, interval in points:
             if interval is not None:
                 axes.vlines(x, *interval, color=style["color"], lw=1, alpha=0.6)

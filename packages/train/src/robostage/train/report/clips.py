@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from robostage.core.files import atomic_file
+from robostage.core.robot.speeds import Auto, Speed, spell_speed
 from robostage.core.video import iter_video, write_video
 from robostage.train.evaluation.results import VIDEO_FPS, Evaluation, video_path
 from robostage.train.evaluation.scores import Outcome
-from robostage.train.evaluation.simulator import CONTROL_HZ
 
 _MAX_COLUMNS = 7
 _CAPTION_HEIGHT = 26
@@ -21,20 +21,24 @@ _SECONDS_HELD_AT_END = 1.5
 _PLAYING, _SUCCEEDED, _FAILED = "#1c2430", "#1a7f37", "#b42318"
 
 
-def outcomes_with_video(evaluation: Evaluation, task: str, speeds: Collection[float] | None) -> list[Outcome]:
+def outcomes_with_video(evaluation: Evaluation, task: str, speeds: Collection[Speed] | None) -> list[Outcome]:
     """The episodes of the first start that has videos at the most speeds, whether it went well or not."""
     by_start: dict[int, list[Outcome]] = {}
     for one in evaluation.outcomes:
-        wanted = one.task == task and one.crash is None and (speeds is None or one.speed in speeds)
+        wanted = one.task == task and one.crash is None and _is_among(one.speed, speeds)
         if wanted and video_path(evaluation.path, task, one.start, one.speed).exists():
             by_start.setdefault(one.start, []).append(one)
     return max((by_start[start] for start in sorted(by_start)), key=len, default=[])
 
 
+def _is_among(speed: Speed, speeds: Collection[Speed] | None) -> bool:
+    return speeds is None or speed in speeds or (isinstance(speed, Auto) and Auto() in speeds)
+
+
 def write_clip(path: Path, evaluation: Evaluation, outcomes: Sequence[Outcome], *, gif: bool) -> None:
     """Write the episodes' videos as one MP4 in real time, and beside it a GIF if asked."""
     videos = [list(iter_video(video_path(evaluation.path, one.task, one.start, one.speed))) for one in outcomes]
-    rate = evaluation.protocol.get("rate", CONTROL_HZ)
+    rate = evaluation.rate
     write_video(path, map(np.asarray, _pictures(videos, outcomes, rate)), VIDEO_FPS, crf=26)
     if gif:
         _write_gif(path.with_suffix(".gif"), [np.asarray(picture) for picture in _pictures(videos, outcomes, rate)])
@@ -76,7 +80,7 @@ def _pictures(
 
 
 def _caption(outcome: Outcome, rate: float, *, ended: bool) -> tuple[str, str]:
-    speed, seconds = f"{outcome.speed:g}x", outcome.steps / rate
+    speed, seconds = spell_speed(outcome.speed).replace(" up to ", " <= "), outcome.steps / rate
     if not ended:
         return speed, _PLAYING
     return (f"{speed}: done in {seconds:.1f} s", _SUCCEEDED) if outcome.success else (f"{speed}: failed", _FAILED)

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from robostage.core.files import atomic_file, write_json
+from robostage.core.robot.speeds import stored_speed
 from robostage.train.evaluation.results import suite_of
 from robostage.train.evaluation.runs import short_name
 from robostage.train.evaluation.scores import Score
+from robostage.train.report.differences import Comparison
 from robostage.train.report.project import ProjectResults, Run
 from robostage.train.report.seeds import SeedGroup
 
@@ -21,7 +23,15 @@ _RUN_COLUMNS = ("experiment", "config", "run", "stand_in")
 _EVALUATION_COLUMNS = ("step", "controller", "tag", "speed_integration", "retiming")
 _SCORE_COLUMNS = (
     *("speed", "episodes", "successes", "crashes", "success_rate", "success_low", "success_high"),
-    *("mean_steps_to_success", "realised_speed", "realised_low", "realised_high", "paired_starts", "clipped_share"),
+    *(
+        "mean_steps_to_success",
+        "realised_speed",
+        "realised_low",
+        "realised_high",
+        "paired_starts",
+        "clipped_share",
+        "acceleration",
+    ),
 )
 _RESULT_COLUMNS = (*_RUN_COLUMNS, *_EVALUATION_COLUMNS, "complete", "suite", "task", *_SCORE_COLUMNS)
 _REPLAY_COLUMNS = ("dataset", "task", "controller", "retiming", *_SCORE_COLUMNS)
@@ -42,10 +52,13 @@ _TRIAL_COLUMNS = (
     *("task", "policy", "speed", "successes", "trials", "unmarked", "dropped"),
     *("success_low", "success_high", "timed", "mean_seconds"),
 )
+_DIFFERENCE_COLUMNS = ("suite", "speed", "experiment", "baseline", "points", "points_low", "points_high")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def write_data_files(out: Path, project: ProjectResults, groups: Sequence[SeedGroup]) -> None:
+def write_data_files(
+    out: Path, project: ProjectResults, groups: Sequence[SeedGroup], comparisons: Sequence[Comparison]
+) -> None:
     results, losses, replays = list(_results(project)), list(_losses(project)), list(_replays(project))
     _write_csv(out / "report.csv", _RESULT_COLUMNS, results)
     _write_csv(out / "losses.csv", _LOSS_COLUMNS, losses)
@@ -56,6 +69,8 @@ def write_data_files(out: Path, project: ProjectResults, groups: Sequence[SeedGr
     tables = {"results": results, "losses": losses, "replays": replays, "seeds": seeds, "open_loop": open_loop}
     tables["trials"] = list(_trials(project))
     _write_csv(out / "trials.csv", _TRIAL_COLUMNS, tables["trials"])
+    tables["differences"] = list(_differences(comparisons))
+    _write_csv(out / "differences.csv", _DIFFERENCE_COLUMNS, tables["differences"])
     write_json(out / "report.json", {"format_version": _VERSION, "notes": project.notes, **tables})
 
 
@@ -86,7 +101,7 @@ def _open_loop(project: ProjectResults) -> Iterator[Row]:
         for result in run.open_loop:
             about = _about(run) | {"step": result.step, "dataset": result.dataset, "chunks": result.chunks}
             for row in result.errors:
-                yield about | dataclasses.asdict(row) | {"gain": row.gain}
+                yield about | dataclasses.asdict(row) | {"speed": stored_speed(row.speed), "gain": row.gain}
 
 
 def _losses(project: ProjectResults) -> Iterator[Row]:
@@ -113,12 +128,24 @@ def _trials(project: ProjectResults) -> Iterator[Row]:
         yield {name: row[name] for name in _TRIAL_COLUMNS}
 
 
+def _differences(comparisons: Sequence[Comparison]) -> Iterator[Row]:
+    for one in comparisons:
+        low, high = one.difference.interval
+        about = {
+            "suite": one.suite,
+            "speed": stored_speed(one.speed),
+            "experiment": one.experiment,
+            "baseline": one.baseline,
+        }
+        yield about | {"points": one.difference.points, "points_low": low, "points_high": high}
+
+
 def _about(run: Run) -> Row:
     return dict(zip(_RUN_COLUMNS, (short_name(run.name), run.config, run.name, run.stand_in), strict=True))
 
 
 def _flat(score: Score) -> Row:
-    values = dataclasses.asdict(score)
+    values = dataclasses.asdict(score) | {"speed": stored_speed(score.speed)}
     for name in ("success", "realised"):
         values[f"{name}_low"], values[f"{name}_high"] = values[f"{name}_interval"] or (None, None)
     return {name: values[name] for name in _SCORE_COLUMNS}

@@ -12,7 +12,8 @@ from robostage.core.errors import DatasetError
 from robostage.core.files import atomic_file
 from robostage.core.html import file_uri, render_page
 from robostage.core.progress import say
-from robostage.train.evaluation.results import Evaluation, file_name
+from robostage.core.robot.speeds import speed_order, spell_speed
+from robostage.train.evaluation.results import Evaluation, file_name, suite_of
 from robostage.train.evaluation.settings import ReportSettings
 from robostage.train.evaluation.tables import SCORE_HEADER, brief_cell, score_cells
 from robostage.train.model.config import STAND_IN
@@ -20,6 +21,7 @@ from robostage.train.open_loop import results as open_loop
 from robostage.train.report import charts
 from robostage.train.report.clips import outcomes_with_video, write_clip
 from robostage.train.report.data_files import write_data_files
+from robostage.train.report.differences import DIFFERENCES_HEADER, Contender, compare, with_first_baselines
 from robostage.train.report.project import ProjectResults, Run, read_project
 from robostage.train.report.seeds import SEEDS_HEADER, SeedGroup, find_seed_groups
 
@@ -41,7 +43,12 @@ def write_report(
         for metric, title in _LOSSES.items()
         if (figure := charts.loss_chart(project.runs, metric, title)) is not None
     ]
-    write_data_files(out, project, [group for own in groups.values() for group in own])
+    write_data_files(
+        out,
+        project,
+        [group for own in groups.values() for group in own],
+        [one for suite in suites for one in suite["differences"]],
+    )
     page = out / "report.html"
     render_page(
         page,
@@ -54,6 +61,9 @@ def write_report(
         header=SCORE_HEADER,
         stand_in=STAND_IN,
         cells=score_cells,
+        spell=spell_speed,
+        differences_header=DIFFERENCES_HEADER,
+        with_first_baselines=with_first_baselines,
         pool_header=SEEDS_HEADER,
         open_loop=_open_loop_sections(project),
         trials_header=trials.HEADER,
@@ -70,25 +80,31 @@ def _suite_section(
 ) -> dict[str, Any]:
     pairs = project.evaluations_of(suite)
     pool_of = {one.path: group for group in groups for _, one in group.members}
-    series = []
+    series, contenders = [], []
     for number, run in enumerate(project.runs):
         for variant, one in enumerate(one for one in run.evaluations if suite in one.suites):
             if (group := pool_of.get(one.path)) is None:
-                series.append(charts.Series(run.label_of(one), number, variant, one.scores(suite)))
+                series.append(charts.Series(run.label_of(one), number, variant, one.scores(suite), one.rate))
+                contenders.append(
+                    Contender(run.label_of(one), one, [o for o in one.outcomes if suite_of(o.task) == suite])
+                )
             elif one is group.members[0][1]:
                 scores = [each.with_spread_as_interval() for each in group.scores()]
-                series.append(charts.Series(group.label, number, variant, scores, is_pooled=True))
+                series.append(charts.Series(group.label, number, variant, scores, one.rate, is_pooled=True))
+                contenders.append(Contender(group.label, one, group.outcomes))
     subjects = list(dict.fromkeys(one.subject(suite) for _, one in pairs))
     if len({frozenset(one.tasks_of(suite)) for _, one in pairs}) > 1:
         project.notes.append(f"The evaluations on {'; '.join(subjects)} share a chart, but not their tasks.")
     return {
         "title": subjects[0] if len(subjects) == 1 else f"{suite} tasks",
         "name": suite,
-        "speeds": sorted({score.speed for one in series for score in one.scores}),
+        "speeds": sorted({score.speed for one in series for score in one.scores}, key=speed_order),
+        "differences": list(compare(suite, contenders)),
         "overview": [(one.label, {score.speed: brief_cell(score) for score in one.scores}) for one in series],
         "charts": [
             _saved(charts.success_chart(series), f"success_{suite}", "Success by commanded speed", settings, out),
             _saved(charts.realised_chart(series), f"realised_{suite}", "Realised and commanded speed", settings, out),
+            _saved(charts.time_chart(series), f"time_{suite}", "Success against time", settings, out),
         ],
         "groups": groups,
         "evaluations": [

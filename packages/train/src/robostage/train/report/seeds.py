@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from robostage.core.fingerprints import differences, to_jsonable
+from robostage.core.robot.speeds import spell_speed
 from robostage.train.evaluation.results import Evaluation, suite_of
 from robostage.train.evaluation.runs import short_name
-from robostage.train.evaluation.scores import Score, score
+from robostage.train.evaluation.scores import Outcome, Score, score
 from robostage.train.experiments import split_seed
 from robostage.train.report.project import ProjectResults, Run
 
@@ -19,6 +20,7 @@ SEEDS_HEADER = (
     "Realised speed",
     "Lowest and highest seed",
     "Paired starts",
+    "Acceleration",
 )
 
 _OF_THE_POLICY = ("weights", "statistics")  # a protocol's other entries say how it was evaluated
@@ -54,12 +56,13 @@ class PooledScore:
     def cells(self) -> tuple[str, ...]:
         pooled, success, realised = self.score, self.success, self.realised
         return (
-            f"{pooled.speed:g}x",
+            spell_speed(pooled.speed),
             f"{pooled.successes}/{pooled.episodes} ({pooled.success_rate:.0%})" if success else "-",
             f"{success.low:.0%} to {success.high:.0%}" if success else "-",
             f"{pooled.realised_speed:.2f}" if realised else "-",
             f"{realised.low:.2f} to {realised.high:.2f}" if realised else "-",
             str(pooled.paired_starts),
+            "-" if pooled.acceleration is None else f"{pooled.acceleration:.3g}",
         )
 
 
@@ -75,16 +78,20 @@ class SeedGroup:
         name = run.label.replace(short_name(run.name), self.experiment, 1)
         return replace(run, label=f"{name}, {len(self.members)} seeds").label_of(evaluation)
 
-    def scores(self) -> list[PooledScore]:
-        outcomes = [
-            replace(outcome, task=f"{place}/{outcome.task}")
-            for place, (_, evaluation) in enumerate(self.members)
+    @property
+    def outcomes(self) -> list[Outcome]:
+        """Each seed's tasks have names of their own, so that a start is paired only within a seed."""
+        return [
+            replace(outcome, task=f"{split_seed(run.name)[1]}/{outcome.task}")
+            for run, evaluation in self.members
             for outcome in evaluation.outcomes
             if suite_of(outcome.task) == self.suite
         ]
+
+    def scores(self) -> list[PooledScore]:
         each = [one for _, evaluation in self.members for one in evaluation.scores(self.suite)]
         pooled = []
-        for total in score(outcomes):
+        for total in score(self.outcomes):
             own = [one for one in each if one.speed == total.speed]
             success, realised = [one.success_rate for one in own], [one.realised_speed for one in own]
             pooled.append(PooledScore(total, len(own), Spread.of(success), Spread.of(realised)))

@@ -20,7 +20,7 @@ from robostage.core.client import wire
 from robostage.core.client.request_values import SIMULATED, request_speed
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.progress import say
-from robostage.core.robot.speeds import SpeedCheck
+from robostage.core.robot.speeds import SpeedCheck, stored_speed
 from robostage.train.policy import Policy
 
 # A request over the limit is still read, so that it can be answered in words. One this many times over is not.
@@ -113,13 +113,15 @@ class PolicyServer:
             )
         request = wire.unpack_request(message)
         speed = request_speed(request)
-        self._policy.model.config.check_speed(speed)
+        if not self._policy.metadata["resample_chunks"]:
+            self._policy.model.config.check_speed(speed)
         # A policy for the simulator's controller is most often asked by a simulator, which may try any speed.
-        self._check_speed(speed, drives_an_arm=not (request.get(SIMULATED) or self._policy.metadata["controller"]))
+        drives_an_arm = not (request.get(SIMULATED) or self._policy.metadata["controller"])
+        speed = self._check_speed(speed, drives_an_arm=drives_an_arm)
         started = time.perf_counter()
         reply = self._policy.infer(request)
         timing = {"infer_ms": 1000 * (time.perf_counter() - started)}
-        return wire.pack({**reply, "speed": speed, "server_timing": timing})
+        return wire.pack({**reply, "speed": stored_speed(speed), "server_timing": timing})
 
 
 def listen(host: str, port: int) -> socket.socket:
