@@ -7,6 +7,7 @@ model, which takes about three core-minutes and is kept in outputs/manual-pictur
 """
 
 import io
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -155,7 +156,43 @@ def progress_curve() -> Figure:
     return figure
 
 
-PICTURES: tuple[Callable[[], Figure], ...] = (stages, retiming, tracks, report, progress_curve)
+def _shown(image: Path | io.BytesIO, inches: float) -> Figure:
+    width, height = (picture := Image.open(image)).size
+    figure = Figure(figsize=(inches, inches * height / width))
+    figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[]).imshow(picture)
+    return figure
+
+
+def review() -> Figure:
+    """The review page, on the sample with some faults planted in it. It needs Chromium."""
+    from playwright.sync_api import sync_playwright
+
+    from benchmarks.planting import plant
+    from robostage.core.review.server import ReviewServer
+    from robostage.core.review.session import Session
+    from robostage.core.review.settings import ReviewSettings
+
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        dataset = plant(sample_path(), Path(folder) / "demos", {2: "frozen", 5: "swapped", 7: "idle start"})
+        with ReviewServer(Session([dataset], ReviewSettings(labels=Path(folder) / "labels.json")), port=0) as server:
+            page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+            page.set_viewport_size({"width": 1170, "height": 760})
+            page.goto(server.url)
+            page.get_by_text("Checks done").wait_for()
+            page.locator("#list strong").first.click()
+            page.wait_for_timeout(1500)
+            return _shown(io.BytesIO(page.screenshot()), 13)
+
+
+def profile() -> Figure:
+    """Where the speed auto slows down in the sample, from the data alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        words = ["robostage.core", "train", "profile", f"--project-root={folder}", "--data.tasks=tray"]
+        subprocess.run([sys.executable, "-m", *words], check=True)
+        return _shown(Path(folder) / "profiles/sample/profile.png", 11)
+
+
+PICTURES: tuple[Callable[[], Figure], ...] = (stages, retiming, tracks, report, progress_curve, review, profile)
 
 
 def draw(names: list[str]) -> None:

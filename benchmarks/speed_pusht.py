@@ -1,4 +1,4 @@
-"""`python -m benchmarks.speed_pusht PUSHT_ZARR OUT`: lerobot's diffusion policy on Push-T, with and without a speed.
+"""`python -m benchmarks.speed_pusht PUSHT_ZARR OUT`: lerobot's ACT on Push-T, with and without a speed.
 
 `lerobot-train` trains each policy on the block's keypoints, from the human demonstrations and their mirror
 images. The same command continues after a stop.
@@ -31,31 +31,20 @@ from robostage.train.export.lerobot_policy import export_resampling
 _SIDE, _RATE = 512, 10
 _STEP_CAP, _TIMED_STEPS = 300, 150  # at 1x; the speed is measured over as much of the task at every speed
 _PASSED = 0.8
-_STEPS, _AUTO_STEPS = 8000, 2000
-# lerobot's loader would take five times as long as so small a model. Keeping its frames changes no result.
+_STEPS, _AUTO_STEPS = 4000, 1500
+# lerobot's loader would take longer than so small a model. Keeping its frames changes no result.
 _LEROBOT_TRAIN = """
-import functools
+import functools, gc
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from lerobot.scripts import lerobot_train
 LeRobotDataset.__getitem__ = functools.cache(LeRobotDataset.__getitem__)
+gc.set_threshold(1_000_000)
 lerobot_train.main()
 """
-_POLICY = {
-    "n_obs_steps": 1,
-    "horizon": 16,
-    "n_action_steps": 6,
-    "drop_n_last_frames": 0,
-    "down_dims": "[32,64]",
-    "diffusion_step_embed_dim": 32,
-    "kernel_size": 3,
-    "noise_scheduler_type": "DDIM",
-    "num_inference_steps": 5,
-    "prediction_type": "sample",
-    "optimizer_lr": 3e-3,
-    "scheduler_warmup_steps": 100,
-    "device": "cpu",
-    "push_to_hub": "false",
-}
+_POLICY = {"chunk_size": 10, "n_action_steps": 6, "dim_model": 64, "dim_feedforward": 256, "n_heads": 4, "dropout": 0}
+_POLICY |= {"n_encoder_layers": 3, "pre_norm": "true", "use_vae": "false", "device": "cpu", "push_to_hub": "false"}
+_SCHEDULE = {"use_policy_training_preset": "false", "optimizer.type": "adamw", "optimizer.lr": 2e-3}
+_SCHEDULE |= {"scheduler.type": "diffuser", "scheduler.name": "cosine", "scheduler.num_warmup_steps": 150}
 
 
 def _keypoints(pose: np.ndarray) -> np.ndarray:
@@ -83,7 +72,7 @@ def _write_dataset(source: Path, out: Path) -> None:
 
 def _trained(out: Path, name: str, seed: int, steps: int, **policy: object) -> Path:
     run = out / f"{name}-{seed}"
-    flags = {f"policy.{key}": value for key, value in (_POLICY | policy).items()}
+    flags = {f"policy.{key}": value for key, value in (_POLICY | policy).items()} | _SCHEDULE
     flags |= {"dataset.repo_id": "local/pusht", "dataset.root": out / "dataset", "output_dir": run, "seed": seed}
     flags |= {"steps": steps, "batch_size": 64, "num_workers": 0, "save_freq": steps, "log_freq": 1000}
     if not (policy_folder := run / "checkpoints" / f"{steps:06}" / "pretrained_model").exists():
@@ -125,12 +114,12 @@ def run(dataset: Path, out: Path, seeds: list[int], first_start: int, starts: in
     _write_dataset(dataset, out / "dataset")
     rows = []
     for seed in seeds:
-        plain = _trained(out, "plain", seed, _STEPS, type="diffusion")
-        told = _trained(out, "speed", seed, _STEPS, type="diffusion_speed")
+        plain = _trained(out, "plain", seed, _STEPS, type="act")
+        told = _trained(out, "speed", seed, _STEPS, type="act_speed")
         if not (resampled := out / f"resampled-{seed}").exists():
             export_resampling(plain, resampled, out / "dataset", None)
-        changes = {"pretrained_path": told, "speed_range": "[1,2.5]", "auto_up_to": 4, "optimizer_lr": 1e-3}
-        auto = _trained(out, "auto", seed, _AUTO_STEPS, type="diffusion_speed", **changes)
+        changes = {"pretrained_path": told, "speed_range": "[1,2.5]", "auto_up_to": 4}
+        auto = _trained(out, "auto", seed, _AUTO_STEPS, type="act_speed", **changes)
         for name, folder, speeds in (
             ("without us", plain, [1.0]),
             ("resampled", resampled, [1.5]),

@@ -94,6 +94,16 @@ def test_tokens_pass_by_name_alone(make):
     assert "made-up-value" not in " ".join([*words, result.stdout, result.stderr])
 
 
+def test_the_review_page_is_published_on_loopback_and_only_it_can_write_the_labels(make, tmp_path):
+    (dataset := tmp_path / "data/arm").mkdir(parents=True)
+    (labels := tmp_path / "data/arm.labels.json").write_text("{}")
+    words = make("review", f"DATA_ROOT={dataset}", "PORT=8123")[1]
+    assert after(words, "--publish") == ["127.0.0.1:8123:8123"]
+    assert (mounts(words)[dataset], mounts(words)[dataset.parent]) == (True, False)
+    words = make("train", f"DATA_ROOT={dataset}")[1]
+    assert mounts(words)[labels] and dataset.parent not in mounts(words) and "--publish" not in words
+
+
 def test_tuning_variables_reach_the_container_and_the_hosts_paths_do_not(make):
     passed = ["MUJOCO_EGL_DEVICE_ID", "ROBOSTAGE_SAVE_SECONDS", "TORCH_LOGS", "TORCH_NCCL_BLOCKING_WAIT", "NCCL_IB_HCA"]
     kept = ["TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "WANDB_CACHE_DIR"]

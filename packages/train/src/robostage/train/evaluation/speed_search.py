@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from robostage.sim import Env, Start
 
 _ROUNDS, _CHECKS = 30, 3  # replays of each demonstration, to fit and then to check each answer
-_BACK_OFF = 0.5 ** np.arange(8)
+_BACK_OFF = 1.5 ** np.arange(3, -10, -1)
+_MOST_RISK = 0.6
 _SPREAD = 0.35  # of the logarithm of the speeds that are tried, around the best so far
 _AROUND_A_SWITCH = (-40, -26, -16, -9, -4, 0, 3, 6, 12)  # the steps at which a phase begins
 _LONGEST_PHASE, _SHORTEST_PHASE = 30, 3
@@ -78,8 +79,8 @@ class _Search:
                 succeeded.append(replay.succeeds(tried[-1], rng))
             hazards = Hazards.fitted(np.array(tried), np.array(succeeded), 1 - at_1x / len(replays))
             centre = hazards.fastest(lengths, self.ceiling, self.settings.risk)
-        # The fit is hopeful about its own best speeds, so they are lowered until fresh replays bear it out.
-        for risk in self.settings.risk * _BACK_OFF:
+        # The fit is better at sharing risk out than at its total, so that is lowered until fresh replays bear it out.
+        for risk in np.minimum(self.settings.risk * _BACK_OFF, _MOST_RISK):
             centre = hazards.fastest(lengths, self.ceiling, risk)
             at_last = sum(replay.succeeds(centre, rng) for replay in replays * _CHECKS) / _CHECKS
             if at_1x - at_last <= self.settings.risk * len(replays):
