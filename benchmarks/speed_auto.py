@@ -41,7 +41,7 @@ class _Task:
 
 
 _TASKS = {
-    "insert": _Task(3, 2.5, "1.5,2", ("marked",)),
+    "insert": _Task(3, 2.5, "1.5,2", ("marked", "searched")),
     "lift": _Task(5, 8, "2.5,3,3.5"),
     "pick_place": _Task(5, 6, "2.5,3,3.5"),
 }
@@ -83,7 +83,7 @@ def _training(root: Path, name: str, seed: int, steps: int, *flags: str) -> Step
 
 
 def _comparison(root: Path, profile: str, seed: int) -> list[Step]:
-    """The constant speeds are those of the very policy that has learnt the searched profile."""
+    """The constant speeds are those of the very policy that has learnt the task's first profile."""
     task, name, is_searched = _TASKS[root.name], f"{profile}_seed{seed}", profile != "data"
     flags = [f"--pytorch-weight-path={run_folder(root, _CONFIG, f'base-{seed}')}", "--lr-schedule.peak-lr=1e-3"]
     flags += [
@@ -92,7 +92,7 @@ def _comparison(root: Path, profile: str, seed: int) -> list[Step]:
         *[f"--data.auto.profile={_profile(root)}"] * is_searched,
     ]
     flags += [f"--data.labels={_marks(root)}"] if profile == "marked" else []
-    speeds = f"--speeds=auto,{task.constants}" if is_searched else "--speeds=auto"
+    speeds = f"--speeds=auto,{task.constants}" if profile == task.profiles[0] else "--speeds=auto"
     run = str(run_folder(root, _CONFIG, name))
     return [
         _training(root, name, seed, _AUTO_STEPS, *flags),

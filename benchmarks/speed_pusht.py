@@ -31,7 +31,7 @@ from robostage.train.export.lerobot_policy import export_resampling
 _SIDE, _RATE = 512, 10
 _STEP_CAP, _TIMED_STEPS = 300, 150  # at 1x; the speed is measured over as much of the task at every speed
 _PASSED = 0.8
-_STEPS, _AUTO_STEPS = 4000, 1500
+_STEPS, _AUTO_STEPS = 8000, 2000
 # lerobot's loader would take longer than so small a model. Keeping its frames changes no result.
 _LEROBOT_TRAIN = """
 import functools, gc

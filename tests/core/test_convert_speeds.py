@@ -55,6 +55,9 @@ def test_copies_keep_the_path_the_pictures_and_every_start(tmp_path, video):
         "convert", source, out.path, "--leave-out=none", "--speeds", 0.5, 2, "--action-limit=5"
     )
     robostage("convert", source, out.path, "--leave-out=none", "--speeds", 0.5, 2, fails=True)
+    assert "already at" in robostage(
+        "convert", out.path, tmp_path / "again", "--leave-out=none", "--speeds", 2, fails=True
+    )
 
 
 def test_deltas_stay_in_their_range_unless_told_otherwise(tmp_path):

@@ -28,7 +28,7 @@ from robostage.core.retime.settings import RECOMMENDED_CATCH_UP, RetimeSettings
 from robostage.core.robot.description import Robot
 from robostage.core.robot.speeds import Auto, Speed, top_speed
 
-_OCTAVE = 2.0  # a doubling of the speed, in the state's normalised units
+_OCTAVE = 0.5  # a doubling of the speed, in the state's normalised units; more blurred the state for a small ACT
 
 
 class WithSpeed:
@@ -58,9 +58,8 @@ class WithSpeed:
     @classmethod
     def from_pretrained(cls, pretrained_name_or_path: str | Path, *, config: Any = None, **options: Any) -> Any:
         config = config or PreTrainedConfig.from_pretrained(pretrained_name_or_path, revision=options.get("revision"))
-        config.pretrained_path = (
-            config.pretrained_path if options.get("dataset_meta") else Path(pretrained_name_or_path)
-        )
+        if not (options.get("dataset_meta") or config.use_peft):  # with PEFT, this path is that of the base
+            config.pretrained_path = Path(pretrained_name_or_path)
         return super().from_pretrained(pretrained_name_or_path, config=config, **options)  # type: ignore[misc]
 
     @functools.cached_property

@@ -15,6 +15,7 @@ from robostage.core.retime.dataset import DatasetRetimer, RetimingChoices
 from robostage.core.retime.retimer import Retimed
 from robostage.core.robot.speeds import Auto, Speed, draw_speed
 
+_SHARE_AT_1X = 1 / 3  # so that learning other speeds costs little at the demonstrations' own
 _SAME_ACTION = 1e-3  # of its range
 
 
@@ -34,8 +35,15 @@ class Targets:
         say(self._retimer.describe([*flags.speed_range, *([Auto(flags.auto_up_to)] if flags.auto_up_to else [])]))
 
     def speed(self, share: float) -> Speed:
+        return draw_speed(share, self._constant_speed, self._flags.auto_up_to)
+
+    def _constant_speed(self, share: float) -> float:
         slowest, fastest = self._flags.speed_range
-        return draw_speed(share, lambda own: round(slowest * (fastest / slowest) ** own, 2), self._flags.auto_up_to)
+        if slowest <= 1 <= fastest:
+            if share < _SHARE_AT_1X:
+                return 1.0
+            share = (share - _SHARE_AT_1X) / (1 - _SHARE_AT_1X)
+        return round(slowest * (fastest / slowest) ** share, 2)
 
     def chunk(self, episode: int, index: int, action: np.ndarray, speed: Speed, horizon: int) -> Retimed:
         """From the frame with lerobot's `index`, whose own `action` shows that both read the same data alike."""

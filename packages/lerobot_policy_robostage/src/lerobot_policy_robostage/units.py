@@ -30,9 +30,12 @@ class Units:
     def of_state_and_action(cls, config: Any, statistics: dict[str, Any] | None) -> tuple[Self, Self]:
         """From a dataset's statistics, or with none from the processors that were saved with the policy."""
         features = {OBS_STATE: config.input_features[OBS_STATE], ACTION: config.output_features[ACTION]}
-        step = NormalizerProcessorStep(
-            features, config.normalization_mapping, statistics or _saved_statistics(config), "cpu", torch.float64
-        )
+        statistics = statistics or _saved_statistics(config)
+        # lerobot rounds them to float32, and for a number that never moves, it divides that rounding by almost nothing.
+        rounded = {
+            key: {name: torch.as_tensor(one).float().cpu() for name, one in statistics[key].items()} for key in features
+        }
+        step = NormalizerProcessorStep(features, config.normalization_mapping, rounded, "cpu", torch.float64)
         probe = {
             key: torch.tensor([[0.0], [1.0]], dtype=torch.float64).expand(2, *one.shape)
             for key, one in features.items()

@@ -29,6 +29,7 @@ from robostage.core.progress import Progress, say
 from robostage.core.readers import open_dataset, selection
 from robostage.core.readers.lerobot_tables import read_tasks
 from robostage.core.readers.rlds import RldsSource
+from robostage.core.recorded_policy import recorded_speeds
 from robostage.core.retime.dataset import DatasetRetimer, RetimingChoices
 from robostage.core.robot.speeds import stored_speed
 from robostage.core.roles import choose_column
@@ -83,6 +84,8 @@ def _cleaned(source: EpisodeSource, settings: ConvertSettings, saved: dict[str, 
 def _retimed(source: EpisodeSource, settings: ConvertSettings, chosen: Selection) -> RetimedSource:
     state = choose_column(source, "state", settings.state_column, "--state-column")
     action = choose_column(source, "action", settings.action_column, "--action-column")
+    if any(speed != 1 for episode in source for speed in recorded_speeds(episode)):
+        raise SettingsError(f"{source.path} is already at other speeds than 1x.", "Retime the original episodes.")
     choices = RetimingChoices("--", state, action, settings.robot_file, settings.action_limit, settings.profile)
     retimer = DatasetRetimer(source, choices, chosen)
     say(retimer.describe(list(settings.speeds)))

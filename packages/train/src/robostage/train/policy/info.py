@@ -103,13 +103,13 @@ class PolicyInfo(Settings):
                 f"{self.run} is a track policy, whose tracks cannot be resampled.", "Train it at speeds."
             )
         check_speed_limits(1.0, self.speed_limits)
-        settings = RetimeSettings(
-            parts=self.parts or None,
-            action_limit=STOCK_ACTION_LIMIT if controller == "stock" else None,
-            gripper_dwell=data.gripper_dwell,
-            tracking_lag=1 if controller == "stock" else data.tracking_lag or 1,
+        limit = {"stock": STOCK_ACTION_LIMIT, "widened": None}.get(controller or "", data.action_limit)
+        lag = 1 if limit else data.tracking_lag or 1
+        return ChunkResampler(
+            RetimeSettings(
+                parts=self.parts or None, action_limit=limit, gripper_dwell=data.gripper_dwell, tracking_lag=lag
+            )
         )
-        return ChunkResampler(settings)
 
     def check_speeds(self, speeds: Iterable[Speed]) -> tuple[Speed, ...]:
         """Refuse a speed that it cannot be told, and warn of one that it may not follow. Auto gets its ceiling."""
