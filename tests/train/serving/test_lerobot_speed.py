@@ -125,7 +125,7 @@ def test_lerobots_loss_gets_the_retimed_chunk_and_the_speed(act, dataset, monkey
     monkeypatch.setattr(ACTPolicy, "forward", lambda _, batch: batch)
     batch = before(torch.utils.data.default_collate([frames[60 + 2], frames[58]]))
     told = policy.forward(batch)
-    assert told["observation.state"][:, 6:].tolist() == [[2, 0]] * 2
+    assert told["observation.state"][:, 6:].tolist() == [[0.5, 0]] * 2
     assert told["action_is_pad"].sum(dim=1).tolist() == [0, 7]
     # Far from the gripper's switch, each step covers 2 to 2.3 of the episode's, to win back the dwell.
     joints, own = after(told["action"])[0, :, :5].numpy(), arm_episodes(3)[1].columns["action"][:, :5]

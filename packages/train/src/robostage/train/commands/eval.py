@@ -41,7 +41,7 @@ def command(
     from robostage.train.evaluation.tables import score_table
 
     outcomes: list[Outcome] = []
-    failed = []
+    failed: list[str | Path] = []
     planned = [(path, settings) for path in paths]
     if not (checkpoints or named):
         planned += resampled_baselines(map(Path, paths), settings)
@@ -52,7 +52,7 @@ def command(
             if len(paths) == 1:
                 raise
             say(f"Error: {error}")
-            failed.append(path)
+            failed += [] if path in failed else [path]
             continue
         for suite in evaluation.suites:
             title = f"{evaluation.run}, step {evaluation.step}: {evaluation.subject(suite)}"
@@ -67,6 +67,6 @@ def command(
         outcomes += evaluation.outcomes
     if failed:
         raise RobostageError(
-            f"{len(failed)} of {len(planned)} evaluations failed:{abridge(failed)}", "The causes are above."
+            f"{len(failed)} of {len(paths)} checkpoints were not evaluated:{abridge(failed)}", "The causes are above."
         )
     refuse_crashes(outcomes)

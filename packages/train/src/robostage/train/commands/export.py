@@ -4,6 +4,11 @@ from typing import Any
 import click
 
 from robostage.core import cli
+from robostage.core.robot.speeds import as_speed, stored_speed
+
+
+def _speed(text: str) -> float | str:
+    return stored_speed(as_speed(text))
 
 
 @cli.command("export")
@@ -15,7 +20,12 @@ from robostage.core import cli
     default="lerobot",
     help="Who is to load it. lerobot-plugin takes any checkpoint.",
 )
-@click.option("--speed", help="For lerobot: the speed of tasks whose text names none, or auto.  [default: 1]")
+@click.option(
+    "--speed",
+    type=_speed,
+    metavar="SPEED",
+    help="For lerobot: the speed of tasks whose text names none, or auto.  [default: 1]",
+)
 @click.option(
     "--device",
     type=click.Choice(["auto", "cpu", "cuda"]),

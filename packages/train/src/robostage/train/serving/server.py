@@ -113,7 +113,7 @@ class PolicyServer:
             )
         request = wire.unpack_request(message)
         speed = request_speed(request)
-        if not self._policy.metadata["resample_chunks"]:
+        if not self._policy.metadata.get("resample_chunks"):
             self._policy.model.config.check_speed(speed)
         # A policy for the simulator's controller is most often asked by a simulator, which may try any speed.
         drives_an_arm = not (request.get(SIMULATED) or self._policy.metadata["controller"])
