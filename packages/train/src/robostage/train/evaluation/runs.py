@@ -1,10 +1,11 @@
 """Finding the runs under a project root by the names that users know them by."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from robostage.core.errors import SettingsError, abridge, choices_hint
+from robostage.core.errors import RobostageError, SettingsError, abridge, choices_hint
 from robostage.core.retime.chunks import RESAMPLED_SPEEDS
 from robostage.core.robot.speeds import Auto
 from robostage.train.checkpoint import Checkpoint, CheckpointError, saved_steps
@@ -63,7 +64,10 @@ def find_trained_runs(project_root: Path, selection: RunSelection) -> list[Path]
 
 def resampled_baselines(checkpoints: Iterable[Path], settings: EvalSettings) -> list[tuple[Path, EvalSettings]]:
     """Those that were trained at 1x alone, each to be evaluated with resampled chunks at all the others' speeds."""
-    infos = {path: PolicyInfo.of(Checkpoint.open(path)) for path in checkpoints}
+    infos = {}
+    for path in checkpoints:
+        with contextlib.suppress(RobostageError):  # its own evaluation says what is wrong
+            infos[path] = PolicyInfo.of(Checkpoint.open(path))
     at_1x = [path for path, info in infos.items() if info.data.speeds == (1,) and not info.data.max_speed]
     studied = [
         speed for path, info in infos.items() if path not in at_1x for speed in settings.speeds or info.eval_speeds

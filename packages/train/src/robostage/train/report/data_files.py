@@ -145,7 +145,7 @@ def _about(run: Run) -> Row:
 
 
 def _flat(score: Score) -> Row:
-    values = dataclasses.asdict(score) | {"speed": stored_speed(score.speed)}
+    values: Row = dataclasses.asdict(score) | {"speed": stored_speed(score.speed)}
     for name in ("success", "realised"):
         values[f"{name}_low"], values[f"{name}_high"] = values[f"{name}_interval"] or (None, None)
     return {name: values[name] for name in _SCORE_COLUMNS}
