@@ -16,7 +16,8 @@ from robostage.core import open_dataset
 from robostage.core.devices import usable_cores
 from robostage.core.labels.file import LabelsFile
 from robostage.core.labels.marks import Label
-from robostage.core.retime.profile_file import PROFILE_FILE
+from robostage.core.retime.profile_file import PROFILE_FILE, SearchedProfile, write_profiles
+from robostage.core.retime.profiles import Span
 from robostage.core.robot.speeds import spell_speed
 from robostage.train.checkpoint import run_folder
 from robostage.train.evaluation.results import Evaluation
@@ -30,6 +31,10 @@ _TRAINING = f"{_DATA} --data.no-augment --data.cache-mb=4096 --device=cpu --num-
 _LIMITS = "--data.auto.velocity-limit=4 --data.auto.acceleration-limit=16"
 _EVALUATION = "--starts=150 --seed=2026 --videos=0 --workers=0"  # the settings were chosen on the seed 100
 _MARKED_EPISODES, _NEAR_THE_SOCKET = 5, 0.04
+# The reach, the grip, the carry, the insertion and the rest, at speeds that a trained policy bore on the seed 100.
+_EDITED = SearchedProfile(
+    365, 148, [Span(0, 62, 2.3), Span(62, 72, 1.6), Span(72, 97, 2.3), Span(97, 125, 1.45), Span(125, 148, 2.3)]
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class _Task:
 
 
 _TASKS = {
-    "insert": _Task(3, 2.5, "1.5,2", ("marked", "searched")),
+    "insert": _Task(3, 2.5, "1.5,1.8,2", ("marked", "searched", "edited")),
     "lift": _Task(5, 8, "2.5,3,3.5"),
     "pick_place": _Task(5, 6, "2.5,3,3.5"),
 }
@@ -73,6 +78,14 @@ def _marks(root: Path) -> Path:
     return file
 
 
+def _profile_flags(root: Path, profile: str) -> list[str]:
+    if profile == "edited":
+        write_profiles(file := root / "edited.json", [_EDITED])
+        return [f"--data.auto.profile={file}"]
+    searched = [] if profile == "data" else [f"--data.auto.profile={_profile(root)}"]
+    return [*searched, f"--data.labels={_marks(root)}"] if profile == "marked" else searched
+
+
 def _training(root: Path, name: str, seed: int, steps: int, *flags: str) -> Step:
     place = (f"--exp-name={name}", f"--project-root={root}", f"--data.assets.asset-id={name}")
     data = (f"--data.repo-id={root / 'demonstrations'}", f"--data.speed-range=1,{_TASKS[root.name].fastest}")
@@ -84,14 +97,9 @@ def _training(root: Path, name: str, seed: int, steps: int, *flags: str) -> Step
 
 def _comparison(root: Path, profile: str, seed: int) -> list[Step]:
     """The constant speeds are those of the very policy that has learnt the task's first profile."""
-    task, name, is_searched = _TASKS[root.name], f"{profile}_seed{seed}", profile != "data"
+    task, name = _TASKS[root.name], f"{profile}_seed{seed}"
     flags = [f"--pytorch-weight-path={run_folder(root, _CONFIG, f'base-{seed}')}", "--lr-schedule.peak-lr=1e-3"]
-    flags += [
-        f"--data.max-speed={task.ceiling}",
-        *_LIMITS.split(),
-        *[f"--data.auto.profile={_profile(root)}"] * is_searched,
-    ]
-    flags += [f"--data.labels={_marks(root)}"] if profile == "marked" else []
+    flags += [f"--data.max-speed={task.ceiling}", *_LIMITS.split(), *_profile_flags(root, profile)]
     speeds = f"--speeds=auto,{task.constants}" if profile == task.profiles[0] else "--speeds=auto"
     run = str(run_folder(root, _CONFIG, name))
     return [
