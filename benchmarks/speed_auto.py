@@ -18,7 +18,7 @@ from robostage.core.labels.file import LabelsFile
 from robostage.core.labels.marks import Label
 from robostage.core.retime.profile_file import PROFILE_FILE, SearchedProfile, write_profiles
 from robostage.core.retime.profiles import Span
-from robostage.core.robot.speeds import spell_speed
+from robostage.core.robot.speeds import USUAL_CEILING, spell_speed
 from robostage.train.checkpoint import run_folder
 from robostage.train.evaluation.results import Evaluation
 from robostage.train.evaluation.tables import brief_cell
@@ -33,7 +33,7 @@ _EVALUATION = "--starts=150 --seed=2026 --videos=0 --workers=0"  # the settings 
 _MARKED_EPISODES, _NEAR_THE_SOCKET = 5, 0.04
 # The reach, the grip, the carry, the insertion and the rest, at speeds that a trained policy bore on the seed 100.
 _EDITED = SearchedProfile(
-    365, 148, [Span(0, 62, 2.3), Span(62, 72, 1.6), Span(72, 97, 2.3), Span(97, 125, 1.45), Span(125, 148, 2.3)]
+    365, 148, [Span(0, 64, 2.3), Span(64, 72, 1), Span(72, 97, 2.3), Span(97, 125, 1.45), Span(125, 148, 2.3)]
 )
 
 
@@ -79,11 +79,13 @@ def _marks(root: Path) -> Path:
 
 
 def _profile_flags(root: Path, profile: str) -> list[str]:
+    if profile == "data":  # all the defaults, as on a real robot
+        return [f"--data.max-speed={USUAL_CEILING}"]
     if profile == "edited":
-        write_profiles(file := root / "edited.json", [_EDITED])
-        return [f"--data.auto.profile={file}"]
-    searched = [] if profile == "data" else [f"--data.auto.profile={_profile(root)}"]
-    return [*searched, f"--data.labels={_marks(root)}"] if profile == "marked" else searched
+        write_profiles(root / "edited.json", [_EDITED])
+    file = root / "edited.json" if profile == "edited" else _profile(root)
+    flags = [f"--data.max-speed={_TASKS[root.name].ceiling}", *_LIMITS.split(), f"--data.auto.profile={file}"]
+    return [*flags, f"--data.labels={_marks(root)}"] if profile == "marked" else flags
 
 
 def _training(root: Path, name: str, seed: int, steps: int, *flags: str) -> Step:
@@ -99,7 +101,7 @@ def _comparison(root: Path, profile: str, seed: int) -> list[Step]:
     """The constant speeds are those of the very policy that has learnt the task's first profile."""
     task, name = _TASKS[root.name], f"{profile}_seed{seed}"
     flags = [f"--pytorch-weight-path={run_folder(root, _CONFIG, f'base-{seed}')}", "--lr-schedule.peak-lr=1e-3"]
-    flags += [f"--data.max-speed={task.ceiling}", *_LIMITS.split(), *_profile_flags(root, profile)]
+    flags += _profile_flags(root, profile)
     speeds = f"--speeds=auto,{task.constants}" if profile == task.profiles[0] else "--speeds=auto"
     run = str(run_folder(root, _CONFIG, name))
     return [
