@@ -1,6 +1,6 @@
 """`python -m benchmarks.speed_auto OUT`: is a policy that chooses its speed better than one that is told a number?
 
-It takes about 170 core-minutes. The same command continues after a stop. Each task's report is in OUT/TASK/report.
+It takes about 160 core-minutes. The same command continues after a stop. Each task's report is in OUT/TASK/report.
 """
 
 import argparse
@@ -47,8 +47,8 @@ class _Task:
 
 _TASKS = {
     "insert": _Task(3, 2.5, "1.5,1.8,2", ("marked", "searched", "edited")),
-    "lift": _Task(5, 8, "2.5,3,3.5"),
-    "pick_place": _Task(5, 6, "2.5,3,3.5"),
+    "lift": _Task(5, 8, "2,2.5,3,3.5"),
+    "pick_place": _Task(5, 6, "1.5,2,2.5,3,3.5"),
 }
 
 
