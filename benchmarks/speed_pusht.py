@@ -26,7 +26,7 @@ from benchmarks.common import hardware, print_table
 from robostage.core.conversion.run import convert_dataset
 from robostage.core.conversion.settings import ConvertSettings
 from robostage.core.files import atomic_folder, read_json, write_json
-from robostage.train.export.lerobot_policy import export_resampling
+from robostage.train.lerobot_export import export_resampling
 
 _SIDE, _RATE = 512, 10
 _STEP_CAP, _TIMED_STEPS = 300, 150  # at 1x; the speed is measured over as much of the task at every speed

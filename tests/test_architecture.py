@@ -28,7 +28,7 @@ FOLDER_ORDER = {
         "commands",
     ),
     "train": (
-        "model retime experiments",
+        "model retime experiments lerobot_export",
         "tokenizer tracks",
         "data doctor",
         "configs",

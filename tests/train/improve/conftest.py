@@ -16,7 +16,10 @@ def with_outcomes(episodes, speeds=None):
         if speeds:
             columns["speed"] = np.full(len(episode), speeds[number % len(speeds)], np.float32)
         # A blank camera earns no progress.
-        frames = {name: own ^ rng.integers(0, 64, own.shape[1:], np.uint8) for name, own in episode.frames.items()}
+        frames = {
+            name: own ^ np.random.default_rng(number).integers(0, 64, own.shape[1:], np.uint8)
+            for name, own in episode.frames.items()
+        }
         yield replace(episode, columns={**episode.columns, **columns}, frames=frames)
 
 

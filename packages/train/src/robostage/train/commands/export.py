@@ -45,7 +45,7 @@ def command(checkpoint: Path, out: Path, push_to_hub: str | None, private: bool,
 
     CHECKPOINT may also be lerobot's own ACT, diffusion or SmolVLA, which the plugin can then run at other speeds.
     """
-    from robostage.train.export.lerobot_policy import export_resampling, is_lerobots_own
+    from robostage.train.lerobot_export import export_resampling, is_lerobots_own
 
     if is_lerobots_own(checkpoint):
         if export["format"] != "lerobot-plugin" or push_to_hub:
