@@ -15,9 +15,9 @@ def with_outcomes(episodes, speeds=None):
         columns = {"next.reward": rng.random(len(episode), np.float32)}
         if speeds:
             columns["speed"] = np.full(len(episode), speeds[number % len(speeds)], np.float32)
-        # A blank camera earns no progress.
+        # A blank camera earns no progress. Only red is varied, since green and blue say which frame this is.
         frames = {
-            name: own ^ np.random.default_rng(number).integers(0, 64, own.shape[1:], np.uint8)
+            name: own ^ np.random.default_rng(number).integers(0, (128, 1, 1), own.shape[1:], np.uint8)
             for name, own in episode.frames.items()
         }
         yield replace(episode, columns={**episode.columns, **columns}, frames=frames)
