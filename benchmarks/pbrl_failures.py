@@ -1,6 +1,7 @@
 """Whether a scorer puts real policies' successes above their failures, and notices another task's references.
 
 It needs videos as <task>/{success,failure}/*.mp4. The successes are the references, but never for themselves.
+`learned` is also measured with three successes and three failures marked, on the other episodes.
 """
 
 import argparse
@@ -15,26 +16,41 @@ from robostage.pbrl import ReplayBuffer, VideoSettings
 from robostage.pbrl.encoding.cache import FeatureCache
 from robostage.pbrl.episodes.pools import EpisodePool
 from robostage.pbrl.labelling.familiarity import UNFAMILIAR, unfamiliarity
-from robostage.pbrl.scorers import SCORERS, Features, curves_on_threads, segment_scores
+from robostage.pbrl.scorers import SCORERS, Features, Scorer, curves_on_threads, segment_scores
 from robostage.pbrl.settings import COMMAND_ENCODER
 
-STEPS, GAMMA = 4, 0.999
-SETTINGS = VideoSettings(feature_extractor=COMMAND_ENCODER, frame_stride=2, frame_size=128)
+GAMMA, MARKED, DRAWS = 0.999, 3, 2
+FRAMES = 8  # a rollout's score is its best level over this many frames
 
 
-def read(folder: Path) -> list[Features]:
-    pool, cache = EpisodePool(ReplayBuffer.open(folder)), FeatureCache(SETTINGS)
+def read(folder: Path, scorer: str, stride: int) -> list[Features]:
+    """DINOv2 is given the whole frame, and the other scorers one of 128 pixels."""
+    size = None if SCORERS[scorer].reads_objects else 128
+    settings = VideoSettings(scorer, feature_extractor=COMMAND_ENCODER, frame_stride=stride, frame_size=size)
+    pool, cache = EpisodePool(ReplayBuffer.open(folder)), FeatureCache(settings)
     videos = [pool.video(place) for place in range(len(pool))]
     cache.fill(videos, quiet=True)
-    # A stride also keeps the last frame. It is dropped where it is not one of every second.
-    return [cache.load(video)[: (video.steps + 1) // 2] for video in videos]
+    return list(map(cache.load, videos))
 
 
-def peaks(name: str, successes: Sequence[Features], failures: Sequence[Features]) -> list[np.ndarray]:
+def peaks(scorer: Scorer, successes: Sequence[Features], failures: Sequence[Features], stride: int) -> list[np.ndarray]:
     """The best `level` of any few steps, for each success and for each failure."""
     episodes = [*zip(successes, range(len(successes)), strict=True), *((failure, None) for failure in failures)]
-    curves = curves_on_threads(SCORERS[name](successes), episodes)
-    return np.split(np.array([segment_scores(each, "level", STEPS, GAMMA).max() for each in curves]), [len(successes)])
+    scores = [
+        segment_scores(each, "level", -(-FRAMES // stride), GAMMA) for each in curves_on_threads(scorer, episodes)
+    ]
+    return np.split(np.array([each.max() for each in scores]), [len(successes)])
+
+
+def with_marks(scorer: Scorer, successes: Sequence[Features], failures: Sequence[Features], stride: int) -> float:
+    """The mean over a few choices of the marked episodes. The marked successes are references already."""
+    chances = []
+    for rng in map(np.random.default_rng, range(DRAWS if len(failures) > MARKED else 0)):
+        good, bad = (rng.permutation(len(videos)) for videos in (successes, failures))
+        scorer.learn((), [failures[place] for place in bad[:MARKED]])
+        above, below = peaks(scorer, successes, [failures[place] for place in bad[MARKED:]], stride)
+        chances.append(chance_above(above[good[MARKED:]], below))
+    return float(np.mean(chances)) if chances else np.nan
 
 
 def chance_above(first: np.ndarray, second: np.ndarray) -> float:
@@ -46,20 +62,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--videos", type=Path, default=data and Path(data) / "libero_rollouts")
     parser.add_argument("--scorers", nargs="*", choices=SCORERS, default=list(SCORERS))
+    parser.add_argument("--stride", type=int, default=4, help="Read one frame in this many.")
     arguments = parser.parse_args()
     if not arguments.videos:
         print("Left out: give --videos, or set ROBOSTAGE_TEST_DATA to the folder that holds libero_rollouts.")
         return
-    print(f"{hardware()}. {COMMAND_ENCODER}, every second frame at 128 pixels.")
+    print(f"{hardware()}. {COMMAND_ENCODER}, one frame in {arguments.stride}.")
     folders = sorted(folder.parent for folder in arguments.videos.glob("*/success"))
-    tasks = {folder.name: (read(folder / "success"), read(folder / "failure")) for folder in folders}
 
     rows = []
     for name in arguments.scorers:
-        found = [peaks(name, *videos) for videos in tasks.values()]
+        tasks = {
+            folder.name: [read(folder / kind, name, arguments.stride) for kind in ("success", "failure")]
+            for folder in folders
+        }
+        cases = [
+            (SCORERS[name](successes), successes, failures, arguments.stride) for successes, failures in tasks.values()
+        ]
+        found = [peaks(*case) for case in cases]
         chances = [chance_above(*pair) for pair in found]
         medians = " / ".join(f"{np.median(np.concatenate(kind)):.2g}" for kind in zip(*found, strict=True))
         rows.append([name, *(f"{chance:.3f}" for chance in (*chances, np.mean(chances))), medians])
+        if SCORERS[name].reads_objects:
+            chances = [with_marks(*case) for case in cases]
+            rows.append([f"{name}, with marks", *(f"{chance:.3f}" for chance in (*chances, np.nanmean(chances))), ""])
     header = ["scorer", *tasks, "mean", "median peak, success / failure"]
     print_table("The chance that a success scores above a failure", header, rows)
 

@@ -88,7 +88,8 @@ class ElapsedShare(Scorer):
         return sampling.with_initial_value(np.linspace(0, 1, len(episode))[None])
 
 
-KINDS = {**SCORERS, "elapsed_share": ElapsedShare}
+# A scorer that needs DINOv2 would take many times as long as all of these. `pbrl build` gives its agreement.
+KINDS = {name: kind for name, kind in SCORERS.items() if not kind.reads_objects} | {"elapsed_share": ElapsedShare}
 
 
 def agreements(scorers: dict[str, Scorer], pools: Sequence[Sequence[Clip]], seed: int) -> list[float]:

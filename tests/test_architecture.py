@@ -33,6 +33,7 @@ FOLDER_ORDER = {
         "data doctor",
         "configs",
         "checkpoint",
+        "rollouts",
         "objectives policy export",
         "training serving",
         "evaluation ablation inspection",

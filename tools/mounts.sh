@@ -65,7 +65,7 @@ mount_arguments() {
       --output-dir | --project-root | --meta-dir | --log-dir | --cache-dir | --out | --picture)
         make_output "$word" "$owner"
         bind_path "$word" ;;
-      --rollouts | --trials | --pairs.folders | --pairs.datasets) # lists, with commas between
+      --rollouts | --trials | --progress | --pairs.folders | --pairs.datasets | --rollouts.*) # lists, with commas between
         while IFS= read -r -d , word; do [ ! -e "$word" ] || inputs+=("$word"); done <<<"$word," ;;
       ?*) [ ! -e "$word" ] || inputs+=("$word") ;;
     esac

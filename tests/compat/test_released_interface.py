@@ -29,12 +29,19 @@ CHANGED_DEFAULTS = {
         "pbrl build: --feature-extractor",
         *FROM_THE_DATA,
     },
-    "e7f62e0": FROM_THE_DATA,
+    "e7f62e0": {
+        # A loop that has begun keeps its method, and a preference run resumes corrected.
+        "train improve: --method",
+        *(f"train {command}: --pairs.beta" for command in ("run", "bench")),
+        *FROM_THE_DATA,
+    },
 }
 # Fields that no manual showed, and whose only use was to keep a wrong result of release 0.1.
 REMOVED_FIELDS = {"robostage.train.data:DataConfig": "version", "robostage.train.retime:RetimeSettings": "raw_switches"}
 # Presets' settings that have changed. A run that has begun keeps the value that it recorded.
-CHANGED_IN_PRESETS = ("data/version", "data/chunk_steps", *(f"data/{name}" for name in SETTLED))
+CHANGED_IN_PRESETS = ("data/version", "data/chunk_steps", "pairs/beta", *(f"data/{name}" for name in SETTLED))
+# Values that were removed on purpose, each with its upgrade step in the changelog.
+REMOVED_VALUES = {"train improve: --controls": ("best_demonstrations", "rewards")}
 # Methods that no manual showed.
 REMOVED_NAMES = ("robostage.train.data:Demonstrations.evidence",)
 
@@ -84,6 +91,8 @@ def test_flags(release):
     for name, old_flags in flags.items():
         words, flag = name.split(": ")
         changed = name in CHANGED_DEFAULTS[release.name]
+        for value in REMOVED_VALUES.get(name, ()):
+            del old_flags["parses"][value]
         faults += [f"{name} {fault}" for fault in flag_faults(commands[words], flag, old_flags, changed)]
     for words in {name.split(": ")[0] for name in flags}:
         known = [param for flag, param in interface.parameters(commands[words]).items() if f"{words}: {flag}" in flags]

@@ -95,6 +95,11 @@ def test_a_finished_job_can_be_launched_again(release, job, root):
 def test_a_stopped_job_ends_as_it_did_in_the_release(release, job, root, capsys):
     restore(release / "stopped" / job, root / job, root)
     run_again(job, root)
+    if job == "preference_training":  # its loss was wrong, so it must end otherwise than it did
+        assert "It goes on with the corrected one, and a beta of 0.02" in capsys.readouterr().err
+        old, new = (each["metrics"] for each in (released(release, f"readings/{job}"), readings.read(job, root)))
+        assert len(old) == len(new) and regressions(old, new, TOLERANCE)
+        return
     if (release.name, job) in CORRECTED:
         release, notice = CORRECTED[release.name, job]
         assert notice in capsys.readouterr().err

@@ -7,14 +7,34 @@ import timm
 import torch
 from safetensors.torch import save_file
 
+from robostage.core.errors import RobostageError
 from robostage.pbrl import ReplayBuffer
-from robostage.pbrl.encoding import encoders
+from robostage.pbrl.encoding import encoders, objects
 from tests.pbrl.support import TINY_ENCODER, write_rollouts
 
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ROBOSTAGE_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def tiny_dinov2(request, monkeypatch):
+    def load_network():
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return timm.create_model("test_vit", img_size=224, patch_size=28, depth=9, embed_dim=16, num_classes=0)
+
+    if "real_dinov2" not in request.fixturenames:
+        monkeypatch.setattr(objects, "load_network", load_network)
+
+
+@pytest.fixture
+def real_dinov2():
+    try:
+        objects.load_network()
+    except RobostageError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

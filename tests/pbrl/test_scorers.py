@@ -82,7 +82,10 @@ def test_following_equals_a_sum_over_all_paths():
 def features(frames):
     """With block averages in the place of an encoder."""
     coarse = frames.reshape(-1, 8, 4, 8, 4, 3).mean(axis=(2, 4), dtype=np.float32).reshape(len(frames), 64, 3) - 90
-    return Features(coarse.reshape(len(frames), -1), {"pixels": frames.reshape(len(frames), -1, 3), "deep": coarse})
+    maps = {"pixels": frames.reshape(len(frames), -1, 3), "deep": coarse}
+    return Features(
+        coarse.reshape(len(frames), -1), maps | {"objects": np.pad(coarse, ((0, 0), (0, 0), (0, 1)), constant_values=9)}
+    )
 
 
 REFERENCES = [features(scene(np.linspace(0, 1, 40 + seed), seed=seed)) for seed in range(5)]
@@ -174,7 +177,7 @@ def test_a_reference_that_is_left_out_has_no_say(name):
     with_itself, without = curves_on_threads(scorer, [(odd, None), (odd, 2)])
     assert with_itself[:, -1].max() > 0.8
     assert np.abs(with_itself.max(axis=0) - without.max(axis=0)).max() > 0.05
-    if not name.startswith("progress"):
+    if name in ("orca", "dtw", "temporal_ot"):
         np.testing.assert_allclose(without, SCORERS[name](others).curves(odd), rtol=1e-2, atol=1e-6)
 
 

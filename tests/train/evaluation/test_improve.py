@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 from robostage.core import SettingsError, open_dataset
 from robostage.core.main import main
 from robostage.core.writers import LeRobotWriter
-from robostage.sim import make_env
+from robostage.sim import Supervisor, make_env
+from robostage.sim.expert import Expert
 from robostage.sim.starts import recorded_start
 from robostage.train import Checkpoint
 from robostage.train.evaluation.recording import record_rollouts
@@ -79,6 +80,39 @@ def test_a_stopped_recording_goes_on_in_parallel_to_the_same_files(checkpoint, r
     assert ours == whole
 
 
+@pytest.mark.parametrize("task", ["lift", "pick_place", "insert"])
+def test_the_expert_takes_over_from_a_policy_that_is_lost_and_finishes(checkpoint, tmp_path, task):
+    settings = RolloutSettings(tasks=(task,), starts=1, corrections=True, video=False)
+    [episode] = open_dataset(record_rollouts(checkpoint, tmp_path, settings, workers=0))
+    helped = episode.column("intervention").ravel()
+    assert episode.metadata["success"] and helped[helped.argmax() :].all()
+
+
+@pytest.mark.parametrize("task", ["lift", "pick_place"])
+@pytest.mark.parametrize("mistake", [None, "miss", "stall", "drop"])
+def test_the_supervisor_leaves_a_good_policy_alone_and_rescues_each_mistake(task, mistake):
+    with make_env(task, controller="widened") as env:
+        env.reset(env.start(1))
+        rng, helped = np.random.default_rng(0), False
+        policy, supervisor = Expert(rng, mistake=mistake), Supervisor(env, rng)
+        for _ in range(300):
+            action = policy.act(env.state(), env.object_poses(), env.reward())
+            correction = supervisor.correct(action)
+            helped |= correction is not None
+            if env.step(action if correction is None else correction):
+                break
+        assert env.success() and helped == (mistake is not None)
+
+
+def test_a_round_of_corrections_needs_no_labels(checkpoint, tmp_path):
+    flags = {"record_starts": 1, "rollout_steps": 40, "train_steps": 2, "controls": ()}
+    steps = advance(tmp_path, ImproveSettings(policy=checkpoint, method="corrections", rounds=1, **flags))
+    record, train = (step.arguments for step in steps if not step.name.startswith("eval"))
+    assert "The expert took over in 1 of them" in robostage(*record, "--workers=0")
+    robostage(*train)
+    assert Checkpoint.open(tmp_path / "checkpoints/pi05_tiny/corrections-1").config.objective == "clone_rollouts"
+
+
 def test_preprocess_takes_failed_rollouts_as_they_are(rollouts, tmp_path):
     robostage("preprocess", "run", "--rlds-dir", rollouts, "--output-dir", tmp_path, "--svd-path", "stand-in")
     assert len(list(tmp_path.glob("annotation/*/*.json"))) == 4
@@ -91,7 +125,8 @@ def test_rounds_run_from_recording_to_the_report_and_none_runs_twice(checkpoint,
         policy=checkpoint,
         data_root=rollouts,  # as demonstrations, since the policy has only one and pairs need several
         rounds=1,
-        controls=("demonstrations", "best_demonstrations", "rewards"),
+        method="clone_winners",
+        controls=("demonstrations", "advantage"),
         encoder="timm:test_resnet",
         label_args=shlex.join([f"--encoder-weights={weights}", f"--cache-dir={tmp_path / 'cache'}", "--scorer=dtw"]),
         record_starts=1,
@@ -120,15 +155,14 @@ def test_rounds_run_from_recording_to_the_report_and_none_runs_twice(checkpoint,
     assert [name for name in ran if not name.startswith("eval")] == [
         *("record-start", "label-start-video", "label-start-video-demonstrations", "train-clone_winners-1"),
         "train-demonstrations-1",
-        *("label-start-video-only-demonstrations", "train-best_demonstrations-1"),
-        *("label-start-rewards", "label-start-rewards-demonstrations", "train-rewards-1"),
+        "train-advantage-1",
     ]
     assert results.verdict[0].startswith("No round helped") and results.policy == str(checkpoint)
     page = (root / "report.html").read_text()
     assert page.count("<video") == 2 and "No round helped" in page and "tiny stand-in" in page
     first_rounds = [arm["rounds"][1] for arm in json.loads((root / "summary.json").read_text())["arms"]]
     assert first_rounds[0]["label_accuracy"] is not None
-    assert [one["rollouts"] for one in first_rounds] == [2, None, None, 2]
+    assert [one["rollouts"] for one in first_rounds] == [2, None, 2]
     assert {one.metadata["start_number"] for one in open_dataset(root / "rollouts/start")} == {2}
 
     ran, _ = finish(settings.updated({"rounds": 2, "controls": ()}))

@@ -20,7 +20,8 @@ from robostage.train.improve.folder import LoopFolder
 from robostage.train.improve.loop import advance
 from robostage.train.improve.results import read_results
 from robostage.train.improve.settings import ImproveSettings
-from tests.review.support import record_trials, write_labels
+from tests.review.support import record_trials, robostage, write_labels
+from tests.train.improve.test_rollouts import corrected, rising_to, tries, write_progress
 from tests.train.training.support import REPOSITORY, parse_arguments, wait_until
 
 
@@ -42,7 +43,7 @@ def test_the_best_round_is_chosen_on_starts_of_its_own(lora_start, tmp_path, mon
     def evaluation(layout, tag):
         if tag.endswith(".speeds"):
             return None
-        number = int(tag[-1]) if tag.startswith("clone_winners") else 0
+        number = int(tag[-1]) if tag.startswith("best_tries") else 0
         found = episodes([*(np.arange(50) < reported[number]), *(np.arange(10) < selection[number])])
         return Evaluation(**dict.fromkeys(field.name for field in dataclasses.fields(Evaluation)) | {"outcomes": found})
 
@@ -65,18 +66,20 @@ def test_the_interval_of_a_difference_holds_the_truth_95_times_in_100():
 def test_demonstrations_are_paired_wherever_they_can_be_voted_on(paired, tmp_path):
     layout = LoopFolder(tmp_path, ImproveSettings(policy=tmp_path, data_root=paired.demos))
     rollouts = layout.rollouts("clone_winners", 1)
-    for arm in ("clone_winners", "preference", "rewards"):
+    for arm in ("clone_winners", "preference"):
         assert list(layout.pairs(arm, 1).values()) == [(rollouts,), (paired.demos, rollouts)]
     assert list(layout.pairs("successes", 1).values()) == [(rollouts,)]  # these have rewards, and no success flags
-    assert list(layout.pairs("best_demonstrations", 1).values()) == [(paired.demos,)]
     assert not layout.pairs("demonstrations", 1)
 
 
 @pytest.mark.parametrize("flags", ["--pairs.demonstration-share=0 --seed 4", "--seed 4 --pairs.demonstration-share 0"])
-def test_flags_about_pairs_reach_only_the_variants_that_have_pairs(lora_start, tmp_path, flags):
+def test_the_demonstrations_share_reaches_only_the_variants_that_have_rollouts(lora_start, tmp_path, flags):
     steps = advance(tmp_path, ImproveSettings(policy=lora_start, rounds=1, train_args=flags))
     method, control = (parse_arguments(step.arguments[2:])[0] for step in steps if "run" in step.arguments)
-    assert method.pairs.demonstration_share == 0 and control.pairs == PairsConfig()
+    assert method.rollouts.demonstration_share == 0 and (control.pairs, control.rollouts.datasets) == (
+        PairsConfig(),
+        (),
+    )
     assert method.seed == control.seed == 4
 
 
@@ -118,6 +121,29 @@ def test_a_real_robots_rollouts_enter_where_recorded_ones_do(paired, lora_start,
         advance(tmp_path, settings.updated({"rollouts": [paired.demos]}))
     later = advance(tmp_path, settings.updated({"rollouts": [paired.rollouts, paired.demos]}))
     assert later[-1].name == "train-preference-2" and not (tmp_path / "report.html").exists()
+
+
+def test_a_real_robots_rounds_mix_a_reward_models_progress_with_corrections(lora_start, make_dataset, tmp_path):
+    monday, tuesday, root = make_dataset(tries([0, 0.1])), corrected(make_dataset), tmp_path / "loop"
+    progress = write_progress(tmp_path / "sarm_progress.parquet", rising_to(1, 0.2))
+    settings = ImproveSettings(policy=lora_start, rollouts=(monday, tuesday), progress=(progress,), train_steps=2)
+    with pytest.raises(SettingsError, match="1 of --rollouts have no corrections"):
+        advance(root, settings.updated({"progress": [progress, progress]}))
+    steps = advance(root, settings)
+    assert [step.name for step in steps] == ["train-best_tries-1", "train-best_tries-2"]
+    outputs = [robostage(*step.arguments) for step in steps]
+    assert all("1 of its 2 scored rollouts are good" in output for output in outputs)
+    assert ["2 corrections, of 70 frames" in output for output in outputs] == [False, True]
+    assert advance(root, settings).untried.endswith("best_tries-2")
+    assert "(2 corrected, for 70 frames)" in (root / "report.html").read_text()
+
+
+def test_corrections_are_not_taken_for_the_policys_trials(lora_start, tmp_path):
+    corrections = record_trials(tmp_path / "dagger", [(Checkpoint.open(lora_start).recorded, 1)] * 3, helped=range(3))
+    settings = ImproveSettings(policy=lora_start, rollouts=(corrections,), train_steps=2)
+    [training] = advance(tmp_path / "loop", settings)
+    robostage(*training.arguments)
+    assert advance(tmp_path / "loop", settings).variants[0].rounds[0].reported is None
 
 
 _FAKE_RUN = """#!/usr/bin/env python3

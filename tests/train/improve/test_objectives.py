@@ -43,7 +43,7 @@ from tests.train.training.support import (
     small_config,
 )
 
-PREFERENCE = {"beta": 3.0, "label_smoothing": 0.1, "loser_cap": 0.004}
+PREFERENCE = {"beta": 0.1, "label_smoothing": 0.1, "loser_cap": 0.1}
 
 
 def objective_of(config, root):
@@ -53,18 +53,22 @@ def objective_of(config, root):
 
 def plain_loss(policy, frozen, batch, settings, capped):
     """One pair and one chunk at a time, beside a whole second model."""
-    pairs, _, chunks = batch.counts_BSK.shape
+    pairs, _, chunks = batch.shares_BSK.shape
     total = 0
     for pair in range(pairs):
         sums = [0, 0]
         for side, chunk in np.ndindex(2, chunks):
-            if batch.counts_BSK[pair, side, chunk]:
+            if batch.shares_BSK[pair, side, chunk]:
                 row = (2 * pair + side) * chunks + chunk
                 one = batch.chunks[row : row + 1]
-                ours, theirs = (model(one.observation, one.targets, one.noise).actions[0] for model in (policy, frozen))
-                is_capped = side == 1 and ours - theirs > settings["loser_cap"]
-                capped.append(bool(is_capped))
-                sums[side] += settings["loser_cap"] if is_capped else ours - theirs
+                ours, theirs = (model(one.observation, one.targets, one.noise) for model in (policy, frozen))
+                valid = one.targets.action_mask[0]
+                torch.testing.assert_close(ours.action_errors[0, valid].mean(), ours.actions[0])
+                for step in valid.nonzero()[:, 0]:
+                    change = ours.action_errors[0, step, :7].sum() - theirs.action_errors[0, step, :7].sum()
+                    capped.append(bool(side == 1 and abs(change) > settings["loser_cap"]))
+                    change = settings["loser_cap"] * change.sign().item() if capped[-1] else change
+                    sums[side] += change / batch.shares_BSK[pair, side].count_nonzero()
         right, smoothing = torch.sigmoid(-settings["beta"] * (sums[0] - 0.25 * sums[1])), settings["label_smoothing"]
         total += -(1 - smoothing) * torch.log(right) - smoothing * torch.log(1 - right)
     return total / pairs
@@ -91,7 +95,7 @@ def test_the_preference_loss_is_that_of_a_plain_loop_and_starts_at_log_2(paired,
         optimizer.param_groups[0]["lr"] = config.lr_schedule.at(step - 1, 4)
         optimizer.step()
         expected.append(loss.item())
-    assert logged == pytest.approx(expected, abs=2e-4) and np.ptp(logged) > 0.02 and any(capped)
+    assert logged == pytest.approx(expected, abs=2e-4) and np.ptp(logged) > 0.02 and any(capped) and not all(capped)
 
     state = load_file(trained.path / STATE_FILE)
     kept = {name.removeprefix("reference/") for name in state if name.startswith("reference/")}
@@ -119,14 +123,16 @@ def test_a_pair_is_its_winner_then_its_loser_cut_into_chunks(paired, tmp_path):
     ]
     for row in range(len(batch)):
         pair = batch[row : row + 1]
-        found, counts = np.reshape(origins(pair.chunks), (2, -1, 2)), pair.counts_BSK[0].numpy()
+        found, counts = np.reshape(origins(pair.chunks), (2, -1, 2)), pair.shares_BSK[0].numpy()
         assert [list(map(tuple, found[side][counts[side] > 0])) for side in (0, 1)] in saved
-        assert len(pair.chunks.noise.time.unique()) == len(pair.chunks.observation.speed.unique()) == 1
+        winners_times, losers_times = pair.chunks.noise.time.reshape(2, -1)
+        assert torch.equal(winners_times, losers_times) and len(winners_times.unique()) == len(winners_times)
+        assert len(pair.chunks.observation.speed.unique()) == 1
         assert len(pair.chunks.noise.actions[:, 0, 0].unique()) == len(pair.chunks)
-    assert (batch.counts_BSK == 0).any() and len(batch.chunks.observation.speed.unique()) == 2
+    assert (batch.shares_BSK == 0).any() and len(batch.chunks.observation.speed.unique()) == 2
 
     drawn = objective_of(paired.config("preference", batch_size=24, pairs_settings={"max_chunks": 1}), tmp_path)
-    torch.testing.assert_close(drawn.batch(1, 0, 1).counts_BSK[..., 0], batch.counts_BSK.sum(dim=2))
+    torch.testing.assert_close(drawn.batch(1, 0, 1).shares_BSK[..., 0], batch.shares_BSK.sum(dim=2))
 
 
 def test_a_rollout_is_retimed_from_its_own_speed_and_ends_with_its_segment(paired, tmp_path):

@@ -19,6 +19,7 @@ from robostage.core.roles import find_column
 
 FORMAT, VERSION = "robostage-pbrl", 2  # version 1 is still written where no episode is trimmed
 MANIFEST = "manifest.json"
+PROGRESS_FILES = ("progress_1.parquet", "progress_2.parquet")
 FILES = ("pairs.npz", "val_pairs.npz", "queries.npz", "val_queries.npz", "episodes.npz", "previews.npz")
 TIE = -1
 _SECTIONS = {"task_name", "settings", "inputs", "pools", "references", "training", "validation", "files"}

@@ -11,6 +11,7 @@ from robostage.core.settings import Settings, setting
 NAMED_ENCODERS = ("imagenet_resnet18", "r3m_resnet18", "vip_resnet50", "liv_resnet50")
 TIMM_PREFIX = "timm:"
 COMMAND_ENCODER = "timm:resnet18.a1_in1k"
+OBJECT_MODEL = "vit_small_patch14_reg4_dinov2.lvd142m"
 DEFAULT_KEEP = 0.5
 MOST_FRAMES = 20_000  # the most frames of one video that are encoded
 PUBLISHED_MARGIN = 0.6
@@ -48,7 +49,7 @@ class PairSettings(Settings):
 class VideoSettings(Settings):
     """How votes are made from video. `device` and `cache_dir` do not change the labels."""
 
-    scorer: str = setting("progress", "How frames become progress, such as progress, orca, dtw or temporal_ot.")
+    scorer: str = setting("progress", "How frames become progress, such as progress, learned, orca or dtw.")
     target: Literal["gain", "level"] = setting("gain", "Prefer the segment that advances more, or is further along.")
     feature_extractor: str = setting(
         "r3m_resnet18", f"{', '.join(NAMED_ENCODERS)} or timm:<name>.", shown_default=COMMAND_ENCODER

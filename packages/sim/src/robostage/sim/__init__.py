@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from robostage.sim.rendering import check_renderer
     from robostage.sim.settings import RecordSettings
     from robostage.sim.starts import Start, recorded_start
+    from robostage.sim.supervisor import Supervisor
     from robostage.sim.tasks import Task, expand_tasks, get_task
 else:
     __getattr__, __all__ = lazy_exports(__name__)

@@ -41,7 +41,7 @@ class Expert:
     """Call `act` until `done`. `mistake` is None, `miss`, `stall` or `drop`; `pace` scales the top speed.
 
     The grasp is off by `twist` radians of yaw and `off_centre` metres in x and y. `intended_action` is the last action
-    with those errors corrected and without the noise.
+    with those errors corrected and without the noise. With `holds`, it starts with the cube in its fingers.
     """
 
     def __init__(
@@ -54,15 +54,16 @@ class Expert:
         off_centre: tuple[float, float] = (0.0, 0.0),
         mistake: str | None = None,
         inserts: bool = False,
+        holds: bool = False,
     ) -> None:
         self._inserts = inserts
         self._rng, self._noise, self._pace, self._mistake = rng, noise, pace, mistake
         self._twist, self._off_centre = twist, np.array([*off_centre, 0])
-        self._stage, self._steps_in_stage = _Stage.REACH, 0
+        self._stage, self._steps_in_stage = _Stage.CARRY if holds else _Stage.REACH, 0
         self._motion, self._tremor = np.zeros(6), np.zeros(6)
         self.intended_action: np.ndarray = np.zeros(7, np.float32)
         self._yaw = 0.0
-        self._dropped = self._closed = False
+        self._dropped, self._closed = False, holds
         self._stalled_steps = 0
         self._tolerance = 0.006 + 0.025 * noise  # metres; with noise, a tighter one would never be met
         self._mistake_time = rng.uniform()  # 0 is as early as the mistake can come, and 1 as late

@@ -24,7 +24,7 @@ from robostage.core.progress import Progress, say, track
 from robostage.pbrl.encoding.published import published_weights
 from robostage.pbrl.episodes.videos import Video
 from robostage.pbrl.scorers import SCORERS, Features
-from robostage.pbrl.settings import MOST_FRAMES, NAMED_ENCODERS, TIMM_PREFIX, VideoSettings
+from robostage.pbrl.settings import MOST_FRAMES, NAMED_ENCODERS, OBJECT_MODEL, TIMM_PREFIX, VideoSettings
 
 if TYPE_CHECKING:
     from robostage.pbrl.encoding.encoders import Encoder
@@ -48,6 +48,8 @@ def encoder_identity(settings: VideoSettings) -> dict[str, object]:
         identity["divided_by_255"] = not settings.published
     if settings.frame_size is not None:
         identity["frame_size"] = settings.frame_size
+    if SCORERS[settings.scorer].reads_objects:
+        identity["objects"] = OBJECT_MODEL
     return identity
 
 

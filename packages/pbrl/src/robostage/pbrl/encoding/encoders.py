@@ -11,8 +11,10 @@ from torch.nn import functional
 from robostage.core.devices import choose_device
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.progress import say
+from robostage.pbrl.encoding.objects import ObjectEncoder
 from robostage.pbrl.encoding.published import published_weights
 from robostage.pbrl.encoding.weights import load_strictly, read_weights
+from robostage.pbrl.scorers import SCORERS
 from robostage.pbrl.settings import TIMM_PREFIX, VideoSettings
 
 # Changing these or any preprocessing changes the features: raise cache.FEATURES_VERSION with them.
@@ -72,6 +74,7 @@ class Encoder:
         network, self._preprocess = _load_timm(settings) if self.name not in _NAMED else _load_named(settings)
         self._network = network.eval().to(self.device, memory_format=torch.channels_last)
         self._half = self.device.type == "cuda"
+        self._objects = ObjectEncoder(self.device) if SCORERS[settings.scorer].reads_objects else None
 
     @torch.inference_mode()
     def __call__(self, frames: np.ndarray) -> dict[str, np.ndarray]:
@@ -90,6 +93,8 @@ class Encoder:
             "shallow": _compact(shallow, _SHALLOW_GRID).half(),
             "deep": _compact(deep, _DEEP_GRID).half(),
         }
+        if self._objects is not None:
+            arrays["objects"] = self._objects(pixels).half()
         return {name: array.contiguous().cpu().numpy() for name, array in arrays.items()}
 
     def _forward(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

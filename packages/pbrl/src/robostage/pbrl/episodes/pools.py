@@ -8,7 +8,7 @@ from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.hub import local_dataset
 from robostage.core.readers.episode_videos import SIDECAR_CAMERA, sidecar_video
-from robostage.core.roles import choose_cameras
+from robostage.core.roles import choose_cameras, is_wrist_camera
 from robostage.pbrl.episodes.buffers import ReplayBuffer
 from robostage.pbrl.episodes.videos import DatasetVideo, FileVideo, Video
 from robostage.pbrl.settings import camera_names
@@ -17,6 +17,15 @@ from robostage.pbrl.settings import camera_names
 def distinct[Side](sides: Sequence[Side]) -> Sequence[Side]:
     """Both sides' pools or buffers, or only the first where the second is the same object."""
     return sides[:1] if sides[0] is sides[1] else sides
+
+
+def main_and_wrist_cameras(buffers: Sequence[ReplayBuffer | None]) -> str | None:
+    """As a value of --camera, if all these buffers were read from datasets with the same two."""
+    sources = [buffer.source for buffer in buffers if buffer is not None]
+    found = {choose_cameras(one, None, "--camera") if one and len(one.cameras) > 1 else () for one in sources}
+    main, *others = found.pop() or ("",)
+    wrist = next(filter(is_wrist_camera, others), None)
+    return f"{main},{wrist}" if wrist and not found and SIDECAR_CAMERA not in (main, *others) else None
 
 
 class EpisodePool:

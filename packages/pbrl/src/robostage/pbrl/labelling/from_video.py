@@ -1,12 +1,13 @@
 """Scores from video: choose the references, make a scorer of them, and score each drawn segment."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from robostage.core.episodes import evenly_spread
 from robostage.core.errors import DatasetError
 from robostage.core.progress import Progress, say
 from robostage.pbrl.encoding.cache import FeatureCache
@@ -23,8 +24,10 @@ from robostage.pbrl.settings import PairSettings, VideoSettings
 # Screening assumes that most demonstrations succeed. If it rejects this many, they may not, so the user is warned.
 _MANY_PASSED_OVER = 5
 _FEWEST_FRAMES = 2
+_FEWEST_MARKED = 3  # successes that can be the references by themselves
 _COMPARED_EPISODES = 12  # how many of a pool's episodes are checked for showing the references' scene
 _HALFWAY = 0.5
+_MOST_MARKED = 12  # of each kind, since every frame is compared with each
 
 type Key = tuple[int, int]  # a side, and a position in its pool
 
@@ -58,7 +61,8 @@ class VideoLabeller:
     ) -> None:
         self.expert, self._video, self._settings = expert, video, settings
         self._by_task = tasks is not None
-        self.cache = FeatureCache(video)
+        self.cache, self._learns = FeatureCache(video), SCORERS[video.scorer].reads_objects
+        self._held_out = held_out
         allowed = [place for place in range(len(expert)) if video.published or expert.identity(place) not in held_out]
         self._candidates = {
             task: self._candidates_among([place for place in allowed if self._task(expert, place) == task], task)
@@ -121,6 +125,8 @@ class VideoLabeller:
             )
         by_camera = [list(map(self.cache.load, videos)) for videos in zip(*references.values(), strict=True)]
         scorers = [SCORERS[self._video.scorer](features, self._video.context_num) for features in by_camera]
+        if self._learns:
+            self._teach(scorers, task, pools, skip=references.keys())
         weights = self._weigh_cameras(self.references[task], scorers, by_camera, check)
         progress.advance(len(episodes) - len(to_score))
 
@@ -143,11 +149,35 @@ class VideoLabeller:
             places = [place for of_side, place in episodes if of_side == side]
             others = [place for place in places if _content(pool.videos(place)) not in references]
             self._compare(task, pool, others, by_camera)
-        if self._video.scorer == "progress" and max(curves[:, 1:].max() for curves in results.values()) < _HALFWAY:
+        if (
+            self._video.scorer in ("progress", "learned")
+            and max(curves[:, 1:].max() for curves in results.values()) < _HALFWAY
+        ):
             self._warn(
                 f"No episode{self._of(task)} gets halfway through what the references of {self.expert.name} do. "
                 "Either they all fail early, or the references are of another task: see --expert."
             )
+
+    def _teach(self, scorers: Sequence[Scorer], task: str, pools: Sequence[EpisodePool], skip: Collection[str]) -> None:
+        """Show each camera's scorer the episodes of the task that a person has marked."""
+        marked: dict[bool, list[Sequence[Video]]] = {True: [], False: []}
+        for pool in distinct(pools):
+            for place in range(len(pool)):
+                success = pool.buffer.label(place).success
+                if (
+                    success is not None
+                    and self._task(pool, place) == task
+                    and pool.identity(place) not in self._held_out
+                ):
+                    marked[success].append(pool.videos(place))
+        chosen = [[own[place] for place in evenly_spread(len(own), _MOST_MARKED)] for own in marked.values()]
+        if not any(chosen):
+            return
+        self.cache.fill([video for own in chosen for cameras in own for video in cameras], quiet=True)
+        chosen = [[cameras for cameras in own if _content(cameras) not in skip] for own in chosen]
+        say(f"Also learning from {len(chosen[0])} marked successes and {len(chosen[1])} failures{self._of(task)}.")
+        for camera, scorer in enumerate(scorers):
+            scorer.learn(*([self.cache.load(cameras[camera]) for cameras in own] for own in chosen))
 
     def _weigh_cameras(
         self, found: TaskReferences, scorers: Sequence[Scorer], by_camera: Sequence[Sequence[Features]], check: bool
@@ -159,7 +189,9 @@ class VideoLabeller:
                 clips = self_check.cut_clips(list(map(len, by_camera[0])), segment)
                 curves = [self_check.clip_curves(*camera, clips) for camera in zip(scorers, by_camera, strict=True)]
                 cameras = self._video.cameras or ("",)  # the default one goes unnamed
-                found.camera_weights = self_check.camera_weights(cameras, clips, curves).tolist()
+                found.camera_weights = self_check.camera_weights(
+                    cameras, clips, curves, scorers[0].wrist_trust
+                ).tolist()
                 joined = [np.tensordot(found.camera_weights, each, 1) for each in zip(*curves, strict=True)]
                 found.self_check = self_check.judged_pairs(clips, joined, self._video.target, segment)
         return found.camera_weights
@@ -212,6 +244,10 @@ class VideoLabeller:
             say(f"One frame shows no progress, so these episodes of {self.expert.name} are not references: {skipped}.")
         if len(usable) < (wanted := video.n_demos_for_preference):
             say(f"{wanted} references were asked for{self._of(task)}; using the {len(usable)} that there are.")
+        if self._learns and video.screens_references:
+            if len(succeeded := [place for place in usable if label(place).success]) < _FEWEST_MARKED:
+                return Candidates.to_rank(usable, wanted)
+            return Candidates.among(np.array(succeeded), lengths[succeeded], wanted, screen=False)
         return Candidates.among(
             usable, lengths[usable], wanted, screen=video.screens_references, published=video.published
         )

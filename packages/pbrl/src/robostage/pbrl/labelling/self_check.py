@@ -14,9 +14,6 @@ from robostage.pbrl.segments import sampling, selection
 
 _PAIRS, _LONGEST_CLIP = 2000, 500
 _ERROR_FLOOR = 0.02  # so that a camera that is never wrong here does not silence the others
-# A wrist camera orders the references well, but it moves with the hand, and so misjudges an episode that goes astray.
-# The references never go astray, so this check cannot measure that weakness.
-_WRIST_TRUST = 0.1
 
 
 @dataclass(frozen=True)
@@ -60,13 +57,16 @@ def judged_pairs(
 
 
 def camera_weights(
-    cameras: Sequence[str], clips: Sequence[Clip], curves_by_camera: Sequence[Sequence[np.ndarray]]
+    cameras: Sequence[str], clips: Sequence[Clip], curves_by_camera: Sequence[Sequence[np.ndarray]], wrist_trust: float
 ) -> np.ndarray:
-    """Each camera's share of the progress: the less often it misorders two single frames, the more."""
+    """Each camera's share of the progress: the less often it misorders two single frames, the more.
+
+    The references never go astray, so they cannot show how far a wrist camera is to be trusted when an episode does.
+    """
     errors = []
     for curves in curves_by_camera:
         found = selection.agreement(*judged_pairs(clips, curves, "level", 1))
         errors.append(found.wrong / max(found.right + found.wrong, 1))
-    trust = np.array([_WRIST_TRUST if is_wrist_camera(name) else 1 for name in cameras])
+    trust = np.array([wrist_trust if is_wrist_camera(name) else 1 for name in cameras])
     weights = trust / (np.array(errors) + _ERROR_FLOOR) ** 2
     return weights / weights.sum()

@@ -12,16 +12,17 @@ from robostage.core.files import remove_partials
 from robostage.core.fingerprints import bytes_fingerprint, fingerprint, to_jsonable
 from robostage.core.labels.trimming import spans_of
 from robostage.core.outputs import LOCK_FILE, claim_output, require_same_settings
-from robostage.core.pairs import FILES, MANIFEST, Arrays
+from robostage.core.pairs import FILES, MANIFEST, PROGRESS_FILES, Arrays
 from robostage.core.progress import say
 from robostage.pbrl.episodes.buffers import ReplayBuffer
-from robostage.pbrl.episodes.pools import EpisodePool, distinct
+from robostage.pbrl.episodes.pools import EpisodePool, distinct, main_and_wrist_cameras
 from robostage.pbrl.labelling.from_video import VideoLabeller, drawn_episodes
 from robostage.pbrl.labelling.pairs import TRUTHS, PairMaker, Queries
 from robostage.pbrl.saving import migration, storage
 from robostage.pbrl.saving.previews import preview_arrays
-from robostage.pbrl.saving.progress_file import PROGRESS_FILES, progress_parquet
+from robostage.pbrl.saving.progress_file import progress_parquet
 from robostage.pbrl.saving.storage import PairsFolder
+from robostage.pbrl.scorers import SCORERS
 from robostage.pbrl.segments import selection
 from robostage.pbrl.settings import PairSettings, VideoSettings
 
@@ -43,6 +44,8 @@ def build_pairs(
 
     A folder that already holds these pairs is left alone. One built with other settings needs `overwrite`.
     """
+    if video is not None and video.camera is None and SCORERS[video.scorer].reads_objects:
+        video = dataclasses.replace(video, camera=main_and_wrist_cameras([pool_1, pool_2, expert]))
     folder, camera = Path(output_dir).expanduser(), video.camera if video else None
     if video is not None and not overwrite:
         video = migration.with_recorded_labels(video, storage.recorded_video(folder))

@@ -9,8 +9,6 @@ import pyarrow.parquet as pq
 from robostage.core import open_dataset
 from robostage.pbrl.episodes.buffers import ReplayBuffer
 
-PROGRESS_FILES = ("progress_1.parquet", "progress_2.parquet")
-
 
 def progress_parquet(buffer: ReplayBuffer, curves: Mapping[int, np.ndarray]) -> bytes:
     """`curves` are by position in the buffer. An episode without one gets NaN, which lerobot gives a neutral weight."""

@@ -10,13 +10,12 @@ import numpy as np
 from robostage.core import pairs
 from robostage.core.files import atomic_file, write_json
 from robostage.core.fingerprints import file_fingerprint
-from robostage.core.pairs import FORMAT, MANIFEST, VERSION, Arrays
+from robostage.core.pairs import FORMAT, MANIFEST, PROGRESS_FILES, VERSION, Arrays
 from robostage.pbrl.episodes.buffers import ReplayBuffer
 from robostage.pbrl.episodes.pools import EpisodePool, distinct
 from robostage.pbrl.episodes.videos import DatasetVideo
 from robostage.pbrl.labelling.pairs import Queries
 from robostage.pbrl.saving.migration import migrated
-from robostage.pbrl.saving.progress_file import PROGRESS_FILES
 from robostage.pbrl.segments import selection
 from robostage.pbrl.segments.sampling import segments
 

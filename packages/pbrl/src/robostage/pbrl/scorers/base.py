@@ -45,6 +45,9 @@ class Scorer(ABC):
     """Made once from references of two frames or more; then `curves` may be called from several threads."""
 
     uses_detail = False  # whether it reads the map "shallow", which is otherwise not stored
+    reads_objects = False  # whether it reads DINOv2's patches, the map "objects"
+    # A wrist camera orders the references well, but it moves with the hand, and so misjudges a hand that goes astray.
+    wrist_trust = 0.1
     episodes_at_once = 1
 
     @abstractmethod
@@ -56,6 +59,9 @@ class Scorer(ABC):
 
         A segment gets the best score that any row gives it. The reference numbered `without` is left out.
         """
+
+    def learn(self, successes: Sequence[Features], failures: Sequence[Features]) -> None:  # noqa: B027
+        """Take in the episodes that a person has marked. Only a scorer that `reads_objects` is given them."""
 
     def curves_of_each(self, episodes: Sequence[tuple[Features, int | None]]) -> list[np.ndarray]:
         """`curves` for each (episode, without). A scorer that is faster on `episodes_at_once` of them overrides it."""

@@ -28,10 +28,12 @@ def command(
         raise click.BadParameter("it must be a number above 0, or gpu.", param_hint="--processes")
     if given.get("rollouts") and given.get("controls"):  # even the default one, which the settings cannot tell
         raise controls_need_a_simulator()
-    settings = ImproveSettings.from_dict(given | ({"controls": ()} if no_controls else {}))
+    given |= {"controls": ()} if no_controls else {}
+    ImproveSettings.from_dict(given)  # so that a mistake is found before the slow imports
     from robostage.core.files import write_text
-    from robostage.train.improve.loop import advance
+    from robostage.train.improve.loop import advance, recorded_method
 
+    settings = ImproveSettings.from_dict(recorded_method(project_root) | given)
     outcome = advance(project_root, settings)
     commands = []
     for step in outcome if isinstance(outcome, list) else ():

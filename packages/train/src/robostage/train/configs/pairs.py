@@ -5,6 +5,8 @@ from typing import Any
 
 from robostage.core.settings import Settings, setting
 
+_OF_PREFERENCE = ("beta", "loser_weight", "loser_cap", "label_smoothing", "max_chunks")
+
 
 @dataclass(frozen=True)
 class PairsConfig(Settings):
@@ -16,10 +18,10 @@ class PairsConfig(Settings):
     demonstration_share: float = setting(
         0.25, "clone_winners: the demonstrations' share of the samples.", at_least=0, below=1, shown_default="0.25"
     )
-    beta: float = setting(10.0, "preference: higher stays nearer the starting policy.", above=0, shown_default="10")
+    beta: float = setting(0.02, "preference: higher stays nearer the starting policy.", above=0, shown_default="0.02")
     loser_weight: float = setting(0.25, "preference: the loser's weight.", at_least=0, shown_default="0.25")
     loser_cap: float = setting(
-        0.3, "preference: the most that a loser's chunk gains by getting worse.", above=0, shown_default="0.3"
+        0.3, "preference: the most that a loser's error at one step counts as changed.", above=0, shown_default="0.3"
     )
     label_smoothing: float = setting(
         0.0, "preference: the chance that a label is wrong.", at_least=0, below=0.5, shown_default="0"
@@ -28,6 +30,7 @@ class PairsConfig(Settings):
         None, "preference: draw this many of a segment's chunks, to save memory.", at_least=1, shown_default="all"
     )
 
-    def learning_settings(self) -> dict[str, Any]:
-        """All but the paths. The pairs count by their content, so they may move."""
-        return {name: value for name, value in self.to_dict().items() if name not in ("folders", "datasets")}
+    def learning_settings(self, *, prefers: bool) -> dict[str, Any]:
+        """Those that the objective reads, but for the paths. The pairs count by their content, so they may move."""
+        unread = ("folders", "datasets", *(() if prefers else _OF_PREFERENCE))
+        return {name: value for name, value in self.to_dict().items() if name not in unread}

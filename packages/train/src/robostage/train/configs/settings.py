@@ -9,11 +9,13 @@ from robostage.core.retime.settings import STOCK_ACTION_LIMIT
 from robostage.core.robot.speeds import check_speed
 from robostage.core.settings import Settings, setting
 from robostage.train.configs.pairs import PairsConfig
+from robostage.train.configs.rollouts import RolloutsConfig
 from robostage.train.data.config import DataConfig
 from robostage.train.model.config import ModelConfig, Trainable, config_class
 from robostage.train.model.pi05.config import Pi05Config
 
 _PANDA_ACTIONS = 7
+_PLAIN_OBJECTIVES = ("flow_matching", "tracks")
 
 _LARGEST_FACTOR = 1e30  # a larger one overflows float32
 
@@ -97,8 +99,8 @@ class TrainConfig(Settings):
     lora: Lora = Lora()
     objective: str | None = setting(
         None,
-        "What to minimise: flow_matching, tracks, clone_winners, preference, or one of your own.",
-        shown_default="by the model and the pairs",
+        "What to minimise: flow_matching, tracks, clone_rollouts, clone_winners, preference, or one of your own.",
+        shown_default="by the model, the rollouts and the pairs",
     )
     extends: str | None = None
     """The preset behind a config from a file, which has the file's name."""
@@ -108,6 +110,7 @@ class TrainConfig(Settings):
     )
     model_kind: str = Pi05Config.kind
     """Set from `model`, so that a stored config tells which class to read it with."""
+    rollouts: RolloutsConfig = setting(RolloutsConfig())
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -123,7 +126,10 @@ class TrainConfig(Settings):
         self.require("trainable", has_tracks or self.trainable != "track_head", "another part, with no track head")
         learns = self.action_loss_weight > 0 or (has_tracks and self.track_loss_weight > 0)
         self.require("action_loss_weight", learns, "above 0, since there is no other loss")
-        ignores_pairs = self.pairs != PairsConfig() and self.objective_name in ("flow_matching", "tracks")
+        ignores_pairs = self.pairs.folders and self.objective_name in (*_PLAIN_OBJECTIVES, "clone_rollouts")
+        ignores_rollouts = self.objective_name in (*_PLAIN_OBJECTIVES, "clone_winners", "preference")
+        if ignores_rollouts and self.rollouts != RolloutsConfig():
+            self.require("objective", False, "clone_rollouts, for the --rollouts flags to count")
         self.require("objective", not ignores_pairs, "clone_winners or preference, for the --pairs flags to count")
         for speed in (*self.data.speeds, *self.eval_speeds):
             self.model.check_speed(check_speed(speed))
@@ -147,6 +153,8 @@ class TrainConfig(Settings):
     @property
     def objective_name(self) -> str:
         usual = "tracks" if self.model.track_head_dim else "flow_matching"
+        if self.rollouts.datasets or self.rollouts.corrections:
+            usual = "clone_rollouts"
         return self.objective or ("clone_winners" if self.pairs.folders else usual)
 
     @property
@@ -168,4 +176,9 @@ class TrainConfig(Settings):
         """What must stay the same when a run is resumed. Its length, intervals and paths may change."""
         free = ("num_train_steps", "log_interval", "save_interval", "eval_interval", "eval_samples", "eval_speed_set")
         settings = {name: value for name, value in self.to_dict().items() if name not in free}
-        return settings | {"data": self.data.sample_settings(), "pairs": self.pairs.learning_settings()}
+        pairs = self.pairs.learning_settings(prefers=self.objective_name == "preference")
+        return settings | {
+            "data": self.data.sample_settings(),
+            "pairs": pairs,
+            "rollouts": self.rollouts.learning_settings(),
+        }

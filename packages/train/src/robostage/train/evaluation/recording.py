@@ -13,7 +13,7 @@ import numpy as np
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.outputs import claim_output
 from robostage.core.progress import Progress, say
-from robostage.core.recorded_policy import AUTO_COLUMN, speed_columns
+from robostage.core.recorded_policy import AUTO_COLUMN, INTERVENTION_COLUMN, speed_columns
 from robostage.core.robot.speeds import Auto, settled, top_speed
 from robostage.core.writers import EpisodeData, LeRobotWriter
 from robostage.train.evaluation.environments import find_tasks
@@ -39,6 +39,7 @@ class RecordedRollout(Rollout):
     index: int  # in the dataset
     noise: float
     has_auto: bool = False  # whether any rollout of the dataset is told it
+    corrections: bool = False
 
     def run(self, envs: EnvCache, infer: Infer) -> EpisodeData:
         # The same noise would break the physics again on every rerun, so another is tried.
@@ -58,15 +59,21 @@ class RecordedRollout(Rollout):
             name: value for name, value in speed_columns(self.speed).items() if self.has_auto or name != AUTO_COLUMN
         }
         push, rows = shakes.standard_normal(3), list[dict[str, Any]]()
+        supervisor = env.supervisor(rng) if self.corrections else None
 
         def pushed_and_kept(action: np.ndarray) -> np.ndarray:
-            action = env.as_executed(action, self.noise * push)
-            rows.append({**env.columns(), "action": action, **told})
+            action, marks = env.as_executed(action, self.noise * push), {}
+            if supervisor is not None:
+                corrected = supervisor.correct(action)
+                action, marks = action if corrected is None else corrected, {INTERVENTION_COLUMN: corrected is not None}
+            rows.append({**env.columns(), "action": action, **told, **marks})
             return action
 
         for result in self.play(env, infer, seeds, pushed_and_kept):
             rows[-1] |= {"next.reward": np.float32(env.reward()), "next.success": result.success}
             push = _NOISE_MEMORY * push + math.sqrt(1 - _NOISE_MEMORY**2) * shakes.standard_normal(3)
+            if supervisor is not None and supervisor.done:
+                break
 
         columns = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
         frames = {name: columns.pop(name) for name in rows[0] if name.startswith(_CAMERAS)}
@@ -138,6 +145,8 @@ def _plan(policy: PolicyInfo, settings: RolloutSettings, tasks: Sequence[Task]) 
         "speeds", settings.speeds == (1,) or not knows_one_speed, "1, since this policy has learnt no other"
     )
     policy.check_speeds(settings.speeds)
+    has_expert = all(task.has_expert for task in tasks)
+    settings.require("corrections", has_expert or not settings.corrections, "off: only our own tasks have an expert")
     check_horizon(policy.action_horizon, settings.replan_steps, settings.delay_steps)
     if stored := [task.num_starts for task in tasks if task.num_starts is not None]:
         settings.require("first_start", settings.first_start < min(stored), f"below the {min(stored)} stored starts")
@@ -150,6 +159,7 @@ def _plan(policy: PolicyInfo, settings: RolloutSettings, tasks: Sequence[Task]) 
         for task in (replace(task, image_size=size) for task in tasks):
             offset = number % (task.num_starts - settings.first_start) if task.num_starts else number
             own = {"start": settings.first_start + offset, "noise": settings.noise, "has_auto": has_auto}
+            own["corrections"] = settings.corrections
             for _ in range(settings.repeats):
                 rollouts.append(RecordedRollout.planned(task, settings, speed, index=len(rollouts), **own))
     return rollouts
@@ -159,5 +169,6 @@ def _content(policy: OpenedPolicy, settings: RolloutSettings) -> dict[str, Any]:
     """The settings that a resumed recording must keep. The task adds its own through `protocol`."""
     elsewhere = ["starts", "libero_assets", "flow_steps", "env_args", "prompt"]
     unused = [] if settings.delay_steps else ["delay_steps", "rtc"]
+    unused += [] if settings.corrections else ["corrections"]
     chosen = {name: value for name, value in settings.to_dict().items() if name not in (*elsewhere, *unused)}
     return chosen | (policy.fingerprints() or {"policy": policy.info.run}) | {"stand_in": policy.info.stand_in}

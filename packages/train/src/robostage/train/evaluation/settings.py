@@ -162,6 +162,7 @@ class RolloutSettings(Settings):
     prompt: str = setting("", _PROMPT_HELP)
     delay_steps: int = setting(0, _DELAY_HELP, at_least=0)
     rtc: bool = setting(True, _RTC_HELP)
+    corrections: bool = setting(False, "Let the scripted expert take over when the policy goes wrong, and finish.")
 
     # A recording is always made on the policy's own controller.
     controller = None

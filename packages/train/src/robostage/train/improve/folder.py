@@ -3,27 +3,30 @@
 improve.json                     the settings, which a rerun must keep
 inputs.json                      digests of the datasets that it was given
 rollouts/<policy>/               a policy is `start` or `<variant>-<round>`, and a variant is the method or a control
-pairs/<policy>-<votes>[-demonstrations|-only-demonstrations]/
+pairs/<policy>-<votes>[-demonstrations]/
 checkpoints/<config>/<policy>/
 evaluations/
 report.html, summary.json
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from robostage.core import open_dataset
-from robostage.core.roles import find_column
+from robostage.core.recorded_policy import INTERVENTION_COLUMN
 from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
 from robostage.train.evaluation.results import EVALUATIONS_FOLDER, SUMMARY_FILE, Evaluation
-from robostage.train.improve.settings import ImproveSettings
+from robostage.train.improve.settings import METHODS_ON_PAIRS, ImproveSettings
 
 START = "start"
 SAMPLE_CONFIG = "pi05_tiny"
 SPEEDS_TAG = ".speeds"
 SUCCESS_COLUMN = "next.success"
-VARIANTS_WITHOUT_ROLLOUTS = ("demonstrations", "best_demonstrations")
+WITHOUT_ROLLOUTS = "demonstrations"
+_VARIANTS_ON_PAIRS = (*METHODS_ON_PAIRS, "successes")
 
 
 def policy_name(variant: str, round_number: int) -> str:
@@ -34,6 +37,7 @@ def policy_name(variant: str, round_number: int) -> str:
 class LoopFolder:
     root: Path
     settings: ImproveSettings
+    _corrections: dict[Path, list[int]] = field(default_factory=dict, repr=False)
 
     @property
     def report(self) -> Path:
@@ -65,29 +69,36 @@ class LoopFolder:
     def pairs(self, variant: str, round_number: int) -> dict[Path, tuple[Path, ...]]:
         """A round's folders of pairs, each with the dataset that it pairs with itself, or the two that it pairs."""
         name = f"{policy_name(variant, round_number - 1)}-{self.votes(variant)}"
-        pairings: dict[str, tuple[Path, ...]] = {}
-        if variant == "best_demonstrations":
-            pairings[f"{name}-only-demonstrations"] = (self.demonstrations,)
-        elif variant != "demonstrations":
-            rollouts = self.rollouts(variant, round_number)
-            pairings[name] = (rollouts,)
-            # Rollouts hold little that the policy does not already do, so the good demonstrations must win pairs too.
-            if self.can_vote_on_demonstrations(variant):
-                pairings[f"{name}-demonstrations"] = (self.demonstrations, rollouts)
-        return {self.root / "pairs" / folder: datasets for folder, datasets in pairings.items()}
+        rollouts, pairings = self.rollouts(variant, round_number), {}
+        if variant in _VARIANTS_ON_PAIRS or (self.is_scored(variant, round_number) and not self.settings.progress):
+            pairings[name] = [rollouts]  # a build also writes the progress of every frame
+        # Rollouts hold little that the policy does not already do, so the good demonstrations must win pairs too.
+        if variant in _VARIANTS_ON_PAIRS and self.can_vote_on_demonstrations(variant):
+            pairings[f"{name}-demonstrations"] = [self.demonstrations, rollouts]
+        return {self.root / "pairs" / folder: tuple(datasets) for folder, datasets in pairings.items()}
+
+    def is_scored(self, variant: str, round_number: int) -> bool:
+        """Whether the round learns by the rollouts' progress.
+
+        Where a person took over, it learns from that alone: lerobot cuts such a recording into episodes by the clock.
+        """
+        is_corrected = bool(self.settings.rollouts and self.corrections(self.rollouts(variant, round_number)))
+        return variant in ("best_tries", "advantage") and not is_corrected
+
+    def corrections(self, rollouts: Path) -> list[int]:
+        """For each episode in which someone took over, the number of frames."""
+        if rollouts not in self._corrections:
+            source = open_dataset(rollouts)
+            marked = source if INTERVENTION_COLUMN in source.columns else ()
+            counts = (int(np.count_nonzero(episode.column(INTERVENTION_COLUMN))) for episode in marked)
+            self._corrections[rollouts] = list(filter(None, counts))
+        return self._corrections[rollouts]
 
     def can_vote_on_demonstrations(self, variant: str) -> bool:
-        if self.votes(variant) == "video":
-            return True
-        source = open_dataset(self.demonstrations)
-        return SUCCESS_COLUMN in source.columns if variant == "successes" else find_column(source, "reward") is not None
+        return self.votes(variant) == "video" or SUCCESS_COLUMN in open_dataset(self.demonstrations).columns
 
     def votes(self, variant: str) -> str:
-        return variant if variant in ("rewards", "successes") else "video"
-
-    def prefers(self, variant: str) -> bool:
-        """Whether the variant trains with the preference loss."""
-        return (self.settings.method if variant == "rewards" else variant) == "preference"
+        return variant if variant == "successes" else "video"
 
     def evaluation(self, tag: str) -> Evaluation | None:
         """The finished evaluation with this tag, which is a policy's name."""

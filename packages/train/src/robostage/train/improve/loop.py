@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from robostage.core.errors import SettingsError
-from robostage.core.outputs import claim_output
+from robostage.core.outputs import claim_output, saved_record
 from robostage.train.checkpoint import Checkpoint
 from robostage.train.improve.folder import LoopFolder
 from robostage.train.improve.inputs import require_same_inputs
@@ -12,7 +12,13 @@ from robostage.train.improve.results import Results
 from robostage.train.improve.settings import ImproveSettings
 
 _RECORD_FILE, _VERSION = "improve.json", 1
-_MAY_CHANGE = ("policy", "data_root", "rounds", "controls", "rollouts", "trials")
+_MAY_CHANGE = ("policy", "data_root", "rounds", "controls", "rollouts", "trials", "progress")
+
+
+def recorded_method(root: Path) -> dict[str, str]:
+    """The method of the loop that is in `root`, if any is, as a setting. A rerun keeps it whatever the default is."""
+    saved = saved_record(root.expanduser() / _RECORD_FILE, _VERSION) or {}
+    return {"method": saved["method"]} if "method" in saved else {}
 
 
 def advance(root: Path, settings: ImproveSettings) -> list[Step] | Results:

@@ -15,19 +15,20 @@ from robostage.core import open_dataset
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.files import read_json, write_text
 from robostage.core.labels.matching import read_labels
-from robostage.core.pairs import MANIFEST
+from robostage.core.pairs import MANIFEST, PROGRESS_FILES
 from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint, saved_steps
 from robostage.train.configs import get_config
 from robostage.train.configs.files import Changes
 from robostage.train.configs.flags import parse_run_flags
 from robostage.train.configs.pairs import PairsConfig
 from robostage.train.configs.resolve import handed_over, resolve_config, resolve_options
+from robostage.train.configs.rollouts import RolloutsConfig
 from robostage.train.improve.folder import (
     SAMPLE_CONFIG,
     SPEEDS_TAG,
     START,
     SUCCESS_COLUMN,
-    VARIANTS_WITHOUT_ROLLOUTS,
+    WITHOUT_ROLLOUTS,
     LoopFolder,
     policy_name,
 )
@@ -37,8 +38,9 @@ _SAMPLE_SPEEDS = "0.75,1,1.5"
 _FILMED_STARTS = 3
 _WHOLE_ROLLOUTS = 100_000  # a segment longer than any rollout
 _WARMUP_PARTS = 20
-_PREFERENCE_RATE_DIVISOR = 10  # the preference loss needs a lower learning rate: nothing in it holds to the data
+_PREFERENCE_RATE_SHARE = 0.4  # the preference loss needs a lower learning rate: nothing in it holds to the data
 _CHUNKS_FOR_A_SEGMENT = 4
+_ROLLOUTS_PATHS = ("datasets", "progress", "corrections")
 
 
 @dataclass(frozen=True)
@@ -102,8 +104,10 @@ class _Planner:
             return self.evaluate(policy)
         # Until a round has begun, it takes up any marks that were made since its pairs, or earlier ones, were labelled.
         is_begun = bool(saved_steps(self._loop.run(policy)))
-        labelling = [step for past in range(1, number + 1) for step in self._label(variant, past, again=not is_begun)]
-        return [*labelling, self._train(variant, number), *self.evaluate(policy)]
+        steps = []
+        for past in range(1, number + 1):
+            steps += [*self._record(variant, past), *self._label(variant, past, again=not is_begun)]
+        return [*steps, self._train(variant, number), *self.evaluate(policy)]
 
     def evaluate(self, policy: str) -> list[Step]:
         """One evaluation holds both sets: first the reported starts, and then those for choosing."""
@@ -132,7 +136,7 @@ class _Planner:
 
     def _record(self, variant: str, number: int) -> list[Step]:
         settings, folder = self._settings, self._loop.rollouts(variant, number)
-        if settings.rollouts or variant in VARIANTS_WITHOUT_ROLLOUTS or (folder / "meta/info.json").exists():
+        if settings.rollouts or variant == WITHOUT_ROLLOUTS or (folder / "meta/info.json").exists():
             return []
         flags = {
             "checkpoint": self._loop.run(policy_name(variant, number - 1)),
@@ -146,7 +150,8 @@ class _Planner:
             "seed": self._seed(number),
         }
         lossless = ["--no-video"] if self._start.stand_in else []  # compression spoils the tiny model's small pictures
-        return [_step(f"record-{folder.name}", "train record", flags, *lossless)]
+        helped = ["--corrections"] if variant == "corrections" else []
+        return [_step(f"record-{folder.name}", "train record", flags, *lossless, *helped)]
 
     def _label(self, variant: str, number: int, *, again: bool) -> list[Step]:
         settings, steps = self._settings, []
@@ -166,13 +171,11 @@ class _Planner:
             more: list[str] = []
             if variant == "successes":
                 flags |= {"reward-key": SUCCESS_COLUMN, "sequence-length": _WHOLE_ROLLOUTS, "gamma": 1, "keep": 1}
-            elif variant == "rewards":
-                flags |= {"reward-target": "gain"}
             else:
                 encoding = {"feature-extractor": settings.encoder, "frame-stride": settings.frame_stride}
                 flags |= {"expert": self._loop.demonstrations, **encoding}
                 more = self._label_args
-            steps += [*self._record(variant, number), _step(f"label-{folder.name}", "pbrl build", flags, *more)]
+            steps += [_step(f"label-{folder.name}", "pbrl build", flags, *more)]
         return steps
 
     def _has_new_marks(self, folder: Path, datasets: Sequence[Path], labels: Sequence[str | None]) -> bool:
@@ -186,26 +189,35 @@ class _Planner:
 
     def _train(self, variant: str, number: int) -> Step:
         loop, settings, start = self._loop, self._settings, self._config
-        prefers, policy, schedule = loop.prefers(variant), policy_name(variant, number), start.lr_schedule
+        prefers, policy, schedule = variant == "preference", policy_name(variant, number), start.lr_schedule
         own: Changes = {
-            # The starting policy may itself come from a loop, whose pairs are no part of this one.
+            # The starting policy may itself come from a loop, whose pairs and rollouts are no part of this one.
             "objective": None,
             "pairs": PairsConfig().to_dict(),
+            "rollouts": RolloutsConfig().to_dict(),
             "data": {"repo_id": str(loop.demonstrations), "asset_id": START, "shared_prefix": False, "selection": None},
             "num_train_steps": settings.train_steps,
             "seed": self._seed(number),
             "lr_schedule": {
-                "peak_lr": schedule.peak_lr / (_PREFERENCE_RATE_DIVISOR if prefers else 1),
+                "peak_lr": schedule.peak_lr * (_PREFERENCE_RATE_SHARE if prefers else 1),
                 "warmup_steps": min(schedule.warmup_steps, settings.train_steps // _WARMUP_PARTS),
                 "decay_steps": None,
             },
         }
         given = dict(self._train_flags["changes"])
-        if folders := [str(folder) for past in range(1, number + 1) for folder in loop.pairs(variant, past)]:
+        if variant in ("best_tries", "advantage", "corrections"):
+            own["objective"] = "clone_rollouts"
+            own["rollouts"] |= self._rollouts(variant, number)
+            # So that one flag sets it for the method and all its controls.
+            if "demonstration_share" in given.get("pairs", {}):
+                own["rollouts"]["demonstration_share"] = given["pairs"]["demonstration_share"]
+        elif folders := [str(folder) for past in range(1, number + 1) for folder in loop.pairs(variant, past)]:
             own["objective"] = "preference" if prefers else "clone_winners"
             own["pairs"] |= {"folders": folders, "datasets": list(map(str, settings.rollouts[:number]))}
-        else:
+        if not own["pairs"]["folders"]:
             given.pop("pairs", None)
+        if own["objective"] != "clone_rollouts":
+            given.pop("rollouts", None)
         if prefers:
             own["batch_size"] = max(start.batch_size // (2 * _CHUNKS_FOR_A_SEGMENT), min(start.batch_size, 8))
             own["pairs"]["max_chunks"] = _CHUNKS_FOR_A_SEGMENT
@@ -229,9 +241,32 @@ class _Planner:
             "data.auto.profile": config.data.auto.profile,
             "data.extra-repo-ids": ",".join(config.data.extra_repo_ids) or None,
             "pairs.datasets": ",".join(config.pairs.datasets) or None,
+            **{
+                f"rollouts.{name}": ",".join(getattr(config.rollouts, name)) or None
+                for name in _ROLLOUTS_PATHS
+                if settings.rollouts
+            },
             "resolved": json.dumps(handed_over(config, options)),
         }
         return _step(f"train-{policy}", f"train run {config.preset_name}", flags)
+
+    def _rollouts(self, variant: str, number: int) -> dict[str, object]:
+        """All rounds' rollouts so far, as the settings of `clone_rollouts`."""
+        loop, given = self._loop, self._settings.progress
+        scored = [past for past in range(1, self._settings.rounds + 1) if loop.is_scored(variant, past)]
+        if given and (len(given) != len(scored) or not all(map(Path.is_file, given))):
+            raise SettingsError(
+                f"--progress is {', '.join(map(str, given))}, and {len(scored)} of --rollouts have no corrections.",
+                "Give an existing file for each of those, in the same order.",
+            )
+        scored = [past for past in scored if past <= number]
+        ours = (folder / PROGRESS_FILES[0] for past in scored for folder in loop.pairs(variant, past))
+        return {
+            "datasets": [str(loop.rollouts(variant, past)) for past in scored],
+            "progress": list(map(str, given[: len(scored)] or ours)),
+            "corrections": [str(loop.rollouts(variant, past)) for past in range(1, number + 1) if past not in scored],
+            "selection": "advantage" if variant == "advantage" else "best_tries",
+        }
 
     def _require_same_rollouts(self, variant: str, number: int) -> None:
         if not self._settings.rollouts:

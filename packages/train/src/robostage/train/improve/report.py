@@ -15,11 +15,12 @@ from robostage.train.model.config import STAND_IN
 
 VERSION = 1
 _DESCRIPTIONS = {
+    "best_tries": "Following the tries that video ranks best, and any corrections",
+    "advantage": "Cloning the frames after which progress rises most, and any corrections",
+    "corrections": "Cloning the frames in which an expert took over",
     "clone_winners": "Cloning the segments that video prefers",
     "preference": "The preference loss, on labels from video",
     "demonstrations": "As many steps on the demonstrations alone",
-    "best_demonstrations": "Cloning the demonstrations that video prefers, with no rollouts",
-    "rewards": "The same method, on labels from true rewards",
     "successes": "Cloning the rollouts and demonstrations that truly succeeded",
 }
 _NUDGE = 0.04  # of a round, so that the variants' intervals do not hide each other

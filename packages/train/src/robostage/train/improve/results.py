@@ -7,7 +7,7 @@ from robostage.core.files import read_json, read_json_lines
 from robostage.core.pairs import MANIFEST
 from robostage.core.trials import compare_success
 from robostage.train.evaluation.scores import Difference, Outcome, Score, paired_difference, score
-from robostage.train.improve.folder import SPEEDS_TAG, VARIANTS_WITHOUT_ROLLOUTS, LoopFolder, policy_name
+from robostage.train.improve.folder import SPEEDS_TAG, WITHOUT_ROLLOUTS, LoopFolder, policy_name
 from robostage.train.improve.trials import trials_by_round
 
 _LEVEL = 0.05
@@ -24,6 +24,8 @@ class Round:
     rollouts: int | None
     successful_rollouts: int | None
     label_accuracy: float | None
+    corrected_rollouts: int = 0
+    corrected_frames: int = 0
 
 
 @dataclass(frozen=True)
@@ -105,9 +107,11 @@ def _score(found: list[Outcome]) -> Score | None:
 
 def _round(loop: LoopFolder, variant: str, number: int) -> Round:
     reported, pairs = outcomes(loop, variant, number), loop.pairs(variant, number) if number else {}
-    has_rollouts = number and variant not in VARIANTS_WITHOUT_ROLLOUTS
+    has_rollouts = number and variant != WITHOUT_ROLLOUTS
     listing = loop.rollouts(variant, number) / "meta/episodes.jsonl" if has_rollouts else None
     flags = [line.get("success") for line in read_json_lines(listing)] if listing and listing.exists() else []
+    is_there = has_rollouts and loop.rollouts(variant, number).exists()
+    corrections = loop.corrections(loop.rollouts(variant, number)) if is_there else []
     agreements = [_agreement(read_json(folder / MANIFEST)) for folder in pairs if (folder / MANIFEST).exists()]
     right, wrong = (sum(found.get(name, 0) for found in agreements) for name in ("right", "wrong"))
     return Round(
@@ -116,8 +120,10 @@ def _round(loop: LoopFolder, variant: str, number: int) -> Round:
         selection=_score(outcomes(loop, variant, number, reported=False)),
         over_start=paired_difference(reported, outcomes(loop, variant, 0)) if number else None,
         rollouts=len(flags) or None,
-        successful_rollouts=sum(map(bool, flags)) if flags and None not in flags else None,
+        successful_rollouts=sum(map(bool, flags)) if flags and None not in flags and not corrections else None,
         label_accuracy=100 * right / (right + wrong) if right + wrong else None,
+        corrected_rollouts=len(corrections),
+        corrected_frames=sum(corrections),
     )
 
 

@@ -12,9 +12,11 @@ def trials_by_round(loop: LoopFolder) -> dict[int, TrialScore]:
     settings = loop.settings
     runs = (loop.run(policy_name(settings.method, number)) for number in range(settings.rounds + 1))
     rounds = {Checkpoint.open(run).recorded.id: number for number, run in enumerate(runs)}
+    # A recording of corrections holds only what went wrong, and would make any later round look better.
+    whole = [path for path in settings.rollouts if not loop.corrections(path)]
     marked = [
         (rounds[trial.policy_id], trial)
-        for trial in read_all_trials([*settings.rollouts, *settings.trials])
+        for trial in read_all_trials([*whole, *settings.trials])
         if trial.policy_id in rounds and trial.success is not None and not trial.is_dropped
     ]
     tried = Counter(speed for speed, _ in {(trial.speed, number) for number, trial in marked})

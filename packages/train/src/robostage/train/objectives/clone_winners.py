@@ -8,13 +8,14 @@ from robostage.train.configs import TrainConfig
 from robostage.train.data import Loader
 from robostage.train.data.samples import Sample
 from robostage.train.model import BaseWeights
-from robostage.train.objectives.flow_matching import FlowBatch, FlowMatching
+from robostage.train.objectives.flow_matching import FlowMatchingOnOwnSamples
 from robostage.train.objectives.pairs import Pairs
+from robostage.train.rollouts.dataset import require_same_statistics
 
 _STREAM = 11  # keeps these draws apart from the loader's, which have the same seed
 
 
-class CloneWinners(FlowMatching):
+class CloneWinners(FlowMatchingOnOwnSamples):
     """A segment counts once for each pair that it wins. Held-out loss is that of the demonstrations."""
 
     def __init__(self, config: TrainConfig, loader: Loader) -> None:
@@ -28,15 +29,9 @@ class CloneWinners(FlowMatching):
         return self.pairs.notes
 
     def check_base(self, base: BaseWeights | None) -> None:
-        self.pairs.check_base(base)
+        require_same_statistics(base, self.loader)
 
-    def batch(self, step: int, rank: int, world_size: int) -> FlowBatch:
-        share = self.config.batch_size // world_size
-        first = (step - 1) * self.config.batch_size + rank * share
-        batch = self.loader.collate([self._sample(position) for position in range(first, first + share)])
-        return FlowBatch(batch.observation, batch.targets, self._noise([share], step, rank, world_size))
-
-    def _sample(self, position: int) -> Sample:
+    def sample(self, position: int) -> Sample:
         rng = np.random.default_rng([self.config.seed, _STREAM, position])
         if rng.random() < self.config.pairs.demonstration_share:
             return self.loader.training_sample(position)

@@ -1,5 +1,6 @@
 """Cloning the demonstrations' actions by flow matching."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -7,6 +8,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from robostage.core.robot.speeds import AUTO, Auto, Speed
+from robostage.train.data.samples import Sample
 from robostage.train.model import FlowNoise, Observation, Targets
 from robostage.train.objectives.base import HELD_OUT_STEP, Objective, step_generator
 
@@ -61,6 +63,20 @@ class FlowMatching(Objective[FlowBatch]):
         copies = 1 if step == HELD_OUT_STEP else config.noises_per_prefix
         noise = FlowNoise.draw(config.model, (rows * world_size, *speeds), generator, copies=copies)
         return noise[rank * rows : (rank + 1) * rows]
+
+
+class FlowMatchingOnOwnSamples(FlowMatching):
+    """For an objective that differs only in what it draws."""
+
+    @abstractmethod
+    def sample(self, position: int) -> Sample:
+        """The sample at this place in the whole run's sequence."""
+
+    def batch(self, step: int, rank: int, world_size: int) -> FlowBatch:
+        share = self.config.batch_size // world_size
+        first = (step - 1) * self.config.batch_size + rank * share
+        batch = self.loader.collate([self.sample(position) for position in range(first, first + share)])
+        return FlowBatch(batch.observation, batch.targets, self._noise([share], step, rank, world_size))
 
 
 OBJECTIVE = FlowMatching

@@ -22,11 +22,13 @@ from robostage.train.model import BaseWeights, check_base_weights
 from robostage.train.model.config import STAND_IN
 from robostage.train.objectives import objective_class
 from robostage.train.objectives.base import Objective
+from robostage.train.objectives.preference import LOSS_VERSION
 from robostage.train.tokenizer import Tokenizer, load_tokenizer
 from robostage.train.tracks import CalibrationSet, read_calibrations
 from robostage.train.training.run_data import RunData
 
 _SAMPLED_PLACES, _SAMPLED_BYTES = 64, 4096
+_BETA_OF_THE_LOOSE_CAP = 10  # the default while errors were in other units
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,18 @@ class Inputs:
             data = replace(data, exclude_episodes=now.exclude_episodes, selection=now.selection)
             dataset = identity["dataset"]
             notes.append("The run goes on without the excluded episodes, with its own statistics and a new order.")
+        config = checkpoint.config
+        is_loosely_capped = LOSS_VERSION in identity and LOSS_VERSION not in checkpoint.identity
+        if is_loosely_capped and config.pairs.beta == _BETA_OF_THE_LOOSE_CAP:
+            config = config.updated({"pairs": {"beta": self.config.pairs.beta}})
         # Settings are read back through the config, so that one added since the save counts as its default.
-        saved = {**checkpoint.identity, **replace(checkpoint.config, data=data).learning_settings(), "dataset": dataset}
+        saved = {**checkpoint.identity, **replace(config, data=data).learning_settings(), "dataset": dataset}
+        if is_loosely_capped:
+            saved[LOSS_VERSION] = identity[LOSS_VERSION]
+            notes.append(
+                "The run began with a preference loss whose cap was far too loose. It goes on with the corrected one, "
+                f"and a beta of {self.config.pairs.beta:g}. Starting again is likely to give a better policy."
+            )
         if identity["base_weights"] is None:
             saved["base_weights"] = None  # a run that has begun has no more need of them
         remedy = (

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,6 +17,15 @@ class StepResult(NamedTuple):
     """Whether the action asked for more than the environment's range."""
     ended: bool = False
     """Whether the environment can take no further step."""
+
+
+class Supervisor(Protocol):
+    """Watches one episode, and may take over."""
+
+    @property
+    def done(self) -> bool: ...
+
+    def correct(self, action: np.ndarray) -> np.ndarray | None: ...
 
 
 class Environment(ABC):
@@ -57,6 +66,10 @@ class Environment(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def supervisor(self, rng: np.random.Generator) -> Supervisor:
+        """For the episode that has just begun. Only a task with `has_expert` is asked."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
@@ -72,6 +85,7 @@ class Task(ABC):
     """None where starts are drawn at random."""
     scores_reward: bool = False
     """Whether an evaluation also reports each episode's best reward."""
+    has_expert: bool = False
 
     @abstractmethod
     def open(self) -> Environment: ...

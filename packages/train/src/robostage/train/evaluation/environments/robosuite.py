@@ -11,7 +11,7 @@ from robostage.core.progress import say
 from robostage.core.roles import is_wrist_camera
 from robostage.train import tracks
 from robostage.train.data.config import IMAGE_KEYS
-from robostage.train.evaluation.environments.base import Environment, StepResult, Task, TaskOptions
+from robostage.train.evaluation.environments.base import Environment, StepResult, Supervisor, Task, TaskOptions
 from robostage.train.evaluation.results import OWN_SUITE, comparison_note
 from robostage.train.evaluation.simulator import ACTION_WIDTH, CONTROL_HZ, EnvSpec, sim_package, simulator_versions
 from robostage.train.policy.info import PolicyInfo
@@ -103,6 +103,9 @@ class _Panda(Environment):
     def close(self) -> None:
         self._env.close()
 
+    def supervisor(self, rng: np.random.Generator) -> Supervisor:
+        return sim_package().Supervisor(self._env, rng)
+
     def _view(self, camera: str) -> np.ndarray:
         if camera not in self._views:
             self._views[camera] = self._env.render(camera, self._task.image_size)
@@ -132,6 +135,7 @@ def find_tasks(options: TaskOptions, policy: PolicyInfo) -> list[Task]:
             max_steps=task.max_steps,
             image_size=options.image_size or (own_size if task.suite == OWN_SUITE else _LIBERO_IMAGE_SIZE),
             num_starts=task.num_starts,
+            has_expert=task.suite == OWN_SUITE,
             spec=EnvSpec(task.name, controller, options.libero_assets, options.loop),
             cameras=cameras,
             state=state,

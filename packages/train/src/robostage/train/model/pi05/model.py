@@ -113,17 +113,18 @@ class Pi05(Model):
             actions, action_mask = targets.actions.where(given, actions), action_mask & ~given
         predicted = self._predict(context, Chunks(actions, tracks), noise.time, noise.delay)
 
-        def loss(prediction: Tensor, clean: Tensor, start: Tensor, mask: Tensor) -> Tensor:
+        def loss(prediction: Tensor, clean: Tensor, start: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
             wanted = clean if self.config.prediction == "sample" else start - clean
             mask = mask.expand_as(prediction)
             errors = (prediction - wanted).square() if self.config.error == "squared" else (prediction - wanted).abs()
-            return (errors * mask).sum(dim=(-2, -1)) / mask.sum(dim=(-2, -1)).clamp(min=1)
+            errors = errors * mask
+            return errors.sum(dim=(-2, -1)) / mask.sum(dim=(-2, -1)).clamp(min=1), errors
 
-        action_loss = loss(predicted.actions, targets.actions, noise.actions, action_mask)
+        action_loss, action_errors = loss(predicted.actions, targets.actions, noise.actions, action_mask)
         if predicted.tracks is None or targets.tracks is None or noise.tracks is None:
-            return Losses(action_loss, None)
+            return Losses(action_loss, None, action_errors)
         track_mask = targets.action_mask[..., None] if targets.track_mask is None else targets.track_mask
-        return Losses(action_loss, loss(predicted.tracks, targets.tracks, noise.tracks, track_mask))
+        return Losses(action_loss, loss(predicted.tracks, targets.tracks, noise.tracks, track_mask)[0], action_errors)
 
     @torch.no_grad()
     def denoise(

@@ -1,0 +1,30 @@
+"""The settings of the objective that learns from rollouts."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from robostage.core.settings import Settings, setting
+
+_PATHS = ("datasets", "progress", "corrections")
+
+
+@dataclass(frozen=True)
+class RolloutsConfig(Settings):
+    flag_prefix = "rollouts."
+    datasets: tuple[str, ...] = setting((), "A policy's rollouts, whose good parts are cloned.")
+    progress: tuple[str, ...] = setting((), "A progress file for each: `pbrl build`'s, or a lerobot reward model's.")
+    corrections: tuple[str, ...] = setting((), "Rollouts of which only the frames where a person took over are cloned.")
+    selection: Literal["best_tries", "advantage"] = setting(
+        "best_tries", "The best tries from each start, or the frames that gain most.", shown_default="best_tries"
+    )
+    demonstration_share: float = setting(
+        0.25, "The demonstrations' share of the samples.", at_least=0, below=1, shown_default="0.25"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("progress", len(self.progress) == len(self.datasets), "one file for each of --rollouts.datasets")
+
+    def learning_settings(self) -> dict[str, Any]:
+        """All but the paths. Their files count by their content, so they may move."""
+        return {name: value for name, value in self.to_dict().items() if name not in _PATHS}

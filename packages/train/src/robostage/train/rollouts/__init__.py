@@ -1,0 +1,1 @@
+"""What a run takes from a policy's rollouts: which frames, and with which actions."""
