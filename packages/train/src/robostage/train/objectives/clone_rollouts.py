@@ -75,7 +75,7 @@ class CloneRollouts(FlowMatchingOnOwnSamples):
         if not self._pools:
             raise DatasetError(
                 f"There is nothing to learn from in {', '.join(paths)}: no rollout is good, and nobody took over.",
-                "Mark any successes in `robostage review`, or record more rollouts or some corrections.",
+                "Mark any successes in `robostage review`, or record corrections, or more rollouts with less --noise.",
             )
 
     def identity(self) -> dict[str, Any]:
