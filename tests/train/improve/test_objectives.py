@@ -61,11 +61,12 @@ def plain_loss(policy, frozen, batch, settings, capped):
             if batch.shares_BSK[pair, side, chunk]:
                 row = (2 * pair + side) * chunks + chunk
                 one = batch.chunks[row : row + 1]
-                ours, theirs = (model(one.observation, one.targets, one.noise) for model in (policy, frozen))
+                inputs = one.observation, one.targets, one.noise
+                ours, theirs = (model(*inputs, by_entry=True).actions[0] for model in (policy, frozen))
                 valid = one.targets.action_mask[0]
-                torch.testing.assert_close(ours.action_errors[0, valid].mean(), ours.actions[0])
+                torch.testing.assert_close(ours[valid].mean(), policy(*inputs).actions[0])
                 for step in valid.nonzero()[:, 0]:
-                    change = ours.action_errors[0, step, :7].sum() - theirs.action_errors[0, step, :7].sum()
+                    change = ours[step, :7].sum() - theirs[step, :7].sum()
                     capped.append(bool(side == 1 and abs(change) > settings["loser_cap"]))
                     change = settings["loser_cap"] * change.sign().item() if capped[-1] else change
                     sums[side] += change / batch.shares_BSK[pair, side].count_nonzero()

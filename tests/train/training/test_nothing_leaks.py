@@ -101,7 +101,7 @@ def test_a_loop_notices_replaced_episodes_once_it_has_used_them(arm, tmp_path, r
     advance(tmp_path / "loop", settings)
     put(used := arm(2))
     assert advance(tmp_path / "loop", settings)
-    shutil.copytree(policy, tmp_path / "loop/checkpoints/pi05_tiny/clone_winners-1/1")
+    shutil.copytree(policy, tmp_path / "loop/checkpoints/pi05_tiny/best_tries-1/1")
     put(arm(3))
     with pytest.raises(SettingsError, match="has other episodes"):
         advance(tmp_path / "loop", settings)

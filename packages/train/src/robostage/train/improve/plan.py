@@ -92,6 +92,8 @@ class _Planner:
             )
         if "objective" in given["changes"]:
             raise SettingsError("--train-args sets the objective, which differs between variants.", "Use --method.")
+        # A method that does not read these would otherwise hide a mistake in them.
+        PairsConfig.from_dict(given["changes"].get("pairs", {}))
         # Every round keeps the starting policy's statistics, wherever those came from.
         statistics = loop.root / "assets" / self._config.name / START / STATISTICS_FILE
         if not statistics.exists():

@@ -75,6 +75,11 @@ class Model(nn.Module):
         """Each chunk's loss, shaped as `noise.time`. The inputs are on the model's device."""
         raise NotImplementedError
 
+    def errors(self, observation: Observation, targets: Targets, noise: FlowNoise) -> Losses:
+        """As `losses`, but `actions` has each entry's error, and 0 where it is not valid. This gives all their mean."""
+        means = self.losses(observation, targets, noise).actions[..., None, None]
+        return Losses((means * targets.action_mask[..., None]).expand_as(noise.actions), None)
+
     def denoise(
         self, observation: Observation, noise: FlowNoise, guidance: Guidance | None = None, *, steps: int | None = None
     ) -> Chunks:
@@ -124,15 +129,19 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def forward(self, observation: Observation, targets: Targets, noise: FlowNoise) -> Losses:
-        """`losses`, for a batch on any device. With several noises for a chunk, the targets get an axis for them."""
+    def forward(self, observation: Observation, targets: Targets, noise: FlowNoise, by_entry: bool = False) -> Losses:
+        """`losses`, or with `by_entry` `errors`, for a batch on any device.
+
+        With several noises for a chunk, the targets get an axis for them.
+        """
         shape = observation.speed.shape
         self._check_chunks(observation, targets, shape)
         self._check_chunks(observation, noise, shape + noise.time.shape[len(shape) :])
         targets = targets.map(self.to_device)
         if noise.time.ndim > len(shape):
             targets = targets.map(lambda tensor: tensor.unsqueeze(len(shape)))
-        return self.losses(self.prepare(observation), targets, noise.map(self.to_device))
+        compute = self.errors if by_entry else self.losses
+        return compute(self.prepare(observation), targets, noise.map(self.to_device))
 
     @torch.no_grad()
     def sample(

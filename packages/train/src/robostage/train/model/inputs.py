@@ -173,8 +173,6 @@ class Losses(NamedTuple):
 
     actions: Tensor
     tracks: Tensor | None
-    action_errors: Tensor | None = None
-    """(B, [V,] T, action_dim): the errors behind `actions`, and 0 where they are not valid."""
 
 
 class Chunks(NamedTuple):

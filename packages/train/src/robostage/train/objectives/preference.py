@@ -51,12 +51,9 @@ class PairBatch:
     def errors(self, model: nn.Module, columns: int) -> Tensor:
         """(B, S, K, T), summed over the first `columns`, since the rest are padding. Several noises are averaged."""
         chunks = self.chunks
-        losses, valid = model(chunks.observation, chunks.targets, chunks.noise), chunks.targets.action_mask
-        if losses.action_errors is None:  # the model tells only each chunk's mean
-            errors = columns * losses.actions.reshape(len(valid), -1, 1) * valid[:, None].to(losses.actions.device)
-        else:
-            errors = losses.action_errors[..., :columns].sum(dim=-1)
-        return errors.reshape(*self.shares_BSK.shape, -1, valid.shape[-1]).mean(dim=-2)
+        errors = model(chunks.observation, chunks.targets, chunks.noise, by_entry=True).actions
+        errors = errors[..., :columns].sum(dim=-1)
+        return errors.reshape(*self.shares_BSK.shape, -1, errors.shape[-1]).mean(dim=-2)
 
 
 class Preference(Objective[PairBatch]):

@@ -102,6 +102,12 @@ class Pi05(Model):
             self.vision.requires_grad_(True)
 
     def losses(self, observation: Observation, targets: Targets, noise: FlowNoise) -> Losses:
+        return self._losses(observation, targets, noise, by_entry=False)
+
+    def errors(self, observation: Observation, targets: Targets, noise: FlowNoise) -> Losses:
+        return self._losses(observation, targets, noise, by_entry=True)
+
+    def _losses(self, observation: Observation, targets: Targets, noise: FlowNoise, *, by_entry: bool) -> Losses:
         context = self._context(observation, chunks=noise.time.shape[1:].numel())
         time, action_mask = noise.time[..., None, None], targets.action_mask[..., None]
         actions, tracks = torch.lerp(targets.actions, noise.actions, time), None
@@ -113,18 +119,18 @@ class Pi05(Model):
             actions, action_mask = targets.actions.where(given, actions), action_mask & ~given
         predicted = self._predict(context, Chunks(actions, tracks), noise.time, noise.delay)
 
-        def loss(prediction: Tensor, clean: Tensor, start: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        def loss(prediction: Tensor, clean: Tensor, start: Tensor, mask: Tensor) -> Tensor:
             wanted = clean if self.config.prediction == "sample" else start - clean
             mask = mask.expand_as(prediction)
             errors = (prediction - wanted).square() if self.config.error == "squared" else (prediction - wanted).abs()
             errors = errors * mask
-            return errors.sum(dim=(-2, -1)) / mask.sum(dim=(-2, -1)).clamp(min=1), errors
+            return errors if by_entry else errors.sum(dim=(-2, -1)) / mask.sum(dim=(-2, -1)).clamp(min=1)
 
-        action_loss, action_errors = loss(predicted.actions, targets.actions, noise.actions, action_mask)
+        action_loss = loss(predicted.actions, targets.actions, noise.actions, action_mask)
         if predicted.tracks is None or targets.tracks is None or noise.tracks is None:
-            return Losses(action_loss, None, action_errors)
+            return Losses(action_loss, None)
         track_mask = targets.action_mask[..., None] if targets.track_mask is None else targets.track_mask
-        return Losses(action_loss, loss(predicted.tracks, targets.tracks, noise.tracks, track_mask)[0], action_errors)
+        return Losses(action_loss, loss(predicted.tracks, targets.tracks, noise.tracks, track_mask))
 
     @torch.no_grad()
     def denoise(
