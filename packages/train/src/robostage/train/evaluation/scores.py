@@ -125,7 +125,7 @@ class Difference:
     interval: Interval
 
     def __str__(self) -> str:
-        return f"{self.points:+.0f} points ({self.interval[0]:+.0f} to {self.interval[1]:+.0f})"
+        return f"{self.points:+z.0f} points ({self.interval[0]:+z.0f} to {self.interval[1]:+z.0f})"
 
 
 def paired_difference(first: list[Outcome], second: list[Outcome]) -> Difference | None:
