@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from robostage.core.settings import Settings, setting
 
-_PATHS = ("datasets", "progress", "corrections")
+PATH_SETTINGS = ("datasets", "progress", "corrections")
 
 
 @dataclass(frozen=True)
@@ -27,4 +27,4 @@ class RolloutsConfig(Settings):
 
     def learning_settings(self) -> dict[str, Any]:
         """All but the paths. Their files count by their content, so they may move."""
-        return {name: value for name, value in self.to_dict().items() if name not in _PATHS}
+        return {name: value for name, value in self.to_dict().items() if name not in PATH_SETTINGS}

@@ -19,14 +19,14 @@ from robostage.core import open_dataset
 from robostage.core.recorded_policy import INTERVENTION_COLUMN
 from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
 from robostage.train.evaluation.results import EVALUATIONS_FOLDER, SUMMARY_FILE, Evaluation
-from robostage.train.improve.settings import METHODS_ON_PAIRS, ImproveSettings
+from robostage.train.improve.settings import ImproveSettings
 
 START = "start"
 SAMPLE_CONFIG = "pi05_tiny"
 SPEEDS_TAG = ".speeds"
 SUCCESS_COLUMN = "next.success"
 WITHOUT_ROLLOUTS = "demonstrations"
-_VARIANTS_ON_PAIRS = (*METHODS_ON_PAIRS, "successes")
+_VARIANTS_ON_PAIRS = ("clone_winners", "preference", "successes")
 
 
 def policy_name(variant: str, round_number: int) -> str:

@@ -22,7 +22,7 @@ from robostage.train.configs.files import Changes
 from robostage.train.configs.flags import parse_run_flags
 from robostage.train.configs.pairs import PairsConfig
 from robostage.train.configs.resolve import handed_over, resolve_config, resolve_options
-from robostage.train.configs.rollouts import RolloutsConfig
+from robostage.train.configs.rollouts import PATH_SETTINGS, RolloutsConfig
 from robostage.train.improve.folder import (
     SAMPLE_CONFIG,
     SPEEDS_TAG,
@@ -40,7 +40,6 @@ _WHOLE_ROLLOUTS = 100_000  # a segment longer than any rollout
 _WARMUP_PARTS = 20
 _PREFERENCE_RATE_SHARE = 0.4  # the preference loss needs a lower learning rate: nothing in it holds to the data
 _CHUNKS_FOR_A_SEGMENT = 4
-_ROLLOUTS_PATHS = ("datasets", "progress", "corrections")
 
 
 @dataclass(frozen=True)
@@ -245,7 +244,7 @@ class _Planner:
             "pairs.datasets": ",".join(config.pairs.datasets) or None,
             **{
                 f"rollouts.{name}": ",".join(getattr(config.rollouts, name)) or None
-                for name in _ROLLOUTS_PATHS
+                for name in PATH_SETTINGS
                 if settings.rollouts
             },
             "resolved": json.dumps(handed_over(config, options)),

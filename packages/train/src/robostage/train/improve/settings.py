@@ -12,7 +12,6 @@ from robostage.train.evaluation.settings import NOISE_HELP
 type Method = Literal["best_tries", "advantage", "corrections", "clone_winners", "preference"]
 type Control = Literal["demonstrations", "successes", "best_tries", "advantage", "clone_winners", "preference"]
 
-METHODS_ON_PAIRS = ("clone_winners", "preference")
 _STARTS_AND_TRIES = {"best_tries": (80, 4), "corrections": (20, 1)}
 _USUAL_STARTS_AND_TRIES = (300, 1)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from robostage.core.checks.flags import runs_of
 from robostage.train.rollouts.dataset import RolloutDataset, Segment
 
 _START_NUMBER = "start_number"  # in the metadata of `train record`'s episodes
@@ -100,8 +101,7 @@ def _lessons(
     dataset: RolloutDataset, number: int, inside: np.ndarray, chosen: np.ndarray | None = None
 ) -> Iterator[Lesson]:
     """One for each unbroken run of steps `inside`, with its `chosen` frames or all of them."""
-    edges = np.flatnonzero(np.diff(inside, prepend=False, append=False)).tolist()
-    for start, end in zip(edges[::2], edges[1::2], strict=True):
+    for start, end in runs_of(inside):
         frames = np.arange(start, end) if chosen is None else start + np.flatnonzero(chosen[start:end])
         if len(frames):
             yield Lesson(Segment(dataset, number, start, end), frames)
