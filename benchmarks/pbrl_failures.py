@@ -83,7 +83,7 @@ def main() -> None:
         chances = [chance_above(*pair) for pair in found]
         medians = " / ".join(f"{np.median(np.concatenate(kind)):.2g}" for kind in zip(*found, strict=True))
         rows.append([name, *(f"{chance:.3f}" for chance in (*chances, np.mean(chances))), medians])
-        if SCORERS[name].reads_objects:
+        if SCORERS[name].learns:
             chances = [with_marks(*case) for case in cases]
             rows.append([f"{name}, with marks", *(f"{chance:.3f}" for chance in (*chances, np.nanmean(chances))), ""])
     header = ["scorer", *tasks, "mean", "median peak, success / failure"]

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from robostage.core import DatasetError, SettingsError, open_dataset
+from robostage.core.writers import write_dataset
 from tests.review.support import write_labels
 from tests.train.improve.conftest import with_outcomes
 from tests.train.improve.test_objectives import objective_of
@@ -216,6 +217,13 @@ def test_progress_that_does_not_fit_is_refused(make_dataset, config_for, tmp_pat
     write_progress(file, curves, column) if curves else file.write_text("episode_index,frame_index")
     with pytest.raises(DatasetError, match=message):
         objective_of(config, tmp_path)
+
+
+def test_progress_is_not_judged_at_a_guessed_rate(config_for, tmp_path):
+    for name, episodes in (("demos", libero_episodes()), ("rollouts", tries([0, 0.1]))):
+        write_dataset(tmp_path / name, episodes, format="rlds")
+    with pytest.raises(DatasetError, match="gives no rate"):
+        objective_of(config_for(tmp_path / "rollouts", rising_to(1, 1), demos=tmp_path / "demos"), tmp_path)
 
 
 def test_rollouts_are_never_taken_for_corrections_or_ignored(paired, config_for, tmp_path):

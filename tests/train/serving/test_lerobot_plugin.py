@@ -1,6 +1,7 @@
 """The plugin as lerobot's own commands load and call it."""
 
 import dataclasses
+import itertools
 import json
 import shutil
 import sys
@@ -12,9 +13,11 @@ import torch
 from lerobot.configs import PreTrainedConfig
 from lerobot.policies import get_policy_class, make_pre_post_processors
 from lerobot.policies.utils import prepare_observation_for_inference
+from lerobot.rollout.strategies import dagger
 from lerobot.scripts import lerobot_rollout
 from lerobot.utils.import_utils import register_third_party_plugins
 
+from benchmarks.mock_arm import MockArm
 from robostage.core import open_dataset
 from robostage.core.errors import SettingsError
 from robostage.core.trials import read_all_trials
@@ -22,6 +25,7 @@ from robostage.train import Checkpoint, Policy, RunOptions, train
 from robostage.train.export import export_checkpoint
 from robostage.train.model import Pi05Config
 from robostage.train.serving import PolicyServer
+from tests.train.improve.test_objectives import objective_of
 from tests.train.model.support import narrow, random_request, scrambled_checkpoint
 from tests.train.synthetic import AGENT_VIEW, ARM_NAMES, WRIST_VIEW, arm_episodes, name_columns
 
@@ -126,40 +130,76 @@ def test_relative_actions_are_restated_from_the_new_state_and_capped_from_it(exp
     assert 0.45 < joints.diff(dim=0).abs().max() < 0.5001
 
 
-def test_lerobot_rollout_drives_a_mock_arm_and_records_it(exported_arm, tmp_path, monkeypatch):
+JOINTS = json.dumps([name.removesuffix(".pos") for name in ARM_NAMES])
+
+
+def record_the_mock_arm(exported, root, monkeypatch, more):
+    """The targets that the arm was sent."""
     flags = {
         "robot.discover_packages_path": "benchmarks.mock_arm",
         "robot.type": "mock_arm",
-        "robot.log": tmp_path / "ticks.json",
-        "robot.calibration_dir": tmp_path,
-        "robot.joints": json.dumps([name.removesuffix(".pos") for name in ARM_NAMES]),
+        "robot.log": root / "ticks.json",
+        "robot.calibration_dir": root,
+        "robot.joints": JOINTS,
         "robot.start": json.dumps([0.0] * 6),
         "robot.views": json.dumps([view.rpartition(".")[2] for view in (AGENT_VIEW, WRIST_VIEW)]),
-        "policy.path": exported_arm,
+        "policy.path": exported,
         "policy.speed": 2,
         "policy.resample_chunks": "true",
         "task": "lift the cube",
         "fps": 20,
         "dataset.fps": 20,
-        "strategy.type": "episodic",
-        "strategy.reset_to_initial_position": "false",
         "dataset.repo_id": "local/rollout_test",
-        "dataset.root": tmp_path / "recorded",
-        "dataset.num_episodes": 1,
-        "dataset.episode_time_s": 0.3,
+        "dataset.root": root / "recorded",
         "dataset.video": "false",
         "dataset.push_to_hub": "false",
         "play_sounds": "false",
         "return_to_initial_position": "false",
+        **more,
     }
     monkeypatch.setattr(sys, "argv", ["lerobot-rollout", *(f"--{name}={flag}" for name, flag in flags.items())])
     monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr(lerobot_rollout, "init_logging", lambda: None)
     lerobot_rollout.main()
+    return np.array([tick["targets"] for tick in json.loads((root / "ticks.json").read_text()) if tick["targets"]])
 
-    sent = [tick["targets"] for tick in json.loads((tmp_path / "ticks.json").read_text()) if tick["targets"]]
-    recorded = pandas.read_parquet(tmp_path / "recorded/data")["action"].tolist()
-    assert sent
-    np.testing.assert_allclose(recorded, sent)
+
+def test_lerobot_rollout_drives_a_mock_arm_and_records_it(exported_arm, tmp_path, monkeypatch):
+    episodic = {"strategy.type": "episodic", "strategy.reset_to_initial_position": "false"}
+    one_short = {"dataset.num_episodes": 1, "dataset.episode_time_s": 0.3}
+    sent = record_the_mock_arm(exported_arm, tmp_path, monkeypatch, episodic | one_short)
+
+    assert len(sent)
+    np.testing.assert_allclose(pandas.read_parquet(tmp_path / "recorded/data")["action"].tolist(), sent)
     (trial,) = read_all_trials([tmp_path / "recorded"])
     assert (trial.policy, trial.speed) == (str(Checkpoint.open(exported_arm).recorded), "2x")
+
+
+@pytest.mark.parametrize("with_the_policys_steps", [False, True])
+def test_lerobots_dagger_hands_back_gently_and_only_the_persons_steps_are_learnt(
+    exported_arm, tmp_path, monkeypatch, with_the_policys_steps
+):
+    # The policy pauses, a person moves the arm for twelve ticks, and the policy goes on.
+    keys, ticks, listeners = {5: "space", 6: "tab", 18: "tab", 19: "space", 25: "esc"}, itertools.count(), []
+    observe = MockArm.get_observation
+
+    def observe_and_press(arm):
+        if listeners and (key := keys.get(next(ticks))):
+            listeners[0](key)
+        return observe(arm)
+
+    monkeypatch.setattr(MockArm, "get_observation", observe_and_press)
+    monkeypatch.setattr(dagger, "create_key_listener", lambda press, **_: listeners.append(press))
+    leader = {"teleop.type": "mock_leader", "teleop.joints": JOINTS, "teleop.calibration_dir": tmp_path}
+    strategy = {"strategy.type": "dagger", "strategy.record_autonomous": str(with_the_policys_steps).lower()}
+    sent = record_the_mock_arm(exported_arm, tmp_path, monkeypatch, leader | strategy | {"policy.max_step": 0.5})
+
+    steps = np.diff(sent[:, :5], axis=0)
+    by_hand = np.isclose(steps, 3, atol=1e-4).all(axis=1)
+    assert by_hand.sum() == 12 and steps[-3:].any() and np.abs(steps[~by_hand]).max() < 0.5001
+
+    start = Checkpoint.open(exported_arm).config
+    config = start.updated({"rollouts": {"corrections": [tmp_path / "recorded"], "demonstration_share": 0}})
+    samples = list(map(objective_of(config, tmp_path).sample, range(200)))
+    taught = np.unique([sample.episode.actions[sample.frame] for sample in samples], axis=0)
+    np.testing.assert_allclose(taught, sent[1:][by_hand], atol=1e-4)

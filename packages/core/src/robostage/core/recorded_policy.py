@@ -55,6 +55,13 @@ def speed_columns(speed: Speed) -> dict[str, np.generic]:
     return {SPEED_COLUMN: np.float32(top_speed(speed)), AUTO_COLUMN: np.bool_(isinstance(speed, Auto))}
 
 
+def interventions(episode: Episode) -> np.ndarray:
+    """Whether a person was in control at each step. Without the column, nobody was."""
+    if INTERVENTION_COLUMN not in episode.source.columns:
+        return np.zeros(episode.length, bool)
+    return episode.column(INTERVENTION_COLUMN).reshape(episode.length, -1)[:, 0] != 0
+
+
 def recorded_speeds(episode: Episode) -> list[Speed]:
     """Each speed that the policy was told in this episode, once. None are known without the column."""
     if SPEED_COLUMN not in episode.source.columns or episode.source.width(SPEED_COLUMN) != 1:

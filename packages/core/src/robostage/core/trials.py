@@ -14,7 +14,7 @@ import scipy
 from robostage.core.episodes import EpisodeSource
 from robostage.core.labels.matching import Labels, read_labels
 from robostage.core.readers import open_dataset
-from robostage.core.recorded_policy import INTERVENTION_COLUMN, POLICY_COLUMN, RecordedPolicy, recorded_speeds
+from robostage.core.recorded_policy import POLICY_COLUMN, RecordedPolicy, interventions, recorded_speeds
 from robostage.core.robot.speeds import spell_speed
 
 HEADER = ("Task", "Policy", "Speed", "Successes", "95% interval", "Seconds to success", "Not marked", "Dropped")
@@ -40,8 +40,7 @@ def read_trials(source: EpisodeSource, labels: Labels) -> list[Trial]:
         ids = np.unique(episode.column(POLICY_COLUMN)).tolist() if POLICY_COLUMN in source.columns else [None]
         names = [str(source.path) if one is None else str(policies.get(one, f"policy {one}")) for one in ids]
         speeds = " and ".join(map(spell_speed, recorded_speeds(episode))) or "not recorded"
-        is_helped = INTERVENTION_COLUMN in source.columns and bool(episode.column(INTERVENTION_COLUMN).any())
-        success, seconds = False if is_helped else label.success, None
+        success, seconds = False if interventions(episode).any() else label.success, None
         if success and label.done_at is not None and source.fps:
             seconds = (label.done_at - (label.trim[0] if label.trim else 0)) / source.fps
         only = ids[0] if len(ids) == 1 else None

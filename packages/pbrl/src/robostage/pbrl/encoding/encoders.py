@@ -11,6 +11,7 @@ from torch.nn import functional
 from robostage.core.devices import choose_device
 from robostage.core.errors import RobostageError, SettingsError
 from robostage.core.progress import say
+from robostage.pbrl.encoding.networks import create_network, projected
 from robostage.pbrl.encoding.objects import ObjectEncoder
 from robostage.pbrl.encoding.published import published_weights
 from robostage.pbrl.encoding.weights import load_strictly, read_weights
@@ -128,13 +129,9 @@ def _cells(maps: torch.Tensor, grid: int) -> torch.Tensor:
 
 
 def _compact(maps: torch.Tensor, grid: int) -> torch.Tensor:
-    """Unit vectors on a small grid. A fixed random projection keeps their distances and bounds the cache's size."""
+    """Unit vectors on a small grid, with few channels."""
     cells = functional.normalize(_cells(maps, grid), dim=-1)
-    if cells.shape[-1] <= _CHANNELS:
-        return cells
-    # RandomState, because numpy promises that its stream will never change.
-    projection = np.random.RandomState(0).standard_normal((cells.shape[-1], _CHANNELS)) / _CHANNELS**0.5
-    return cells @ cells.new_tensor(projection)
+    return cells if cells.shape[-1] <= _CHANNELS else projected(cells, _CHANNELS)
 
 
 def _load_named(settings: VideoSettings) -> tuple[Any, Preprocessing]:
@@ -142,7 +139,7 @@ def _load_named(settings: VideoSettings) -> tuple[Any, Preprocessing]:
     (architecture, outputs, preprocessing), published = _NAMED[name], published_weights(name)
     path = published.locate(settings.encoder_weights)
     weights = read_weights(published, path)
-    network = _create(architecture, num_classes=outputs)
+    network = create_network(architecture, num_classes=outputs)
     if name == "liv_resnet50":
         from timm.models.byobnet import checkpoint_filter_fn
 
@@ -165,13 +162,13 @@ def _load_timm(settings: VideoSettings) -> tuple[Any, Preprocessing]:
         raise SettingsError(f"timm has no model {model!r}.", unknown)
     if settings.encoder_weights is not None:
         path = published.locate(settings.encoder_weights)
-        network = _create(model, num_classes=0)
+        network = create_network(model, num_classes=0)
         load_strictly(network, _without_classifier(read_weights(published, path), network), name, path)
     elif not config.has_weights:
         raise SettingsError(f"timm has no pretrained weights for {model}.", "Name a file with --encoder-weights.")
     else:
         try:
-            network = _create(model, num_classes=0, pretrained=True)
+            network = create_network(model, num_classes=0, pretrained=True)
         except Exception as error:  # the Hub's client raises its HTTP library's errors as well as its own
             raise published.download_failed(error) from error
     size = config.input_size[1:]
@@ -182,12 +179,6 @@ def _load_timm(settings: VideoSettings) -> tuple[Any, Preprocessing]:
         short_side=max(_LARGEST_USEFUL_SIDE, min(size)),
         only_shrink=True,
     )
-
-
-def _create(architecture: str, **options: Any) -> Any:
-    # Initialising a network draws random numbers, and a trainer's seed must not depend on whether the cache hit.
-    with torch.random.fork_rng(devices=[]):
-        return timm.create_model(architecture, **options)
 
 
 def _without_classifier(weights: dict[str, torch.Tensor], network: Any) -> dict[str, torch.Tensor]:

@@ -61,7 +61,7 @@ class VideoLabeller:
     ) -> None:
         self.expert, self._video, self._settings = expert, video, settings
         self._by_task = tasks is not None
-        self.cache, self._learns = FeatureCache(video), SCORERS[video.scorer].reads_objects
+        self.cache, self._learns = FeatureCache(video), SCORERS[video.scorer].learns
         self._held_out = held_out
         allowed = [place for place in range(len(expert)) if video.published or expert.identity(place) not in held_out]
         self._candidates = {

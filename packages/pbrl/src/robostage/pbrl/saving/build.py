@@ -44,7 +44,7 @@ def build_pairs(
 
     A folder that already holds these pairs is left alone. One built with other settings needs `overwrite`.
     """
-    if video is not None and video.camera is None and SCORERS[video.scorer].reads_objects:
+    if video is not None and video.camera is None and SCORERS[video.scorer].learns:
         video = dataclasses.replace(video, camera=main_and_wrist_cameras([pool_1, pool_2, expert]))
     folder, camera = Path(output_dir).expanduser(), video.camera if video else None
     if video is not None and not overwrite:

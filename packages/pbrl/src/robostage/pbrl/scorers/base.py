@@ -46,6 +46,7 @@ class Scorer(ABC):
 
     uses_detail = False  # whether it reads the map "shallow", which is otherwise not stored
     reads_objects = False  # whether it reads DINOv2's patches, the map "objects"
+    learns = False  # whether it is shown the marked episodes, and a wrist camera unless cameras are named
     # A wrist camera orders the references well, but it moves with the hand, and so misjudges a hand that goes astray.
     wrist_trust = 0.1
     episodes_at_once = 1
@@ -61,7 +62,7 @@ class Scorer(ABC):
         """
 
     def learn(self, successes: Sequence[Features], failures: Sequence[Features]) -> None:  # noqa: B027
-        """Take in the episodes that a person has marked. Only a scorer that `reads_objects` is given them."""
+        """Take in the episodes that a person has marked. Only a scorer that `learns` is given them."""
 
     def curves_of_each(self, episodes: Sequence[tuple[Features, int | None]]) -> list[np.ndarray]:
         """`curves` for each (episode, without). A scorer that is faster on `episodes_at_once` of them overrides it."""

@@ -16,7 +16,7 @@ _NEVER_LOST = 0.3  # reaching for the object counts, though it moves nothing
 
 
 class LearnedScorer(Scorer):
-    uses_detail = reads_objects = True
+    uses_detail = reads_objects = learns = True
     wrist_trust = 0.3
 
     def __init__(self, references: Sequence[Features], context: int = 3) -> None:

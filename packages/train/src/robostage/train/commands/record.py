@@ -23,12 +23,12 @@ def command(
     """
     settings = RolloutSettings(**given, libero_assets=libero_assets)
     from robostage.core import open_dataset
-    from robostage.core.recorded_policy import INTERVENTION_COLUMN
+    from robostage.core.recorded_policy import interventions
     from robostage.train.evaluation.recording import record_rollouts
 
     rollouts = open_dataset(record_rollouts(checkpoint, output_dir, settings, **options))
     successes = sum(bool(episode.metadata["success"]) for episode in rollouts)
     click.echo(f"{output_dir} holds {len(rollouts)} rollouts, of which {successes} succeeded.")
     if settings.corrections:
-        frames = [int(episode.column(INTERVENTION_COLUMN).sum()) for episode in rollouts]
+        frames = [int(interventions(episode).sum()) for episode in rollouts]
         click.echo(f"The expert took over in {sum(map(bool, frames))} of them, for {sum(frames):,} frames in all.")

@@ -15,6 +15,7 @@ from robostage.core.retime.settings import STOCK_ACTION_LIMIT
 from robostage.core.toml_files import errors_in
 from robostage.train.configs.files import Changes, ConfigFile, is_config_file
 from robostage.train.configs.options import RunOptions
+from robostage.train.configs.pairs import PairsConfig
 from robostage.train.configs.presets import find_preset, preset
 from robostage.train.configs.settings import TrainConfig
 from robostage.train.data.config import DataConfig
@@ -72,7 +73,11 @@ def resolve_config(config: TrainConfig, *layers: Mapping[str, Any]) -> TrainConf
         raise SettingsError("The --lora flags would do nothing in this run.", "Add --trainable lora, or drop them.")
     if changes.get("ema_decay") == 0:
         changes["ema_decay"] = None
-    return config.updated(changes)
+    resolved = config.updated(changes)
+    # Only the changes count, since a run that never read these has still recorded its release's defaults.
+    if not resolved.reads_pairs and PairsConfig().updated(changes.get("pairs", {})) != PairsConfig():
+        raise SettingsError("The --pairs flags would do nothing in this run.", "Add --pairs.folders, or drop them.")
+    return resolved
 
 
 def _with_one_kind_of_speeds(layer: Mapping[str, Any]) -> Mapping[str, Any]:

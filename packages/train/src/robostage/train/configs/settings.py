@@ -126,7 +126,7 @@ class TrainConfig(Settings):
         self.require("trainable", has_tracks or self.trainable != "track_head", "another part, with no track head")
         learns = self.action_loss_weight > 0 or (has_tracks and self.track_loss_weight > 0)
         self.require("action_loss_weight", learns, "above 0, since there is no other loss")
-        ignores_pairs = self.pairs.folders and self.objective_name in (*_PLAIN_OBJECTIVES, "clone_rollouts")
+        ignores_pairs = self.pairs.folders and not self.reads_pairs
         ignores_rollouts = self.objective_name in (*_PLAIN_OBJECTIVES, "clone_winners", "preference")
         if ignores_rollouts and self.rollouts != RolloutsConfig():
             self.require("objective", False, "clone_rollouts, for the --rollouts flags to count")
@@ -156,6 +156,11 @@ class TrainConfig(Settings):
         if self.rollouts.datasets or self.rollouts.corrections:
             usual = "clone_rollouts"
         return self.objective or ("clone_winners" if self.pairs.folders else usual)
+
+    @property
+    def reads_pairs(self) -> bool:
+        """A user's own objective may."""
+        return self.objective_name not in (*_PLAIN_OBJECTIVES, "clone_rollouts")
 
     @property
     def eval_speeds(self) -> tuple[float, ...]:

@@ -13,10 +13,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from robostage.core import open_dataset
-from robostage.core.recorded_policy import INTERVENTION_COLUMN
+from robostage.core.recorded_policy import interventions
 from robostage.train.checkpoint import Checkpoint, run_folder, saved_steps
 from robostage.train.evaluation.results import EVALUATIONS_FOLDER, SUMMARY_FILE, Evaluation
 from robostage.train.improve.settings import ImproveSettings
@@ -88,9 +86,7 @@ class LoopFolder:
     def corrections(self, rollouts: Path) -> list[int]:
         """For each episode in which someone took over, the number of frames."""
         if rollouts not in self._corrections:
-            source = open_dataset(rollouts)
-            marked = source if INTERVENTION_COLUMN in source.columns else ()
-            counts = (int(np.count_nonzero(episode.column(INTERVENTION_COLUMN))) for episode in marked)
+            counts = (int(interventions(episode).sum()) for episode in open_dataset(rollouts))
             self._corrections[rollouts] = list(filter(None, counts))
         return self._corrections[rollouts]
 

@@ -22,7 +22,6 @@ from robostage.train.rollouts.selection import Lesson
 from robostage.train.rollouts.steering import Steering
 
 _STREAM = 13  # keeps these draws apart from the loader's, which have the same seed
-_USUAL_FPS = 20.0  # for a dataset that gives no rate
 _MOST_COUNTED_LEADERS = 4  # so that with many tries, the steered frames do not crowd out the rest
 
 
@@ -49,8 +48,13 @@ class CloneRollouts(FlowMatchingOnOwnSamples):
         settings.require("datasets", bool(paths), "a policy's rollouts, unless there are --rollouts.corrections")
         config.data.require("shared_prefix", not config.data.shared_prefix, "off to train on rollouts")
         config.require("objective", not config.data.query_points, "another, since rollouts have no point tracks")
-        self._fps = (robot and robot.fps) or _USUAL_FPS
-        self._steering = Steering.measure(loader.demos, self._fps)
+        self._fps = (robot and robot.fps) or 0.0
+        if settings.datasets and not self._fps:
+            raise DatasetError(
+                f"{loader.demos.source.path} gives no rate, and progress is judged over a span of seconds.",
+                "Give `rate` in the robot's file, which --data.robot-file names.",
+            )
+        self._steering = Steering.measure(loader.demos, self._fps) if settings.datasets else None
         self._notes: list[str] = []
         self._digests = [file_fingerprint(Path(file)) for file in settings.progress if Path(file).is_file()]
         own: list[Lesson] = []

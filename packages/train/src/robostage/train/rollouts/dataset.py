@@ -8,7 +8,7 @@ import numpy as np
 from robostage.core.episodes import EpisodeSource
 from robostage.core.errors import DatasetError, SettingsError
 from robostage.core.labels.settings import Selection
-from robostage.core.recorded_policy import INTERVENTION_COLUMN, SPEED_COLUMN
+from robostage.core.recorded_policy import SPEED_COLUMN, interventions
 from robostage.core.robot.speeds import FASTEST, SLOWEST
 from robostage.train.checkpoint import STATISTICS_FILE
 from robostage.train.data import Demonstrations, Loader, Statistics
@@ -59,10 +59,7 @@ class RolloutDataset:
 
     def interventions(self, number: int) -> np.ndarray:
         """Whether a person was in control at each step."""
-        episode, rows = self.loader.demos.handle(number), self._kept_rows(number)
-        if INTERVENTION_COLUMN not in episode.source.columns:
-            return np.zeros(len(rows), bool)
-        return episode.column(INTERVENTION_COLUMN).reshape(episode.length, -1)[rows, 0] != 0
+        return interventions(self.loader.demos.handle(number))[self._kept_rows(number)]
 
     def segment(self, number: int, first_row: int, end_row: int) -> "Segment":
         """It is empty if the run does not train on that episode."""
