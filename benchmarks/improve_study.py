@@ -25,7 +25,7 @@ from robostage.core.files import exclusive, write_text
 from robostage.core.flags import settings_flags
 from robostage.core.progress import say
 from robostage.train.checkpoint import STATISTICS_FILE, Checkpoint, run_folder, saved_steps
-from robostage.train.configs.rollouts import RolloutsConfig
+from robostage.train.configs.rollouts import share_beside_corrections
 from robostage.train.evaluation.results import EVALUATIONS_FOLDER, SUMMARY_FILE, Evaluation
 from robostage.train.evaluation.scores import Score
 from robostage.train.improve.loop import advance
@@ -39,7 +39,7 @@ _TRAINING = ("--device=cpu", "--num-workers=0", "--no-wandb-enabled", "--log-int
 _NEW_DEMONSTRATIONS = 60  # as many as there can be corrections, each of which is shorter
 _LOOPS: dict[str, dict[str, Any]] = {
     "rollouts": {"rounds": 1, "controls": ("demonstrations", "successes", "advantage", "preference")},
-    "corrections": {"method": "corrections", "rounds": 3, "train_steps": 1000, "controls": ()},
+    "corrections": {"method": "corrections", "rounds": 3, "controls": ()},
 }
 
 
@@ -100,7 +100,8 @@ def _on_new_demonstrations(out: Path, name: str, settings: ImproveSettings, resu
     lengths = np.cumsum([episode.length for episode in open_dataset(out / task / "new")])
     count = int(lengths.searchsorted(sum(one.corrected_frames for one in results.variants[0].rounds))) + 1
     write_text(root / "assets" / _CONFIG / "start" / STATISTICS_FILE, start.norm_stats_path.read_text("utf-8"))
-    share = RolloutsConfig().demonstration_share
+    demonstrated = sum(episode.length for episode in open_dataset(out / task / "demonstrations"))
+    share = share_beside_corrections(demonstrated, int(lengths[count - 1]))
     data = (f"--data.repo-id={out / task / 'demonstrations'}", f"--data.extra-repo-ids={root / 'new'}", *_DATA)
     mixture = (f"--data.weights={share},{1 - share}", "--data.assets.asset-id=start")
     place = ("--exp-name=new", f"--project-root={root}", f"--pytorch-weight-path={start.path}")

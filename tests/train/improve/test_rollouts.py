@@ -182,6 +182,15 @@ def test_the_demonstrations_get_their_share(make_dataset, config_for, tmp_path):
     assert Counter(len(sample.episode.actions) == STEPS for sample in samples)[False] == pytest.approx(150, abs=35)
 
 
+@pytest.mark.parametrize(("episodes", "share"), [(1, 0.25), (6, 0.53), (30, 0.75)])
+def test_the_fewer_the_corrections_the_more_is_drawn_from_the_demonstrations(
+    make_dataset, config_for, tmp_path, episodes, share
+):
+    demos = make_dataset(libero_episodes(episodes, length=35))  # beside 70 corrected frames, which count three times
+    samples = drawn(config_for(corrected(make_dataset), demos=demos, demonstration_share=None), tmp_path, 1500)
+    assert np.mean([len(sample.episode.actions) != STEPS for sample in samples]) == pytest.approx(share, abs=0.05)
+
+
 def test_a_run_resumes_exactly_when_its_files_have_moved_and_refuses_other_progress(make_dataset, config_for, tmp_path):
     rollouts = shutil.copytree(make_dataset(tries([0, 0.1], starts=[0, 0])), tmp_path / "rollouts")
     config = config_for(rollouts, rising_to(1, 0.2))

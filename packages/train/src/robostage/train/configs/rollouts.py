@@ -6,6 +6,14 @@ from typing import Any, Literal
 from robostage.core.settings import Settings, setting
 
 PATH_SETTINGS = ("datasets", "progress", "corrections")
+USUAL_DEMONSTRATION_SHARE = 0.25
+_WEIGHT_OF_A_CORRECTION = 3
+
+
+def share_beside_corrections(demonstrated_frames: int, corrected_frames: int) -> float:
+    """The demonstrations' share. If a few corrections fill the batches, the policy forgets the rest of the task."""
+    share = demonstrated_frames / (demonstrated_frames + _WEIGHT_OF_A_CORRECTION * corrected_frames)
+    return min(max(share, USUAL_DEMONSTRATION_SHARE), 1 - USUAL_DEMONSTRATION_SHARE)
 
 
 @dataclass(frozen=True)
@@ -17,8 +25,12 @@ class RolloutsConfig(Settings):
     selection: Literal["best_tries", "advantage"] = setting(
         "best_tries", "The best tries from each start, or the frames that gain most.", shown_default="best_tries"
     )
-    demonstration_share: float = setting(
-        0.25, "The demonstrations' share of the samples.", at_least=0, below=1, shown_default="0.25"
+    demonstration_share: float | None = setting(
+        None,
+        "The demonstrations' share of the samples.",
+        at_least=0,
+        below=1,
+        shown_default="0.25, and up to 0.75 beside a few corrections",
     )
 
     def __post_init__(self) -> None:

@@ -11,6 +11,7 @@ from robostage.core.errors import DatasetError
 from robostage.core.fingerprints import file_fingerprint
 from robostage.core.recorded_policy import INTERVENTION_COLUMN
 from robostage.train.configs import TrainConfig
+from robostage.train.configs.rollouts import USUAL_DEMONSTRATION_SHARE, share_beside_corrections
 from robostage.train.data import Loader
 from robostage.train.data.samples import Sample
 from robostage.train.model import BaseWeights
@@ -81,6 +82,10 @@ class CloneRollouts(FlowMatchingOnOwnSamples):
                 f"There is nothing to learn from in {', '.join(paths)}: no rollout is good, and nobody took over.",
                 "Mark any successes in `robostage review`, or record corrections, or more rollouts with less --noise.",
             )
+        demonstrated = sum(len(episode.actions) for episode in loader.demos.episodes)
+        usual = USUAL_DEMONSTRATION_SHARE if own else share_beside_corrections(demonstrated, _frames(corrected))
+        self._demonstration_share = usual if settings.demonstration_share is None else settings.demonstration_share
+        self._notes.append(f"The demonstrations give {self._demonstration_share:.0%} of the samples.")
 
     def identity(self) -> dict[str, Any]:
         return {"rollouts_and_progress": self._digests}
@@ -93,7 +98,7 @@ class CloneRollouts(FlowMatchingOnOwnSamples):
 
     def sample(self, position: int) -> Sample:
         rng = np.random.default_rng([self.config.seed, _STREAM, position])
-        if rng.random() < self.config.rollouts.demonstration_share:
+        if rng.random() < self._demonstration_share:
             return self.loader.training_sample(position)
         lesson, frame = self._pools[rng.integers(len(self._pools))].draw(rng)
         speed = self.config.data.speed_at(rng.random())
