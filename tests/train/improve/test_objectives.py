@@ -256,8 +256,9 @@ def test_mistakes_are_refused_before_a_model_is_built(paired, lora_start, tmp_pa
         run(small_config(paired.demos, objective="preference"), tmp_path)
     with pytest.raises(SettingsError, match="for the --pairs flags to count"):
         paired.config("flow_matching")
-    with pytest.raises(SettingsError, match="--pairs flags would do nothing"):
-        resolve_config(small_config(paired.demos), {"pairs": {"beta": 0.5}})
+    for group in ("pairs", "rollouts"):
+        with pytest.raises(SettingsError, match=f"--{group} flags would do nothing"):
+            resolve_config(small_config(paired.demos), {group: {"demonstration_share": 0.5}})
     with pytest.raises(SettingsError, match="trained with other statistics"):
         run(paired.config("preference", data={"episodes": (0, 1, 2)}), tmp_path, pytorch_weight_path=lora_start)
     assert paired.config(None).objective_name == "clone_winners"

@@ -17,6 +17,7 @@ from robostage.train.configs.files import Changes, ConfigFile, is_config_file
 from robostage.train.configs.options import RunOptions
 from robostage.train.configs.pairs import PairsConfig
 from robostage.train.configs.presets import find_preset, preset
+from robostage.train.configs.rollouts import RolloutsConfig
 from robostage.train.configs.settings import TrainConfig
 from robostage.train.data.config import DataConfig
 from robostage.train.model.pi05.config import Pi05Config
@@ -77,6 +78,10 @@ def resolve_config(config: TrainConfig, *layers: Mapping[str, Any]) -> TrainConf
     # Only the changes count, since a run that never read these has still recorded its release's defaults.
     if not resolved.reads_pairs and PairsConfig().updated(changes.get("pairs", {})) != PairsConfig():
         raise SettingsError("The --pairs flags would do nothing in this run.", "Add --pairs.folders, or drop them.")
+    if not resolved.reads_rollouts and RolloutsConfig().updated(changes.get("rollouts", {})) != RolloutsConfig():
+        raise SettingsError(
+            "The --rollouts flags would do nothing in this run.", "Add --rollouts.datasets, or drop them."
+        )
     return resolved
 
 

@@ -127,9 +127,8 @@ class TrainConfig(Settings):
         learns = self.action_loss_weight > 0 or (has_tracks and self.track_loss_weight > 0)
         self.require("action_loss_weight", learns, "above 0, since there is no other loss")
         ignores_pairs = self.pairs.folders and not self.reads_pairs
-        ignores_rollouts = self.objective_name in (*_PLAIN_OBJECTIVES, "clone_winners", "preference")
-        if ignores_rollouts and self.rollouts != RolloutsConfig():
-            self.require("objective", False, "clone_rollouts, for the --rollouts flags to count")
+        ignores_rollouts = (self.rollouts.datasets or self.rollouts.corrections) and not self.reads_rollouts
+        self.require("objective", not ignores_rollouts, "clone_rollouts, for the --rollouts flags to count")
         self.require("objective", not ignores_pairs, "clone_winners or preference, for the --pairs flags to count")
         for speed in (*self.data.speeds, *self.eval_speeds):
             self.model.check_speed(check_speed(speed))
@@ -159,8 +158,12 @@ class TrainConfig(Settings):
 
     @property
     def reads_pairs(self) -> bool:
-        """A user's own objective may."""
+        """A user's own objective may read both these and rollouts."""
         return self.objective_name not in (*_PLAIN_OBJECTIVES, "clone_rollouts")
+
+    @property
+    def reads_rollouts(self) -> bool:
+        return self.objective_name not in (*_PLAIN_OBJECTIVES, "clone_winners", "preference")
 
     @property
     def eval_speeds(self) -> tuple[float, ...]:
