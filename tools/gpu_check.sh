@@ -57,7 +57,8 @@ export PYTHONPATH
 import importlib.metadata, importlib.util, pathlib, sys, zipfile
 
 for wheel in sorted(pathlib.Path(sys.argv[1]).glob("*.whl")):
-    if not any(importlib.metadata.distributions(name=wheel.name.partition("-")[0])):
+    name, version = wheel.name.split("-")[:2]
+    if version not in (each.version for each in importlib.metadata.distributions(name=name)):
         print(f"Using {wheel.name}", file=sys.stderr)
         zipfile.ZipFile(wheel).extractall(sys.argv[2])
 importlib.invalidate_caches()
