@@ -1,9 +1,9 @@
 """`python -m benchmarks.improve_study --out DIR`: does the tiny policy improve from rollouts, and from corrections?
 
 For each task and training seed, it trains a starting policy on clean demonstrations, which succeeds about half the
-time. One loop then learns with no reward, beside its controls, and another from the scripted expert's corrections.
+time. One loop then learns with no reward, beside a control, and another from the scripted expert's corrections.
 The second has a control of its own, which spends as many of the expert's frames on new demonstrations.
-Expect about three core-hours. The same command continues after a stop.
+Expect about an hour of one core for each task and seed. The same command continues after a stop.
 """
 
 import contextlib
@@ -38,8 +38,8 @@ _DATA = ("--data.online-sliding-speeds=0.75,1,1.5", "--data.no-augment", "--data
 _TRAINING = ("--device=cpu", "--num-workers=0", "--no-wandb-enabled", "--log-interval=100", "--save-interval=500")
 _NEW_DEMONSTRATIONS = 60  # as many as there can be corrections, each of which is shorter
 _LOOPS: dict[str, dict[str, Any]] = {
-    "rollouts": {"rounds": 1, "controls": ("demonstrations", "successes", "advantage", "preference")},
-    "corrections": {"method": "corrections", "rounds": 3, "controls": ()},
+    "rollouts": {},
+    "corrections": {"method": "corrections", "controls": ()},
 }
 
 
@@ -50,7 +50,7 @@ class _Task:
     rollout_steps: int  # at least half as long again as a demonstration takes to succeed
 
 
-# Nothing was tuned on `insert`, and only `best_tries` on `pick_place`. No tuning used the reported starts.
+# Nothing was tuned on `insert`, and no tuning used the reported starts.
 _TASKS = {"lift": _Task(30, 1500, 120), "pick_place": _Task(160, 5000, 210), "insert": _Task(160, 10_000, 210)}
 
 

@@ -14,6 +14,7 @@ type Control = Literal["demonstrations", "successes", "best_tries", "advantage",
 
 _STARTS_AND_TRIES = {"best_tries": (80, 4), "corrections": (20, 1)}
 _USUAL_STARTS_AND_TRIES = (300, 1)
+_TRIES_ON_THE_SAMPLE = 12  # its policy succeeds about once in fifteen tries, and a round needs a good one
 
 
 def controls_need_a_simulator() -> SettingsError:
@@ -40,7 +41,9 @@ class ImproveSettings(Settings):
     record_starts: int | None = setting(
         None, "New starts a task and round.", at_least=1, shown_default="80; for corrections 20, and for others 300"
     )
-    repeats: int | None = setting(None, "Tries from each.", at_least=1, shown_default="4 for best_tries, else 1")
+    repeats: int | None = setting(
+        None, "Tries from each.", at_least=1, shown_default="4 for best_tries, or 12 on the sample; else 1"
+    )
     noise: float = setting(0.02, NOISE_HELP, at_least=0, at_most=1)
     rollout_steps: int | None = setting(None, "The length of a rollout.", at_least=2, shown_default="the task's cap")
     segment_steps: int | None = setting(
@@ -78,6 +81,8 @@ class ImproveSettings(Settings):
         is_alone = self.method != "corrections" or set(self.controls) <= {"demonstrations"}
         self.require("controls", is_alone, "demonstrations or none, beside corrections")
         starts, tries = _STARTS_AND_TRIES.get(self.method, _USUAL_STARTS_AND_TRIES)
+        if self.policy is None and self.method == "best_tries":
+            tries = _TRIES_ON_THE_SAMPLE
         object.__setattr__(self, "record_starts", self.record_starts or starts)
         object.__setattr__(self, "repeats", self.repeats or tries)
         if self.rollouts:
