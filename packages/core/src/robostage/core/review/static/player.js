@@ -11,13 +11,13 @@ export class Player {
     this.sheets = new Map();
     this.views = episode.cameras.map((name) => ({ canvas: element("canvas"), caption: element("figcaption", {}, name) }));
     container.replaceChildren(...this.views.map(({ canvas, caption }) => element("figure", {}, canvas, caption)));
-    delete container.dataset.frame;
     this.draw();
   }
 
   close() {
     this.isPlaying = false;
     this.isClosed = true;
+    delete this.container.dataset.frame;
   }
 
   seek(frame) {
